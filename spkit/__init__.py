@@ -1,0 +1,66 @@
+"""A workbench for sequence parallelism: is it right, and how many bytes does it move?
+
+Names load on first use, so `import spkit` is instant and the planner works without torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+if TYPE_CHECKING:
+    from spkit import ascend as ascend
+    from spkit import compat as compat
+    from spkit import hf as hf
+    from spkit import plots as plots
+    from spkit import studies as studies
+    from spkit.lab.check import check as check
+    from spkit.lab.results import load_results as load_results
+    from spkit.lab.run import Run as Run
+    from spkit.layout.cost import predict as predict
+    from spkit.layout.errors import Unsupported as Unsupported
+    from spkit.layout.padding import Padding as Padding
+    from spkit.layout.problem import Problem as Problem
+    from spkit.ops.attention import attention as attention
+    from spkit.ops.collectives import all_gather as all_gather
+    from spkit.ops.collectives import reduce_scatter as reduce_scatter
+    from spkit.ops.transport import current_device as current_device
+    from spkit.runtime.blame import RankError as RankError
+    from spkit.runtime.meter import Meter as Meter
+    from spkit.runtime.ranks import Ranks as Ranks
+    from spkit.runtime.trace import dry_run as dry_run
+
+_SUBMODULES = ("ascend", "compat", "hf", "plots", "studies")
+_HOMES = {
+    "Meter": "runtime.meter",
+    "Padding": "layout.padding",
+    "Problem": "layout.problem",
+    "RankError": "runtime.blame",
+    "Ranks": "runtime.ranks",
+    "Run": "lab.run",
+    "Unsupported": "layout.errors",
+    "all_gather": "ops.collectives",
+    "attention": "ops.attention",
+    "check": "lab.check",
+    "current_device": "ops.transport",
+    "dry_run": "runtime.trace",
+    "load_results": "lab.results",
+    "predict": "layout.cost",
+    "reduce_scatter": "ops.collectives",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES and name not in _SUBMODULES:
+        raise AttributeError(f"module 'spkit' has no attribute {name!r}")
+    from spkit.layout.errors import explaining_missing_cann
+
+    with explaining_missing_cann():
+        module = import_module(f"spkit.{_HOMES.get(name, name)}")
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES, *_SUBMODULES})

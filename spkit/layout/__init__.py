@@ -1,0 +1,1 @@
+"""Integers and tables: who holds what, who computes what, and what that costs. Nothing here communicates."""

@@ -1,0 +1,135 @@
+"""What HCCL can do on each Ascend chip, by its API reference for CANN 9.2. `spkit doctor` can overrule it."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from spkit.layout.errors import UnsupportedCollective, one_of
+
+DTYPE_BYTES = {
+    "bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8,
+    "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8,
+}  # fmt: skip
+MOVES = ("all_gather", "all_gather_uneven", "all_to_all", "broadcast", "gather", "scatter", "send")
+REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
+REDUCE_OPS = ("sum", "product", "max", "min")
+
+Entry = tuple[str, str, str]  # collective, dtype, reduce operation or ""
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    allowed: frozenset[Entry]
+    max_ranks: tuple[tuple[str, int], ...] = ()
+    all_to_all_cluster: int = 1  # an all-to-all of more than two ranks needs a multiple of this many
+    one_server: bool = False
+    fused_attention: bool = False
+    # What a probe saw on `probed_ranks` ranks. A success speaks for smaller groups too, a failure for larger ones.
+    probed_ranks: int = 0
+    worked: frozenset[Entry] = frozenset()
+    failed: frozenset[Entry] = frozenset()
+
+    def refusal(self, collective: str, dtype: object, world_size: int, op: str = "") -> str | None:
+        """Why this chip cannot run the call, and the way out. None where it can."""
+        dtype = dtype_name(dtype)
+        op = "sum" if op == "avg" else op  # torch_npu builds AVG from SUM
+        entry, chip = (collective, dtype, op), f"The {self.name.upper()}"
+        what = f"{dtype} {collective}" + (f" ({op})" if op else "")
+        if entry in self.worked and world_size <= self.probed_ranks:
+            return None
+        if entry in self.failed and world_size >= self.probed_ranks:
+            return f"{chip} failed {what} when it was probed on {self.probed_ranks} ranks."
+        if entry not in self.allowed:
+            if collective == "broadcast" or (collective, dtype) == ("all_reduce", "int64"):
+                return f"{chip} has no {what}. spkit.ascend.shims() stands in for broadcast and int64 all_reduce."
+            if all(collective != known for known, _, _ in self.allowed):
+                return f"{chip} has no {collective}. Use all_gather and select locally."
+            if dtype in ("bfloat16", "float64"):
+                return f"{chip} has no {what}. Use float16 or float32."
+            return f"{chip} has no {what}. Use all_gather and do the rest locally, or another dtype."
+        limit = dict(self.max_ranks).get(collective, world_size)
+        if world_size > limit:
+            way_out = "fewer ranks" if collective == "all_gather" else "all_gather, or fewer ranks"
+            return f"{chip} has {collective} on at most {limit} ranks, not {world_size}. Use {way_out}."
+        if collective == "all_to_all" and world_size > 2 and world_size % self.all_to_all_cluster:
+            return f"{chip} has all_to_all on 2 ranks or a multiple of {self.all_to_all_cluster}, not {world_size}."
+        return None
+
+    def require_servers(self, servers: int) -> None:
+        if self.one_server and servers > 1:
+            raise UnsupportedCollective(
+                f"The {self.name.upper()} communicates within one server, but these ranks are on {servers}. "
+                "Use no more ranks than one server has."
+            )
+
+    def save(self, path: Path) -> None:
+        found = {"ranks": self.probed_ranks, "worked": sorted(self.worked), "failed": sorted(self.failed)}
+        path.write_text(json.dumps({"format_version": 1, "chip": self.name, **found}) + "\n")
+
+
+def dtype_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def can(chip: Chip | None, collective: str, dtype: object, world_size: int, op: str = "") -> bool:
+    return chip is None or chip.refusal(collective, dtype, world_size, op) is None
+
+
+def first_supported(chip: Chip | None, collectives: Iterable[str], dtype: object, world_size: int) -> str:
+    """The first of `collectives` that the chip can run, reductions being sums. Failing all, the last one's refusal."""
+    for collective in collectives:
+        refusal = chip and chip.refusal(collective, dtype, world_size, "sum" if collective in REDUCTIONS else "")
+        if not refusal:
+            return collective
+    raise UnsupportedCollective(refusal)
+
+
+def _entries(collectives: Iterable[str], reduced: str, bf16: bool = False) -> frozenset[Entry]:
+    moved = [dtype for dtype in (*DTYPE_BYTES, "uint16", "uint32", "uint64") if bf16 or dtype != "bfloat16"]
+    entries = {(collective, dtype, "") for collective in MOVES for dtype in moved}
+    entries |= {(collective, dtype, op) for collective in REDUCTIONS for dtype in reduced.split() for op in REDUCE_OPS}
+    entries |= {("all_reduce", dtype, op) for dtype in ("bool", "uint8") for op in REDUCE_OPS}  # cast to int32
+    entries -= {(collective, dtype, "product") for collective in REDUCTIONS for dtype in ("int16", "bfloat16")}
+    return frozenset(entry for entry in entries if entry[0] in collectives)
+
+
+_A2 = _entries(MOVES + REDUCTIONS, "int8 int16 int32 int64 float16 float32 bfloat16", bf16=True)
+CHIPS = {
+    "310p": Chip(
+        "310p",
+        _entries((*MOVES[:3], *REDUCTIONS[:2]), "int8 int16 int32 float16 float32")
+        - {(collective, "int16", op) for collective in REDUCTIONS for op in ("max", "min")},
+        max_ranks=(("all_gather", 32), ("all_gather_uneven", 4), ("all_to_all", 4)),
+        one_server=True,
+    ),
+    "910a": Chip(
+        "910a",
+        _entries({*MOVES, *REDUCTIONS} - {"all_gather_uneven"}, "int8 int32 int64 float16 float32"),
+        all_to_all_cluster=4,
+    ),
+    "a2": Chip("a2", _A2, fused_attention=True),
+    "a3": Chip("a3", _A2, fused_attention=True),
+}
+_SOC_VERSIONS = {"910a": range(100, 105), "310p": range(200, 206), "a2": range(220, 226), "a3": range(250, 257)}
+
+
+def from_soc_version(version: int) -> Chip | None:
+    """The chip behind `torch_npu.npu.get_soc_version()`. Device names mislead: a bare "Ascend910B" is a 910A."""
+    return next((CHIPS[name] for name, versions in _SOC_VERSIONS.items() if version in versions), None)
+
+
+def find_chip(chip: "str | Path | Chip") -> Chip:
+    """A chip by its name, or as `spkit doctor --save` found it."""
+    if isinstance(chip, Chip):
+        return chip
+    path = Path(str(chip).strip()).expanduser()
+    if path.suffix != ".json" and not path.is_file():
+        return CHIPS[one_of("chip", str(chip).lower().replace("ascend", "").strip(" _-"), CHIPS)]
+    try:
+        saved = json.loads(path.read_bytes())
+        worked, failed = (frozenset((a, b, c) for a, b, c in saved[key]) for key in ("worked", "failed"))
+        return replace(CHIPS[saved["chip"]], probed_ranks=int(saved["ranks"]), worked=worked, failed=failed)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise ValueError(f"chip: {path} is not a file from `spkit doctor --save` ({error!r}).") from None

@@ -1,0 +1,81 @@
+"""Which keys a query may see, as arithmetic on positions."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+from spkit.layout.errors import whole
+
+
+def overlap(a: range, b: range) -> range:
+    return range(max(a.start, b.start), min(a.stop, b.stop))
+
+
+def union(spans: Iterable[range]) -> tuple[range, ...]:
+    """The same positions as sorted runs that do not touch."""
+    runs: list[range] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        if runs and span.start <= runs[-1].stop:
+            runs[-1] = range(runs[-1].start, max(runs[-1].stop, span.stop))
+        else:
+            runs.append(span)
+    return tuple(runs)
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Token i sees token j where they share a document, |i - j| < window and, if causal, j <= i."""
+
+    bounds: tuple[int, ...]  # of the documents: strictly rising from 0 to S
+    causal: bool
+    window: int | None
+
+    @classmethod
+    def of(
+        cls, seq_len: int, causal: bool = False, cu_seqlens: Iterable[int] | None = None, window: int | None = None
+    ) -> "Mask":
+        bounds = [0, seq_len] if cu_seqlens is None else [whole("Each of cu_seqlens", n, 0) for n in cu_seqlens]
+        if bounds[:1] != [0] or bounds[-1] != seq_len or bounds != sorted(bounds):
+            raise ValueError(
+                f"cu_seqlens must rise from 0 to seq_len, {seq_len}, but is {bounds}. "
+                "Pass the documents' bounds in the whole, unpadded sequence."
+            )
+        if window is not None:
+            window = whole("window", window)
+        return cls(tuple(dict.fromkeys(bounds)), bool(causal), window if window and window < seq_len else None)
+
+    @property
+    def behind(self) -> int:
+        """How many earlier tokens a query can see at most."""
+        return (self.window or self.bounds[-1]) - 1
+
+    @property
+    def ahead(self) -> int:
+        return 0 if self.causal else self.behind
+
+    def by_document(self, queries: range) -> Iterator[tuple[range, range]]:
+        """Each document that `queries` touch, with their part of it."""
+        first, last = bisect_right(self.bounds, queries.start) - 1, bisect_right(self.bounds, queries.stop - 1)
+        for start, stop in pairwise(self.bounds[first : last + 1]):
+            yield range(start, stop), overlap(range(start, stop), queries)
+
+    def keys(self, queries: range) -> range:
+        """The keys that some of `queries` see. They are one run, since every token sees itself."""
+        start = self.bounds[bisect_right(self.bounds, queries.start) - 1]
+        stop = self.bounds[bisect_right(self.bounds, queries.stop - 1)]
+        return overlap(range(start, stop), range(queries.start - self.behind, queries.stop + self.ahead))
+
+    def pairs(self, queries: range) -> int:
+        """How many query-key pairs are visible."""
+        total = len(queries)
+        for doc, rows in self.by_document(queries):
+            total += _ramp(rows.stop - doc.start, self.behind) - _ramp(rows.start - doc.start, self.behind)
+            total += _ramp(doc.stop - rows.start, self.ahead) - _ramp(doc.stop - rows.stop, self.ahead)
+        return total
+
+
+def _ramp(n: int, cap: int) -> int:
+    """sum(min(i, cap) for i in range(n))"""
+    rising = min(n, cap)
+    return rising * (rising - 1) // 2 + (n - rising) * cap

@@ -1,0 +1,66 @@
+"""One attention call, described without its tensors."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from math import gcd
+
+from spkit.layout.chips import Chip, dtype_name, find_chip, first_supported
+from spkit.layout.errors import Unsupported, one_of, whole
+from spkit.layout.mask import Mask
+from spkit.layout.models import Geometry, find_model
+from spkit.layout.padding import Padding
+
+FLOATS = ("float64", "float32", "float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Problem:
+    geometry: Geometry
+    padding: Padding
+    mask: Mask
+    dtype: str
+    batch: int
+    chip: Chip | None
+
+    @classmethod
+    def of(
+        cls,
+        model: str | Geometry,
+        seq_len: int,
+        world_size: int,
+        *,
+        dtype: object = "float32",
+        batch: int = 1,
+        causal: bool = False,
+        cu_seqlens: Iterable[int] | None = None,
+        window: int | None = None,
+        order: str = "contiguous",
+        chip: str | Chip | None = None,
+    ) -> "Problem":
+        padding = Padding(seq_len, world_size, order)
+        return cls(
+            find_model(model),
+            padding,
+            Mask.of(padding.seq_len, causal, cu_seqlens, window),
+            one_of("dtype", dtype_name(dtype), FLOATS),
+            whole("batch", batch),
+            find_chip(chip) if chip else None,
+        )
+
+    @property
+    def by_gather(self) -> bool:
+        """Whether all-gathers must stand in for all-to-alls. Where the chip has neither, an error."""
+        options = ("all_to_all", "all_gather")
+        return first_supported(self.chip, options, self.dtype, self.padding.world_size) == "all_gather"
+
+
+def inner_size(heads: int, world_size: int, *head_dims: int) -> int:
+    """How many neighbouring ranks compute the same heads in inner SP. They cut each head's channels that many ways."""
+    size = world_size // gcd(heads, world_size)
+    for head_dim in head_dims:
+        if head_dim % size:
+            raise Unsupported(
+                f"Inner SP would cut each of {heads} heads {size} ways on {world_size} ranks, and {size} does not "
+                f'divide the head size, {head_dim}. spkit.attention with strategy="ulysses" runs on any geometry.'
+            )
+    return size
