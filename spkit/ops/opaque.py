@@ -1,0 +1,112 @@
+"""`attention` as one custom operator, for torch.compile.
+
+Ranks differ in what they compute, down to nothing at all. Were the compiler to see that, it would drop or reorder
+collectives on some of them. So the operator runs the eager code and keeps its autograd graph aside, under a ticket
+that the compiled backward hands in. Compiled and eager calls then send the same bytes.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spkit.ops.transport import Group, name_of, named
+
+_functions: dict[int, Callable[..., Tensor]] = {}  # an operator cannot take a function, so it takes its id
+_graphs: dict[int, tuple[Tensor, list[Tensor]]] = {}
+_tickets = count()
+
+
+def register(function: Callable[..., Tensor]) -> int:
+    _remember(function)
+    return id(function)  # read here, where it makes the compiled graph depend on this very function
+
+
+@torch.compiler.assume_constant_result
+def _remember(function: Callable[..., Tensor]) -> bool:
+    _functions[id(function)] = function
+    return True
+
+
+def opaque_call(
+    eager: int,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    group: Group,
+    cu_seqlens: Sequence[int] | Tensor | None,
+    local_attn: Callable[..., Tensor] | None,
+    *settings: Any,
+) -> Tensor:
+    if cu_seqlens is not None and not isinstance(cu_seqlens, Tensor):
+        cu_seqlens = torch.tensor(cu_seqlens, device="cpu")
+    train = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    kernel = 0 if local_attn is None else register(local_attn)
+    return _forward(q, k, v, cu_seqlens, eager, kernel, train, name_of(group), *settings)[0]
+
+
+@contextmanager
+def _autograd() -> Iterator[None]:
+    """An operator's body runs below autograd. Go back above it."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    for key in ("AutogradFunctionality", "AutogradOther", "ADInplaceOrView"):
+        excluded = excluded.remove(getattr(torch._C.DispatchKey, key))
+    with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded), torch.enable_grad():
+        yield
+
+
+@torch.library.custom_op("spkit::attention", mutates_args=())
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor | None,
+    eager: int,
+    kernel: int,
+    train: bool,
+    group_name: str,
+    seq_len: int | None,
+    causal: bool,
+    scale: float | None,
+    window: int | None,
+    strategy: str,
+    order: str,
+    head_ranks: int | None,
+) -> tuple[Tensor, Tensor]:
+    number = next(_tickets)
+    ticket = torch.tensor([number], device="cpu")
+    with _autograd():
+        inputs = [x.detach().requires_grad_(train) for x in (q, k, v)]
+        out = _functions[eager](
+            *inputs, seq_len=seq_len, group=named(group_name), causal=causal, scale=scale, cu_seqlens=cu_seqlens,
+            window=window, strategy=strategy, order=order, head_ranks=head_ranks, local_attn=_functions.get(kernel),
+        )  # fmt: skip
+    if train:
+        _graphs[number] = out, inputs
+        weakref.finalize(ticket.untyped_storage(), _graphs.pop, number)
+    return out.detach().clone(), ticket  # compiled code may write over what it is given
+
+
+@torch.library.custom_op("spkit::attention_backward", mutates_args=())
+def _backward(grad: Tensor, ticket: Tensor, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+    """Takes q, k and v so that compiled code leaves them alone until now."""
+    out, inputs = _graphs[int(ticket)]
+    with _autograd():
+        grads = torch.autograd.grad(out, inputs, grad, retain_graph=True, materialize_grads=True)
+    return [x.clone(memory_format=torch.contiguous_format) for x in grads]
+
+
+@_forward.register_fake
+def _(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
+    return q.new_empty((*q.shape[:3], v.size(3))), torch.empty(1, dtype=torch.int64, device="cpu")
+
+
+_backward.register_fake(lambda grad, ticket, *inputs: [x.new_empty(x.shape) for x in inputs])
+_forward.register_autograd(
+    lambda ctx, grad, _: (*_backward(grad, *ctx.saved_tensors), *[None] * 12),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1], *inputs[:3]),
+)
