@@ -1,0 +1,1 @@
+"""Warm ranks, and ways of watching what they send."""

@@ -1,0 +1,106 @@
+"""What a rank needs to know of its device. Only ranks call this: asking about an NPU initialises it."""
+
+import os
+import platform
+import socket
+from datetime import timedelta
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from spkit.ops.shims import set_route
+from spkit.ops.transport import chip_of, current_device
+
+BACKENDS = {"cpu": "gloo", "npu": "cpu:gloo,npu:hccl", "cuda": "cpu:gloo,cuda:nccl"}
+GROUP_TIMEOUT = timedelta(days=1)  # the driver's deadline comes first, because it can tell who is at fault
+
+_subgroups: dict[tuple[int, ...], Any] = {}
+
+
+def _count(kind: str) -> int:
+    if kind == "npu":
+        if not find_spec("torch_npu"):
+            return 0
+        import torch_npu  # noqa: F401
+    module = getattr(torch, kind)
+    return module.device_count() if module.is_available() else 0
+
+
+def bind(kind: str, local_rank: int) -> dict[str, Any]:
+    """Bind this process to its device, and describe it."""
+    if kind == "auto":
+        kind = next((kind for kind in ("npu", "cuda") if _count(kind)), "cpu")
+    name = _cpu_name()
+    if kind != "cpu":
+        if not (count := _count(kind)):
+            cure = "Install CANN and the npu extra (docs/ascend.md)" if kind == "npu" else "Install torch's CUDA build"
+            raise ValueError(f'device is "{kind}", but torch finds no such device. {cure}, or pass device="cpu".')
+        if local_rank >= count:
+            raise ValueError(
+                f"Local rank {local_rank} has no device: {socket.gethostname()} has {count} of kind {kind}, and each "
+                f"rank needs its own. Ask for at most {count} ranks a host."
+            )
+        getattr(torch, kind).set_device(local_rank)
+        name = getattr(torch, kind).get_device_name(local_rank)
+    chip = chip_of(kind)
+    if chip and chip.name == "310p":
+        set_route("gather")
+    return {
+        "host": socket.gethostname(),
+        "node": int(os.environ.get("GROUP_RANK", 0)),
+        "device": kind,
+        "device_name": name,
+        "chip": chip.name if chip else "",
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+    }
+
+
+def _cpu_name() -> str:
+    info = Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), platform.machine())
+
+
+def join(kind: str, store: dist.Store, rank: int, world_size: int) -> None:
+    dist.init_process_group(BACKENDS[kind], store=store, rank=rank, world_size=world_size, timeout=GROUP_TIMEOUT)
+    line_up(None)  # the first collective builds the communicator
+
+
+def leave() -> None:
+    _subgroups.clear()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def subgroup(ranks: range) -> Any:
+    """The group of those ranks, made once, since each HCCL communicator holds 400 MB. Every rank must call this."""
+    key = tuple(ranks)
+    if len(key) == dist.get_world_size():
+        return None
+    if key not in _subgroups:
+        _subgroups[key] = dist.new_group(list(key), timeout=GROUP_TIMEOUT)
+    return _subgroups[key]
+
+
+def synchronize() -> None:
+    getattr(torch, current_device().type).synchronize()
+
+
+def line_up(group: Any) -> None:
+    """Wait for the group's ranks and their devices. An fp32 all-reduce is the one barrier that every chip has."""
+    dist.all_reduce(torch.zeros(1, device=current_device()), group=group)
+    synchronize()
+
+
+def take_peak_memory() -> int | None:
+    """The most device memory that tensors have held since the last call, in bytes. None on the CPU."""
+    if (kind := current_device().type) == "cpu":
+        return None
+    module = getattr(torch, kind)
+    peak = module.max_memory_allocated()
+    module.reset_peak_memory_stats()
+    return peak

@@ -1,0 +1,52 @@
+"""A dry run: the real code on meta tensors and torch's fake backend, under the meter, one rank after another."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+import torch.distributed as dist
+
+from spkit.layout.problem import Problem
+from spkit.ops.attention import attention
+from spkit.runtime.emulation import emulate
+from spkit.runtime.meter import Meter
+
+MAX_TRACED_RANKS = 1024
+
+
+@contextmanager
+def fake_rank(rank: int, world_size: int) -> Iterator[None]:
+    """Within the block, this process is one rank of a group whose collectives move nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if dist.is_initialized():
+        raise ValueError("A dry run makes a process group of its own. Call it from the notebook, not on a rank.")
+    excepthook = sys.excepthook
+    dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+        sys.excepthook = excepthook  # torch wraps it once more for every group
+
+
+def dry_run(problem: Problem, strategy: str = "ulysses", head_ranks: int | None = None) -> tuple[int, ...]:
+    """By rank, the bytes that `spkit.attention` hands to torch.distributed in the forward pass. Traced, not sent."""
+    geometry, padding, mask = problem.geometry, problem.padding, problem.mask
+    if padding.world_size > MAX_TRACED_RANKS:
+        raise ValueError(f"A dry run takes at most {MAX_TRACED_RANKS} ranks, not {padding.world_size}.")
+    q, k, v = (
+        torch.empty(problem.batch, padding.shard_len, *shape, dtype=getattr(torch, problem.dtype), device="meta")
+        for shape in geometry.shapes
+    )
+    sent = []
+    for rank in range(padding.world_size):
+        with fake_rank(rank, padding.world_size), emulate(problem.chip) if problem.chip else nullcontext():
+            with Meter() as meter:
+                attention(
+                    q, k, v, seq_len=padding.seq_len, causal=mask.causal, cu_seqlens=mask.bounds, window=mask.window,
+                    strategy=strategy, order=padding.order, head_ranks=head_ranks,
+                )  # fmt: skip
+            sent.append(meter.bytes_sent)
+    return tuple(sent)

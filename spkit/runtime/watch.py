@@ -1,0 +1,116 @@
+"""One way of seeing collectives from outside, to count them or to refuse them.
+
+Every collective ends as an operator of the `c10d` namespace. Functional collectives and custom operators are opened
+up on the way, so that only those few need to be understood.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from spkit.ops.shims import op_name
+
+_COLLECTIVES = {
+    "_allgather_base_": "all_gather",
+    "allgather_": "all_gather",
+    "allgather_coalesced_": "all_gather",
+    "allgather_into_tensor_coalesced_": "all_gather",
+    "allreduce_": "all_reduce",
+    "allreduce_coalesced_": "all_reduce",
+    "alltoall_": "all_to_all",
+    "alltoall_base_": "all_to_all",
+    "barrier": "barrier",
+    "monitored_barrier_": "barrier",
+    "broadcast_": "broadcast",
+    "gather_": "gather",
+    "recv_": "recv",
+    "recv_any_source_": "recv",
+    "reduce_": "reduce",
+    "_reduce_scatter_base_": "reduce_scatter",
+    "reduce_scatter_": "reduce_scatter",
+    "reduce_scatter_tensor_coalesced_": "reduce_scatter",
+    "scatter_": "scatter",
+    "send": "send",
+}
+_NEVER_COMMUNICATE = ("aten", "prim", "prims", "profiler")
+# One kernel serves every device in these, so it can run on meta tensors in place of the shape function.
+_DEVICE_AGNOSTIC = ("spkit", "_c10d_functional", "_dtensor")
+# torch_npu's fused operators, such as npu_mm_all_reduce_base, talk to HCCL directly through an argument like these.
+_HCCL_HANDLES = {"hcom", "group_ep"}
+
+
+class UnknownCollective(RuntimeError):
+    """An operator communicates in a way that spkit cannot see into. Counting it as zero would be a false number."""
+
+
+@dataclass(frozen=True)
+class Collective:
+    kind: str
+    arguments: dict[str, Any]  # by the names in the operator's schema
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        return dist.ProcessGroup.unbox(self.arguments["process_group"])
+
+    @property
+    def op(self) -> str:
+        if "reduce_op" not in self.arguments:
+            return ""
+        return op_name(dist.ReduceOp.RedOpType(self.arguments["reduce_op"].op()))
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return list(self._tensors("input", "tensors"))
+
+    @property
+    def outputs(self) -> list[Tensor]:
+        return list(self._tensors("output"))
+
+    def _tensors(self, *prefixes: str) -> Iterator[Tensor]:
+        for name, value in self.arguments.items():
+            if name.startswith(prefixes):
+                yield from (x for x in tree_leaves(value) if isinstance(x, Tensor))
+
+
+class Watch(TorchDispatchMode):
+    """Calls `before` and `after` around each collective that this thread, or its backward pass, makes."""
+
+    def before(self, collective: Collective) -> None: ...
+
+    def after(self, collective: Collective) -> None: ...
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or the mode would turn torch.compile off
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if any(kind is not Tensor for kind in types):
+            return NotImplemented  # a DTensor or the like unwraps itself first, and may communicate as it does
+        if func.namespace in _NEVER_COMMUNICATE:
+            return func(*args, **kwargs)
+        name, names = func._opname, [argument.name for argument in func._schema.arguments]
+        if func.namespace == "c10d" and name in _COLLECTIVES:
+            collective = Collective(_COLLECTIVES[name], {**dict(zip(names, args)), **kwargs})
+            self.before(collective)
+            result = func(*args, **kwargs)
+            self.after(collective)
+            return result
+        if (func.namespace in ("c10d", "symm_mem") and name != "check_for_nan") or _HCCL_HANDLES.intersection(names):
+            raise UnknownCollective(f"{func} communicates in a way that spkit cannot count or check.")
+        with self:  # a mode is switched off while it handles an operator, and would miss what is inside
+            return func.redispatch(_backend_keys(func, (args, kwargs)), *args, **kwargs)
+
+
+def _backend_keys(func: Any, arguments: Any) -> torch.DispatchKeySet:
+    devices = {x.device.type for x in tree_leaves(arguments) if isinstance(x, Tensor)} - {"cpu"}
+    if func.namespace in _DEVICE_AGNOSTIC:
+        devices.discard("meta")
+    key = torch._C._dispatch_key_for_device(devices.pop() if devices else "cpu")
+    return torch.DispatchKeySet(getattr(torch.DispatchKey, key))

@@ -1,0 +1,135 @@
+"""The loop that a rank runs, started locally or by torchrun. RANK, LOCAL_RANK and WORLD_SIZE say which rank it is."""
+
+import faulthandler
+import io
+import os
+import pickle
+import queue
+import socket
+import sys
+import threading
+import time
+import traceback
+from contextlib import redirect_stderr, redirect_stdout, suppress
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+import spkit.compat  # noqa: F401  (registers torch.ops.spkit, which a cell's function may name)
+from spkit.runtime import devices, wire
+from spkit.runtime.link import Link, WrongKey, dumps, join_timeout_s, read_address, read_key, versions
+
+
+def main(silence_s: float | None) -> None:
+    """Serve drivers until one says stop."""
+    if missing := [name for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE") if name not in os.environ]:
+        raise ValueError(f"{missing[0]} is not set. Start workers with `torchrun ... -m spkit worker` (docs/cluster.md).")
+    faulthandler.enable()
+    address, key = read_address(os.environ.get("SPKIT_ADDRESS")), read_key(os.environ.get("SPKIT_KEY_FILE"))
+    while _serve(_connect(address, key, silence_s)) == "detach":
+        pass
+
+
+def _connect(address: tuple[str, int], key: bytes, silence_s: float | None) -> Link:
+    deadline = time.monotonic() + join_timeout_s()
+    while True:
+        try:
+            link = Link(socket.create_connection(address, timeout=5), key, driver=False, silence_s=silence_s)
+            hello = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+            link.send("hello", {**hello, "host": socket.gethostname(), "versions": versions()})
+            return link
+        except WrongKey as error:
+            raise ValueError(str(error)) from None
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise ValueError(
+                    f"No notebook answered at {address[0]}:{address[1]} in {join_timeout_s():g} s ({error}). "
+                    "Check SPKIT_ADDRESS, or raise SPKIT_JOIN_TIMEOUT."
+                ) from None
+            time.sleep(0.2)
+
+
+def _serve(link: Link) -> str:
+    wire.ignored = {link.socket.fileno()}
+    orders: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(link, orders), daemon=True).start()
+    while (order := orders.get())[0] not in ("stop", "detach"):
+        try:
+            with redirect_stdout(_Forward(link, "stdout")), redirect_stderr(_Forward(link, "stderr")):
+                reply: tuple[str, Any] = "result", dumps(_start(**order[1]) if order[0] == "start" else _call(*order[1]))
+        except BaseException as error:  # sys.exit in a cell's function is that call's failure, not the worker's
+            reply = "error", (type(error).__name__, str(error), traceback.format_exc())
+        link.send(*reply)
+    link.close()
+    devices.leave()
+    return order[0]
+
+
+def _start(device: str, world_size: int, store_file: str | None, token: str) -> dict[str, Any]:
+    rank = int(os.environ["RANK"])
+    description = devices.bind(device, int(os.environ["LOCAL_RANK"]))
+    if store_file:
+        store: dist.Store = dist.FileStore(store_file, -1)
+    else:  # torchrun's store outlives restarts, so each start takes keys of its own
+        store = dist.PrefixStore(token, next(dist.rendezvous("env://"))[0])
+    devices.join(description["device"], store, rank, world_size)
+    return description
+
+
+def _call(path: list[str], payload: bytes) -> Any:
+    sys.path.extend(entry for entry in path if entry not in sys.path)
+    function, args, kwargs = pickle.loads(payload)
+    return function(*args, **kwargs)
+
+
+def _listen(link: Link, orders: "queue.SimpleQueue[tuple[str, Any]]") -> None:
+    """Answers the driver even while the main thread is stuck."""
+    try:
+        while True:
+            kind, body = link.receive()
+            if kind == "probe":
+                link.send("state", _state())
+            elif kind == "restart":  # the only way out of a collective; the process id stays, so torchrun never knows
+                os.execv(sys.executable, sys.orig_argv)
+            elif kind == "refused":
+                _quit(body)
+            else:
+                orders.put((kind, body))
+                if kind in ("stop", "detach"):
+                    return
+    except OSError as error:
+        _quit(f"Lost the notebook ({error}).")
+
+
+def _quit(reason: str) -> NoReturn:
+    os.write(2, f"spkit worker, rank {os.environ['RANK']}: {reason}\n".encode())
+    os._exit(1)
+
+
+def _state() -> tuple[dict[str, int], str]:
+    """How many collectives this rank has entered in each of its groups, and where its main thread is."""
+    entered = {}
+    for group in list(dist.distributed_c10d._world.pg_map):
+        with suppress(RuntimeError):  # not every backend counts
+            entered[group.group_name] = group._get_sequence_number_for_group()
+    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    last_own = max(i for i, frame in enumerate(frames) if frame.filename == __file__)
+    return entered, "".join(traceback.format_list(frames[last_own:]))
+
+
+class _Forward(io.TextIOBase):
+    """Sends what a rank prints to the notebook."""
+
+    def __init__(self, link: Link, stream: str) -> None:
+        self._link, self._stream = link, stream
+
+    def write(self, text: str) -> int:
+        with suppress(OSError):  # a logger may hold on to this after the driver has gone
+            self._link.send(self._stream, text)
+        return len(text)
+
+    def fileno(self) -> int:
+        return 1 if self._stream == "stdout" else 2
+
+    def close(self) -> None:
+        pass
