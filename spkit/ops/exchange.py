@@ -5,79 +5,43 @@ A route has two ends, the shard and the share, and each end lists its cells in t
 wire. A move takes from one end, makes one all-to-all and puts into the other. Its gradient is the move back.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from spkit.layout.mask import overlap
 from spkit.layout.padding import extend
 from spkit.layout.plan import Plan, Share
-from spkit.ops.transport import Group, all_to_all, stack_ranks, sum_dtype
+from spkit.ops.selection import Block, Selection
+from spkit.ops.transport import Group, stack_ranks
 
 # Up to this many bytes in a rank's q, k and v, latency rules and they share one all-to-all. Above, sharing would cost
 # two more copies and one big fresh buffer.
 FUSE_BYTES = 1 << 20
 
 
-class _Block(NamedTuple):
-    """`rows` runs of `width` cells, `stride` apart."""
-
-    first: int
-    rows: int
-    width: int
-    stride: int
-
-
-class _Selection:
-    """Cells picked from a buffer of `source` cells, so that packing is one operator however many ranks there are."""
-
-    def __init__(self, blocks: list[_Block], source: int, device: torch.device) -> None:
-        self.blocks, self.source, self.device = blocks, source, device
-        *self.starts, self.size = accumulate((block.rows * block.width for block in blocks), initial=0)
-        self.is_everything = self.size == source and all(
-            block.first == start and block.width == block.stride for block, start in zip(blocks, self.starts)
-        )
-
-    def take(self, cells: Tensor) -> Tensor:
-        return cells if self.is_everything else cells.index_select(0, self._index)
-
-    def put(self, cells: Tensor) -> Tensor:
-        """The transpose of `take`. Every cell is picked at least once, and those picked more often are summed."""
-        if self.size == self.source:
-            return cells if self.is_everything else cells.index_select(0, self._inverse)
-        total = cells.new_zeros((self.source, *cells.shape[1:]), dtype=sum_dtype(cells.dtype))
-        return total.index_add_(0, self._index, cells.to(total.dtype)).to(cells.dtype)
-
-    @cached_property
-    def _index(self) -> Tensor:
-        return self._on_host().to(self.device)
-
-    @cached_property
-    def _inverse(self) -> Tensor:
-        index = self._on_host()
-        return torch.empty_like(index).scatter_(0, index, torch.arange(self.size, device=index.device)).to(self.device)
-
-    def _on_host(self) -> Tensor:
-        if self.device.type == "meta" or not self.size:
-            return torch.empty(self.size, dtype=torch.int64, device=self.device)
-        table = torch.tensor([(*block, start) for block, start in zip(self.blocks, self.starts)], device="cpu")
-        first, _, width, stride, start = table.repeat_interleave(table[:, 1] * table[:, 2], 0).unbind(1)
-        nth = torch.arange(self.size, device="cpu") - start
-        return first + nth // width * stride + nth % width
-
-
 @dataclass(frozen=True)
 class _End:
-    cells: _Selection
+    cells: Selection
     splits: list[int]  # how many of them each rank gets, or gives
     # Where the chip has no all-to-all: the same cells, found among all the ranks' other ends once each has been
     # padded to one length and gathered.
-    gathered: _Selection | None
+    gathered: Selection | None
+    rank: int
+
+    @cached_property
+    def own_and_others(self) -> tuple[Selection, Selection]:
+        """The cells that stay on this rank, and the rest."""
+        cells, first = self.cells, sum(self.splits[: self.rank])
+        stays = [first <= start < first + self.splits[self.rank] for start in cells.starts]
+        own, others = ([b for b, s in zip(cells.blocks, stays) if s == wanted] for wanted in (True, False))
+        return Selection(own, cells.source, cells.device), Selection(others, cells.source, cells.device)
 
 
 def _pieces(held: tuple[range, ...], share: Share) -> Iterator[tuple[int, int, int]]:
@@ -112,19 +76,19 @@ def _route(plan: Plan, rank: int, kinds: str, by_gather: bool, device: torch.dev
         for (shares, heads), shard_base, share_base in zip(parts, shard_bases, share_bases):
             theirs, mine = shares[peer].heads, shares[rank].heads
             for in_shard, in_share, rows in _pieces(plan.held[rank], shares[peer]):
-                out.append(_Block(shard_base + in_shard * heads + theirs.start, rows, len(theirs), heads))
+                out.append(Block(shard_base + in_shard * heads + theirs.start, rows, len(theirs), heads))
                 out_splits[peer] += rows * len(theirs)
                 if by_gather:
-                    returning.append(_Block(peer * longest_share + in_share * len(theirs), rows, *[len(theirs)] * 2))
+                    returning.append(Block(peer * longest_share + in_share * len(theirs), rows, *[len(theirs)] * 2))
             for in_shard, in_share, rows in _pieces(plan.held[peer], shares[rank]):
-                back.append(_Block(share_base + in_share * len(mine), rows, len(mine), len(mine)))
+                back.append(Block(share_base + in_share * len(mine), rows, len(mine), len(mine)))
                 back_splits[peer] += rows * len(mine)
                 if by_gather:
-                    arriving.append(_Block(peer * longest_shard + in_shard * heads + mine.start, rows, len(mine), heads))
+                    arriving.append(Block(peer * longest_shard + in_shard * heads + mine.start, rows, len(mine), heads))
 
-    def end(blocks: list[_Block], size: int, splits: list[int], found: list[_Block], longest: int) -> _End:
-        gathered = _Selection(found, ranks * longest, device) if by_gather else None
-        return _End(_Selection(blocks, size, device), splits, gathered)
+    def end(blocks: list[Block], size: int, splits: list[int], found: list[Block], longest: int) -> _End:
+        gathered = Selection(found, ranks * longest, device) if by_gather else None
+        return _End(Selection(blocks, size, device), splits, gathered, rank)
 
     return (
         end(out, shard_size, out_splits, returning, longest_share),
@@ -132,26 +96,47 @@ def _route(plan: Plan, rank: int, kinds: str, by_gather: bool, device: torch.dev
     )
 
 
-def _move(cells: Tensor, source: _End, target: _End, group: Group) -> Tensor:
-    if target.gathered:
-        longest = target.gathered.source // len(target.splits)
-        arrived = target.gathered.take(stack_ranks(extend(cells, longest), group).flatten(0, 1))
-    else:
-        arrived = all_to_all(source.cells.take(cells), group, source.splits, target.splits)
-    return target.cells.put(arrived)
+def _start(cells: Tensor, source: _End, target: _End, group: Group) -> Callable[[], Tensor]:
+    """Begin a move, and return the function that finishes it."""
+    if gathered := target.gathered:
+        everyone = stack_ranks(extend(cells, gathered.source // len(target.splits)), group).flatten(0, 1)
+        arrived = gathered.take(everyone)
+        return lambda: target.cells.put(arrived)
+
+    arrived = inbox = cells.new_empty((target.cells.size, *cells.shape[1:]))
+    send, receive, rank = list(source.splits), list(target.splits), source.rank
+    before, after = sum(receive[:rank]), sum(receive[rank + 1 :])
+    # The piece that a rank keeps is better packed straight into place. An all-to-all cannot leave a gap for it, so
+    # that works only where it comes first or last.
+    bypass = not source.cells.is_everything and not (before and after)
+    if bypass:
+        inbox = arrived[:before] if before else arrived[receive[rank] :]
+        place, send[rank], receive[rank] = arrived[before : before + receive[rank]], 0, 0
+    outbox = (source.own_and_others[1] if bypass else source.cells).take(cells).contiguous()
+    work = dist.all_to_all_single(inbox, outbox, receive, send, group=group, async_op=True)
+    if bypass:
+        source.own_and_others[0].take(cells, out=place)
+
+    def finish() -> Tensor:
+        work.wait()
+        return target.cells.put(arrived)
+
+    return finish
 
 
 class _Moves(torch.autograd.Function):
     """One node for all the tensors, so that every rank makes the same calls in backward whatever its kernel used."""
 
     @staticmethod
-    def forward(ctx: Any, routes: list[tuple[_End, _End]], group: Group, *buffers: Tensor) -> tuple[Tensor, ...]:
-        ctx.routes, ctx.group = routes, group
-        return tuple(_move(cells, *route, group) for cells, route in zip(buffers, routes))
+    def forward(ctx: Any, routes: list[tuple[_End, _End]], outward: bool, group: Group, *buffers: Tensor) -> Any:
+        ctx.reverse = routes, not outward, group
+        moves = (_start(cells, *route[:: 1 if outward else -1], group) for cells, route in zip(buffers, routes))
+        # On the way out, one tensor is packed while another travels. On the way back that would only cost memory.
+        return tuple(finish() for finish in (list(moves) if outward else moves))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_Moves.apply([route[::-1] for route in ctx.routes], ctx.group, *grads)
+        return None, None, None, *_Moves.apply(*ctx.reverse, *grads)
 
 
 def _to_cells(x: Tensor) -> Tensor:
@@ -181,17 +166,17 @@ class Exchange:
         kept, cells = tensors[: -len(kinds)], [_to_cells(x) for x in tensors[-len(kinds) :]]
         shares = [_shares(plan, kind)[0][self.rank] for kind in kinds]
         if small and q.size(3) == v.size(3) and not self.by_gather:
-            (together,) = _Moves.apply([self._route(kinds, q)], self.group, torch.cat(cells))
+            (together,) = _Moves.apply([self._route(kinds, q)], True, self.group, torch.cat(cells))
             moved = together.split([share.size for share in shares])
         else:
-            moved = _Moves.apply([self._route(kind, q) for kind in kinds], self.group, *cells)
+            moved = _Moves.apply([self._route(kind, q) for kind in kinds], True, self.group, *cells)
         return kept + [_from_cells(x, share.row_count, len(share.heads)) for x, share in zip(moved, shares)]
 
     def collect(self, out: Tensor) -> Tensor:
         """[batch, this rank's rows, its heads, dim] -> [batch, seq/P, heads, dim], with zeros in the pad rows."""
         padding = self.plan.padding
         if self.plan.head_ranks > 1:
-            (cells,) = _Moves.apply([self._route("q", out)[::-1]], self.group, _to_cells(out))
+            (cells,) = _Moves.apply([self._route("q", out)], False, self.group, _to_cells(out))
             out = _from_cells(cells, padding.real_len(self.rank), self.plan.heads)
         return extend(out, padding.shard_len, dim=1).contiguous()
 
