@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from spkit.lab.run import Run as Run
     from spkit.layout.cost import predict as predict
     from spkit.layout.errors import Unsupported as Unsupported
+    from spkit.layout.models import Geometry as Geometry
     from spkit.layout.padding import Padding as Padding
     from spkit.layout.problem import Problem as Problem
     from spkit.ops.attention import attention as attention
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 _SUBMODULES = ("ascend", "compat", "hf", "plots", "studies")
 _HOMES = {
+    "Geometry": "layout.models",
     "Meter": "runtime.meter",
     "Padding": "layout.padding",
     "Problem": "layout.problem",

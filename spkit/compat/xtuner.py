@@ -51,12 +51,14 @@ def post_process_for_sequence_parallel_attn(
     here = attn_output.size(heads_dim)
     heads = num_heads or _latest_heads.get(name_of(group), here * ranks)
     if here * ranks != heads * inner_size(heads, ranks):
-        raise ValueError(f"attn_output has {here} heads, which is no rank's share of {heads} on {ranks}. Pass num_heads.")
+        raise ValueError(
+            f"attn_output has {here} heads, which is no rank's share of {heads} on {ranks}. Pass num_heads."
+        )
     is_inner = _is_inner(heads, ranks, heads_dim, tokens_dim, attn_output.size(3))
     x = context.padding.pad(attn_output, tokens_dim) if context.padding else attn_output
     if x.size(tokens_dim) % ranks:
         raise ValueError(
-            f"attn_output has {x.size(tokens_dim)} rows, which {ranks} ranks do not divide. Give the context num_tokens."
+            f"attn_output has {x.size(tokens_dim)} rows, which {ranks} ranks do not divide. Set num_tokens."
         )
     if ranks > 1:
         x = inner.to_tokens(x, heads, group) if is_inner else inner.swap(x, tokens_dim, heads_dim, group)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from spkit.layout.errors import UnsupportedCollective, one_of
 
+DEVICES = ("auto", "cpu", "npu", "cuda")
 DTYPE_BYTES = {
     "bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8,
     "float16": 2, "bfloat16": 2, "float32": 4, "float64": 8,

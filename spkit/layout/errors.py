@@ -22,8 +22,8 @@ def whole(name: str, value: Any, least: int = 1) -> int:
     return value if isinstance(value, int) or type(value).__name__ == "SymInt" else operator.index(value)
 
 
-def suggestion(word: object, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(str(word), known, n=1)
+def suggestion(word: object, known: Collection[str], cutoff: float = 0.6) -> str:
+    close = difflib.get_close_matches(str(word), known, n=1, cutoff=cutoff)
     return f" Did you mean {close[0]!r}?" if close else ""
 
 

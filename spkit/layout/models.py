@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ class Geometry:
     v_dim: int
     hidden_size: int = 0
     name: str = field(default="", compare=False)
+    source: str = field(default="", compare=False, repr=False)  # the id or path that was given, for the weights
 
     def __post_init__(self) -> None:
         if min(self.heads, self.kv_heads, self.head_dim, self.v_dim) < 1:
@@ -66,7 +67,7 @@ def find_model(model: "str | Path | Geometry") -> Geometry:
     if is_id or "/" not in text:
         for name, preset in PRESETS.items():
             if _plain(name) == _plain(path.name):
-                return preset
+                return replace(preset, source=text)
     if not is_id or path.is_dir():
         raise ValueError(
             f"model: {text!r} is not a preset, a config.json, a folder that holds one, or a Hugging Face id."
@@ -123,4 +124,4 @@ def read_config(path: Path, name: str) -> Geometry:
         head_dim = size("head_dim", "d_kv", "kv_channels", default=None if hidden % heads else hidden // heads)
     if heads % kv_heads:
         raise ValueError(f"model: {path} has {kv_heads} K/V heads, which does not divide its {heads} query heads.")
-    return Geometry(heads, kv_heads, head_dim, size("v_head_dim", default=head_dim), hidden, name)
+    return Geometry(heads, kv_heads, head_dim, size("v_head_dim", default=head_dim), hidden, name, name)

@@ -130,7 +130,8 @@ class _Moves(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, routes: list[tuple[_End, _End]], outward: bool, group: Group, *buffers: Tensor) -> Any:
         ctx.reverse = routes, not outward, group
-        moves = (_start(cells, *route[:: 1 if outward else -1], group) for cells, route in zip(buffers, routes))
+        ends = routes if outward else [(share, shard) for shard, share in routes]
+        moves = (_start(cells, source, target, group) for cells, (source, target) in zip(buffers, ends))
         # On the way out, one tensor is packed while another travels. On the way back that would only cost memory.
         return tuple(finish() for finish in (list(moves) if outward else moves))
 

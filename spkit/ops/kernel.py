@@ -72,7 +72,9 @@ def _rows(positions: range, spans: Sequence[range]) -> slice:
     return slice(start, start + len(positions))
 
 
-def _attend_block(q: Tensor, k: Tensor, v: Tensor, block: _Block, mask: Mask, scale: float | None, fused: bool) -> Tensor:
+def _attend_block(
+    q: Tensor, k: Tensor, v: Tensor, block: _Block, mask: Mask, scale: float | None, fused: bool
+) -> Tensor:
     dtype, on_cpu = q.dtype, q.device.type == "cpu"
     if on_cpu:  # most CPUs have no half-precision matmul, which makes torch's backward ten times slower
         q, k, v = (x.to(sum_dtype(dtype)) for x in (q, k, v))
@@ -85,13 +87,9 @@ def _attend_block(q: Tensor, k: Tensor, v: Tensor, block: _Block, mask: Mask, sc
         visible = (j >= i - mask.behind) & (j <= i + mask.ahead)
         if not fused:  # torch would turn a bool mask into -inf, and the 310P and 910A have no infinities
             visible = q.new_zeros(visible.shape).masked_fill_(~visible, torch.finfo(q.dtype).min / 2)
-    out = scaled_dot_product_attention(
-        *((x if x.stride(3) == 1 else x.contiguous()).transpose(1, 2) for x in (q, k, v)),
-        attn_mask=visible,
-        is_causal=block.whole and mask.causal,
-        scale=scale,
-        enable_gqa=q.size(2) != k.size(2),
-    )
+    q, k, v = ((x if x.stride(3) == 1 else x.contiguous()).transpose(1, 2) for x in (q, k, v))
+    causal, grouped = block.whole and mask.causal, q.size(1) != k.size(1)
+    out = scaled_dot_product_attention(q, k, v, visible, is_causal=causal, scale=scale, enable_gqa=grouped)
     return out.transpose(1, 2).to(dtype)
 
 

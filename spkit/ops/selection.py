@@ -65,7 +65,9 @@ class Selection:
     def _build(self) -> Tensor:
         if self.device.type == "meta" or not self.size:
             return torch.empty(self.size // self.grain, dtype=torch.int64, device=self.device)
-        table = torch.tensor([(b.first, b.width, b.stride, at) for b, at in zip(self.blocks, self.starts)], device="cpu")
+        table = torch.tensor(
+            [(b.first, b.width, b.stride, at) for b, at in zip(self.blocks, self.starts)], device="cpu"
+        )
         counts = torch.tensor([block.rows * block.width // self.grain for block in self.blocks], device="cpu")
         first, width, stride, start = (table // self.grain).repeat_interleave(counts, 0).unbind(1)
         nth = torch.arange(len(start), device="cpu") - start

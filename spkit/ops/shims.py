@@ -19,7 +19,7 @@ from spkit.layout.padding import Padding, extend
 from spkit.layout.routes import LIMB_BITS, ROUTES, broadcast_way, int64_reduce_way
 from spkit.ops.transport import Group, all_to_all, chip_of, place, stack_ranks
 
-_LOCAL_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "product": torch.prod, "max": torch.amax, "min": torch.amin}
+LOCAL_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "product": torch.prod, "max": torch.amax, "min": torch.amin}
 _native: dict[str, Any] = {"broadcast": c10d.broadcast, "all_reduce": c10d.all_reduce}
 _route: str | None = None
 
@@ -111,7 +111,7 @@ def all_reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Group = None,
     if not chip or dist.get_rank(group) < 0:
         return _native["all_reduce"](tensor, op=op, group=group, async_op=async_op)
     ranks, name = dist.get_world_size(group), op_name(op)
-    if tensor.dtype == torch.int64 and name in _LOCAL_REDUCTIONS and not can(chip, "all_reduce", "int64", ranks, name):
+    if tensor.dtype == torch.int64 and name in LOCAL_REDUCTIONS and not can(chip, "all_reduce", "int64", ranks, name):
         if tensor.numel():
             way = int64_reduce_way(chip, _route or "gather", tensor.numel(), ranks, name).name
             _write(tensor, _reduce_int64(tensor.reshape(-1), way, op, group))
@@ -125,7 +125,7 @@ def all_reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Group = None,
 
 
 def _reduce_int64(x: Tensor, way: str, op: Any, group: Group) -> Tensor:
-    reduce = _LOCAL_REDUCTIONS[op_name(op)]
+    reduce = LOCAL_REDUCTIONS[op_name(op)]
 
     def as_int32(values: Tensor) -> Tensor:
         values = values.to(torch.int32)

@@ -49,7 +49,9 @@ class Outcome:
     def lead(self, rank: int) -> tuple[bool, bool]:
         """Whether the rank has entered more collectives than some peer, and whether fewer."""
         entered = self.states[rank][0] if rank in self.states else {}
-        gaps = [n - theirs[group] for theirs, _ in self.states.values() for group, n in entered.items() if group in theirs]
+        gaps = [
+            n - theirs[group] for theirs, _ in self.states.values() for group, n in entered.items() if group in theirs
+        ]
         return any(gap > 0 for gap in gaps), any(gap < 0 for gap in gaps)
 
     def error(self, timeout_s: float, last_words: dict[int, str]) -> RankError:
@@ -71,7 +73,7 @@ class Outcome:
         return RankError(rank, "stuck", summary, f"Rank {waiting} was here:\n" + self.states[waiting][1])
 
     def _innocence(self, rank: int) -> tuple[bool, ...]:
-        """All ranks time out together. The culprit is silent, or behind the others, or at least not waiting for them."""
+        """All ranks time out together. The culprit is silent, or behind the others, or not waiting for them."""
         if rank not in self.states:
             return (False,)
         ahead, behind = self.lead(rank)

@@ -67,7 +67,7 @@ def _cpu_name() -> str:
 
 def join(kind: str, store: dist.Store, rank: int, world_size: int) -> None:
     dist.init_process_group(BACKENDS[kind], store=store, rank=rank, world_size=world_size, timeout=GROUP_TIMEOUT)
-    line_up(None)  # the first collective builds the communicator
+    largest(0, None)  # the first collective builds the communicator
 
 
 def leave() -> None:
@@ -90,10 +90,11 @@ def synchronize() -> None:
     getattr(torch, current_device().type).synchronize()
 
 
-def line_up(group: Any) -> None:
-    """Wait for the group's ranks and their devices. An fp32 all-reduce is the one barrier that every chip has."""
-    dist.all_reduce(torch.zeros(1, device=current_device()), group=group)
-    synchronize()
+def largest(value: float, group: Any) -> float:
+    """The largest of the ranks' values. It waits for all of them, and every chip has it, so it is the barrier too."""
+    values = torch.tensor(value, dtype=torch.float32, device=current_device())
+    dist.all_reduce(values, dist.ReduceOp.MAX, group=group)
+    return values.item()
 
 
 def take_peak_memory() -> int | None:

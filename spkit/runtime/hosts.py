@@ -13,13 +13,20 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from spkit.layout.limits import MAX_LOCAL_RANKS
 from spkit.runtime.link import Link, read_address, read_key, silence_timeout_s
-
-MAX_LOCAL_RANKS = 64
 
 
 def on_cluster() -> bool:
     return bool(os.environ.get("SPKIT_ADDRESS"))
+
+
+def require_local_limit(world_size: int) -> None:
+    if world_size > MAX_LOCAL_RANKS:
+        raise ValueError(
+            f"world_size is {world_size}, past the limit of {MAX_LOCAL_RANKS} ranks on one machine. "
+            "Use a cluster (docs/cluster.md), or `spkit plan`, which needs no ranks."
+        )
 
 
 class Local:
@@ -29,11 +36,7 @@ class Local:
     silence_s = None  # the nursery knows whether a process lives, and a busy machine must not pass for a dead one
 
     def __init__(self, world_size: int, device: str) -> None:
-        if world_size > MAX_LOCAL_RANKS:
-            raise ValueError(
-                f"world_size is {world_size}, and one machine starts at most {MAX_LOCAL_RANKS} ranks. "
-                "Use a cluster (docs/cluster.md), or `spkit plan`, which needs no ranks."
-            )
+        require_local_limit(world_size)
         self.world_size, self.device, self.key = world_size, device, secrets.token_hex(32).encode()
         self._nursery: subprocess.Popen[bytes] | None = None
         self._token = ""
@@ -98,7 +101,7 @@ class Local:
         self._token = ""
         self._order([])
 
-    def close(self, links: Iterable[Link]) -> None:
+    def close(self, links: Iterable[Link], keep_workers: bool) -> None:
         if self._nursery and self._nursery.stdin:
             self._nursery.stdin.close()
             self._nursery.wait()
@@ -128,8 +131,8 @@ class Cluster:
     def abandon(self, links: Iterable[Link]) -> None:
         tell(links, "restart")
 
-    def close(self, links: Iterable[Link]) -> None:
-        tell(links, "detach" if os.environ.get("SPKIT_KEEP_WORKERS", "0") not in ("", "0") else "stop")
+    def close(self, links: Iterable[Link], keep_workers: bool) -> None:
+        tell(links, "detach" if keep_workers or os.environ.get("SPKIT_KEEP_WORKERS") == "1" else "stop")
 
 
 def tell(links: Iterable[Link], kind: str, body: object = None) -> None:
@@ -140,7 +143,9 @@ def tell(links: Iterable[Link], kind: str, body: object = None) -> None:
 
 def listen(address: tuple[str, int]) -> socket.socket:
     try:
-        return socket.create_server(address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET, backlog=1024)
+        return socket.create_server(
+            address, family=socket.AF_INET6 if ":" in address[0] else socket.AF_INET, backlog=1024
+        )
     except OSError as error:
         raise ValueError(
             f"Cannot listen for ranks at {address[0]}:{address[1]} ({error.strerror}). SPKIT_ADDRESS must be an "

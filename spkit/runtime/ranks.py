@@ -13,16 +13,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from spkit.layout.chips import DEVICES
 from spkit.layout.errors import one_of, whole
 from spkit.runtime.blame import Outcome, Raised, RankError
 from spkit.runtime.hosts import Cluster, Local, listen, on_cluster, tell
 from spkit.runtime.link import Link, WrongKey, dumps, join_timeout_s, versions
 
-DEVICES = ("auto", "cpu", "npu", "cuda")
 _GRACE_S = 2.0  # how long after a failure the other ranks have to say what they saw
 
 
-class JoinError(RuntimeError):
+class JoinError(ConnectionError):
     """The ranks could not be brought together."""
 
 
@@ -72,8 +72,10 @@ class Ranks:
     def closed(self) -> bool:
         return not self._finalizer.alive
 
-    def close(self) -> None:
-        self._finalizer()
+    def close(self, *, keep_workers: bool = False) -> None:
+        """End the ranks. On a cluster, `keep_workers` leaves them waiting for the next `Ranks`."""
+        if self._finalizer.detach():
+            self._pool.close(keep_workers)
 
     def __enter__(self) -> "Ranks":
         return self
@@ -86,7 +88,7 @@ class Ranks:
 
 
 class _Pool:
-    """The driver's side of the links. Threads turn whatever happens into events, and the caller's thread acts on them."""
+    """The driver's side of the links. Threads turn what happens into events, and the caller acts on them."""
 
     def __init__(self, world_size: int, device: str) -> None:
         self.world_size, self.device = world_size, device
@@ -120,7 +122,9 @@ class _Pool:
         events = self.events = queue.SimpleQueue()  # a new one, since threads of earlier ranks may still report
         self.listener = listen(self.hosts.address)
         threading.Thread(target=self._accept, args=(self.listener, events), daemon=True).start()
-        store_file = self.hosts.launch(self.listener.getsockname()[1], token, lambda *exit: events.put(("exit", *exit)))
+        store_file = self.hosts.launch(
+            self.listener.getsockname()[1], token, lambda rank, how: events.put(("exit", rank, how))
+        )
         expected, note = self.world_size, ""
         while missing := [rank for rank in range(expected) if rank not in self.links]:
             kind, rank, body = self._next_event(deadline)
@@ -209,7 +213,12 @@ class _Pool:
             return [pickle.loads(outcome.results[rank]) for rank in range(self.world_size)]
         # The ranks can go on only if all are back, with no collective half entered and no connection broken.
         in_step = all(state[0] and outcome.lead(rank) == (False, False) for rank, state in outcome.states.items())
-        if outcome.pending or outcome.lost or not in_step or "gloo" in "".join(e.message for e in outcome.raised.values()):
+        if (
+            outcome.pending
+            or outcome.lost
+            or not in_step
+            or "gloo" in "".join(e.message for e in outcome.raised.values())
+        ):
             self._abandon()
         raise outcome.error(timeout_s, output)
 
@@ -268,7 +277,7 @@ class _Pool:
         self.hosts.abandon(self.links.values())
         self.links = {}
 
-    def close(self) -> None:
+    def close(self, keep_workers: bool = False) -> None:
         self._stop_listening()
-        self.hosts.close(self.links.values())
+        self.hosts.close(self.links.values(), keep_workers)
         self.links = {}

@@ -7,12 +7,11 @@ from contextlib import contextmanager, nullcontext
 import torch
 import torch.distributed as dist
 
+from spkit.layout.limits import MAX_TRACED_RANKS
 from spkit.layout.problem import Problem
 from spkit.ops.attention import attention
 from spkit.runtime.emulation import emulate
 from spkit.runtime.meter import Meter
-
-MAX_TRACED_RANKS = 1024
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -42,7 +43,7 @@ _NEVER_COMMUNICATE = ("aten", "prim", "prims", "profiler")
 # One kernel serves every device in these, so it can run on meta tensors in place of the shape function.
 _DEVICE_AGNOSTIC = ("spkit", "_c10d_functional", "_dtensor")
 # torch_npu's fused operators, such as npu_mm_all_reduce_base, talk to HCCL directly through an argument like these.
-_HCCL_HANDLES = {"hcom", "group_ep"}
+_HCCL_HANDLES = {"hcom", "hcomm", "group_ep"}
 
 
 class UnknownCollective(RuntimeError):
@@ -91,6 +92,8 @@ class Watch(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if FakeTensor in types:  # torch is working out shapes, and nothing moves
+            return func(*args, **kwargs)
         if any(kind is not Tensor for kind in types):
             return NotImplemented  # a DTensor or the like unwraps itself first, and may communicate as it does
         if func.namespace in _NEVER_COMMUNICATE:

@@ -23,7 +23,9 @@ from spkit.runtime.link import Link, WrongKey, dumps, join_timeout_s, read_addre
 def main(silence_s: float | None) -> None:
     """Serve drivers until one says stop."""
     if missing := [name for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE") if name not in os.environ]:
-        raise ValueError(f"{missing[0]} is not set. Start workers with `torchrun ... -m spkit worker` (docs/cluster.md).")
+        raise ValueError(
+            f"{missing[0]} is not set. Start workers with `torchrun ... -m spkit worker` (docs/cluster.md)."
+        )
     faulthandler.enable()
     address, key = read_address(os.environ.get("SPKIT_ADDRESS")), read_key(os.environ.get("SPKIT_KEY_FILE"))
     while _serve(_connect(address, key, silence_s)) == "detach":
@@ -56,7 +58,10 @@ def _serve(link: Link) -> str:
     while (order := orders.get())[0] not in ("stop", "detach"):
         try:
             with redirect_stdout(_Forward(link, "stdout")), redirect_stderr(_Forward(link, "stderr")):
-                reply: tuple[str, Any] = "result", dumps(_start(**order[1]) if order[0] == "start" else _call(*order[1]))
+                reply: tuple[str, Any] = (
+                    "result",
+                    dumps(_start(**order[1]) if order[0] == "start" else _call(*order[1])),
+                )
         except BaseException as error:  # sys.exit in a cell's function is that call's failure, not the worker's
             reply = "error", (type(error).__name__, str(error), traceback.format_exc())
         link.send(*reply)
@@ -108,10 +113,10 @@ def _quit(reason: str) -> NoReturn:
 
 def _state() -> tuple[dict[str, int], str]:
     """How many collectives this rank has entered in each of its groups, and where its main thread is."""
-    entered = {}
+    entered: dict[str, int] = {}
     for group in list(dist.distributed_c10d._world.pg_map):
         with suppress(RuntimeError):  # not every backend counts
-            entered[group.group_name] = group._get_sequence_number_for_group()
+            entered[group.group_name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
     last_own = max(i for i, frame in enumerate(frames) if frame.filename == __file__)
     return entered, "".join(traceback.format_list(frames[last_own:]))
