@@ -1,0 +1,1 @@
+"""The measuring bench: parameters in, a judged table out."""

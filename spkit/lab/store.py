@@ -1,0 +1,141 @@
+"""A notebook's results on disk: each row as soon as it is measured, and never mixed with another run's."""
+
+import fcntl
+import json
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import IO, Any
+
+from spkit.lab.results import COLUMNS, FORMAT_VERSION, KEY, Row, csv_line, on_one_line, read_description, read_rows
+
+_locks: dict[Path, IO[str]] = {}  # by path, so that rerunning a cell takes over from the cell's last run
+
+
+@contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise OSError(
+            f"Cannot write results to {folder}: {error.strerror or error}. Rows that were saved are intact. Free some "
+            "space and run again with the same out_dir, or choose another."
+        ) from error
+
+
+def new_folder(name: str) -> Path:
+    with writing(Path("runs")):
+        Path("runs").mkdir(exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=f"{datetime.now():%Y%m%d-%H%M%S}-{name}-", dir="runs"))
+        folder.chmod(Path("runs").stat().st_mode)
+    return folder
+
+
+def key_of(row: Row) -> tuple[Any, ...]:
+    return tuple(on_one_line({name: row[name] for name in KEY}).values())
+
+
+class Store:
+    """`<name>.csv` and `<name>.json` in a folder. `description` holds the settings and versions."""
+
+    def __init__(self, folder: Path, name: str, description: dict[str, Any], overwrite: bool) -> None:
+        self.folder = folder
+        self.csv, self.json = folder / f"{name}.csv", folder / f"{name}.json"
+        self._lock = (folder / f".{name}.lock").resolve()
+        self.description = {"format_version": FORMAT_VERSION, **description}
+        self.rows: dict[tuple[Any, ...], Row] = {}
+        self._open(overwrite)
+
+    def _open(self, overwrite: bool = False) -> None:
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self._claim()
+        try:
+            if overwrite:
+                self._remove_figures()
+            rows = read_rows(self.csv) if self.csv.exists() and not overwrite else []
+            if rows:
+                self._require_same_run()
+        except ValueError:
+            self.release()
+            raise
+        self.rows = {key_of(row): row for row in rows}
+        self._rewrite()  # first, so that no kill leaves old rows under new settings
+        self.describe()
+
+    def _claim(self) -> None:
+        self.release()
+        lock = open(self._lock, "a")  # noqa: SIM115  (held until release, or until the process ends)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.close()
+            raise ValueError(f"Another run is writing to {self.csv}. Wait for it, or choose another out_dir.") from None
+        except OSError:  # some network file systems have no locks
+            pass
+        _locks[self._lock] = self._held = lock
+
+    def release(self) -> None:
+        if lock := _locks.pop(self._lock, None):
+            lock.close()
+
+    def _require_same_run(self) -> None:
+        way_out = "Choose another out_dir, or set overwrite to replace them."
+        if not self.json.exists():
+            raise ValueError(f"{self.csv} holds results, but {self.json.name}, with their settings, is gone. {way_out}")
+        stored = read_description(self.json)
+        before, now = ({"spkit version": d["versions"]["spkit"], **d["settings"]} for d in (stored, self.description))
+        changes = [
+            f"{k} was {before.get(k)} and is now {now.get(k)}" for k in before | now if before.get(k) != now.get(k)
+        ]
+        if changes:
+            raise ValueError(f"{self.folder} holds results of another run: {'; '.join(changes)}. {way_out}")
+        self.description = {**stored, "verdict": None}
+
+    def _remove_figures(self) -> None:
+        with suppress(OSError, ValueError):
+            for name in read_description(self.json).get("figures", {}):
+                for suffix in (".png", ".pdf"):
+                    (self.folder / (Path(name).name + suffix)).unlink(missing_ok=True)
+
+    def describe(self, **entries: Any) -> None:
+        self.description |= entries
+        self._replace(self.json, json.dumps(self.description, indent=1, ensure_ascii=False) + "\n")
+
+    def append(self, row: Row) -> None:
+        row = on_one_line(row)
+        with writing(self.folder), open(self.csv, "ab", buffering=0) as file:
+            size, rest = file.tell(), csv_line(row, self._columns).encode(errors="replace")
+            try:
+                while rest:
+                    rest = rest[file.write(rest) :]
+                os.fsync(file.fileno())
+            except OSError:
+                file.truncate(size)
+                raise
+        self.rows[key_of(row)] = row
+
+    def forget(self, unwanted: Callable[[Row], bool]) -> None:
+        """Get ready to append, and drop some rows. After a release, another run may have been here."""
+        if self._held.closed:
+            self._open()
+        self.rows = {key: row for key, row in self.rows.items() if not unwanted(row)}
+        self._rewrite()
+
+    def _rewrite(self) -> None:
+        added = dict.fromkeys(name for row in self.rows.values() for name in row if name not in COLUMNS)  # by a user
+        self._columns = [*added, *COLUMNS]
+        rows = [{name: name for name in self._columns}, *self.rows.values()]
+        self._replace(self.csv, "".join(csv_line(row, self._columns) for row in rows))
+
+    def _replace(self, path: Path, text: str) -> None:
+        scratch = path.with_name(f".{path.name}.new")
+        with writing(self.folder):
+            with open(scratch, "w", encoding="utf-8", errors="replace") as file:
+                file.write(text)
+                file.flush()
+                os.fsync(file.fileno())
+            scratch.replace(path)
