@@ -1,0 +1,208 @@
+"""Swapping a transformers model's attention for spkit's, and refusing what that would get wrong."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from spkit.hf.batch import Layout
+from spkit.layout.cost import STRATEGIES
+from spkit.layout.errors import Unsupported, one_of
+from spkit.ops.attention import attention
+
+_NAME, _PROBE = "spkit", "spkit_probe"
+_REFUSED_SETTINGS = {
+    "attn_logit_softcapping": "attention soft-capping",
+    "attention_chunk_size": "chunked attention",
+    "is_encoder_decoder": "cross-attention",
+    "add_cross_attention": "cross-attention",
+    "alibi": "ALiBi position bias",
+    "output_router_logits": "the router's balancing loss, which is taken over a shard's tokens only",
+}
+_REFUSED_IN_ATTENTION = {
+    "softcap": "attention soft-capping",
+    "s_aux": "attention sinks",
+    "position_bias": "position bias",
+}
+_REFUSED_IN_FORWARD = {
+    "past_key_values": "generation with a KV cache",
+    "use_cache": "generation with a KV cache",
+    "labels": "labels passed to the model, which would shift them within each shard. Use batch.loss(logits)",
+    "attention_mask": "an attention_mask passed to the model. Pass it to shard_batch",
+    "output_attentions": "output_attentions",
+    "output_router_logits": _REFUSED_SETTINGS["output_router_logits"],
+    "logits_to_keep": "logits_to_keep, which would count within each shard",
+}
+
+
+def _refuse(what: str) -> NoReturn:
+    raise Unsupported(f"spkit.hf does not support {what}.")
+
+
+def _is_set(value: Any) -> bool:
+    return value is not None and not (isinstance(value, int) and not value)
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """Stands in for the mask tensor, since some models give their window to the mask and not to the attention call."""
+
+    window: int | None
+
+
+def _describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Mask:
+    if use_vmap:
+        _refuse("a model's own mask function")
+    return _Mask(local_size)
+
+
+def _attend(
+    module: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Any,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """[batch, heads, seq/P, dim] -> [batch, seq/P, heads, dim]"""
+    layout, options = kwargs["spkit_layout"], kwargs["spkit_options"]
+    if dropout:
+        _refuse(f"attention dropout, here {dropout}. Set it to 0 in the config, or call model.eval()")
+    causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
+    window = mask.window if isinstance(mask, _Mask) else None
+    if window and layout.has_holes:
+        _refuse("a sliding window over a row whose attention_mask has gaps")
+    out = attention(
+        *(x.transpose(1, 2).to(v.dtype) for x in (q, k, v)),  # under autocast, rotary embeddings leave q and k wider
+        seq_len=layout.padding.seq_len,
+        group=layout.group,
+        order=layout.padding.order,
+        cu_seqlens=layout.cu_seqlens,
+        causal=causal,
+        scale=scaling,
+        window=window and window + (not causal),  # transformers' two-sided window includes its bound
+        **options,
+    )
+    return out, None
+
+
+def _attend_to_self(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *args: Any, **kwargs: Any) -> Any:
+    """For the probe: mixes no tokens, yet depends on q and k, and so on the positions in them."""
+    if "spkit_layout" not in kwargs:
+        _refuse(f"{type(module).__name__}, which is not handed the keywords of the model's forward")
+    if not isinstance(mask, _Mask | None):
+        _refuse(f"the mask that {type(module).__name__} builds for itself")
+    for name, what in _REFUSED_IN_ATTENTION.items():
+        if kwargs.get(name) is not None:
+            _refuse(what)
+    kwargs["spkit_layout"].append(module)
+    k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
+    return (v + (q + k).tanh().mean(-1, keepdim=True)).to(v.dtype).transpose(1, 2).contiguous(), None
+
+
+for _name, _function in ((_NAME, _attend), (_PROBE, _attend_to_self)):
+    AttentionInterface.register(_name, _function)
+    AttentionMaskInterface.register(_name, _describe_mask)
+
+
+class Parallelized:
+    """Undoes `parallelize`, by `undo()` or at the end of a `with` block."""
+
+    def __init__(self, model: Any, options: dict[str, Any]) -> None:
+        self._model, self._options, self._before = model, options, model.config._attn_implementation
+        self._hooks = [
+            model.register_forward_pre_hook(self._check_call, with_kwargs=True),
+            model.register_forward_hook(self._drop_pooled),
+        ]
+        model.set_attn_implementation(_NAME)
+
+    def undo(self) -> None:
+        if self._hooks:
+            self._model.set_attn_implementation(self._before)
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def __enter__(self) -> "Parallelized":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+    def _check_call(self, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        for name, what in _REFUSED_IN_FORWARD.items():
+            if _is_set(kwargs.get(name)):
+                _refuse(what)
+        if not isinstance(kwargs.get("spkit_layout"), Layout) or args:
+            raise ValueError("A parallelized model takes a shard: model(**spkit.hf.shard_batch(input_ids).inputs).")
+        return args, {**kwargs, "spkit_options": self._options, "return_dict": True}
+
+    @staticmethod
+    def _drop_pooled(model: Any, args: Any, output: Any) -> Any:
+        """A pooler reads a row's first token, which on a shard is just some token."""
+        if "pooler_output" in output:
+            return type(output)(**{name: value for name, value in output.items() if name != "pooler_output"})
+        return None
+
+
+def parallelize(model: Any, *, strategy: str = "ulysses", head_ranks: int | None = None) -> Parallelized:
+    """Make `model` sequence-parallel, in place. From then on it takes the `inputs` of `shard_batch`."""
+    one_of("strategy", strategy, STRATEGIES)
+    if model.config._attn_implementation == _NAME:
+        raise ValueError("This model, or one that shares its config, is parallelized already. Undo that first.")
+    _refuse_by_config(model)
+    _refuse_by_probe(model)
+    return Parallelized(model, {"strategy": strategy, "head_ranks": head_ranks})
+
+
+def _refuse_by_config(model: Any) -> None:
+    config, name = model.config, type(model).__name__
+    for setting, what in _REFUSED_SETTINGS.items():
+        if _is_set(getattr(config, setting, None)):
+            _refuse(f"{what} ({setting} in {name}'s config)")
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        _refuse(f"layers that mix tokens outside attention, such as {name}'s {', '.join(sorted(other))}")
+    if rope := re.search("dynamic|longrope", str(getattr(config, "rope_parameters", ""))):
+        _refuse(f"{rope[0]} rotary scaling, which would go by each shard's last position")
+    if re.search("For(SequenceClassification|MultipleChoice|NextSentence|PreTraining)", name):
+        _refuse(
+            f"{name}, whose head mixes tokens outside attention. Parallelize its base model, and pool batch.gather()"
+        )
+    if not model._can_set_attn_implementation():
+        _refuse(f"{name}: it mixes tokens outside attention, or does not use transformers' attention registry")
+
+
+def _refuse_by_probe(model: Any) -> None:
+    """With attention switched off, the second half of a sequence must not need the first, given its positions."""
+    name, before, modes = (
+        type(model).__name__,
+        model.config._attn_implementation,
+        {m: m.training for m in model.modules()},
+    )
+    positions = torch.arange(8, device=model.device)[None]
+    tokens = (positions * 7 + 5) % model.get_input_embeddings().num_embeddings
+    reached: list[Any] = []
+
+    def run(tokens: Tensor, **inputs: Tensor) -> Tensor:
+        with torch.no_grad():
+            return model(input_ids=tokens, use_cache=False, spkit_layout=reached, **inputs)[0].float()
+
+    model.eval().set_attn_implementation(_PROBE)
+    try:
+        whole = run(tokens, position_ids=positions)
+        half, unnumbered = run(tokens[:, 4:], position_ids=positions[:, 4:]), run(tokens)
+    except (AttributeError, TypeError) as error:
+        _refuse(f"{name}, which does not run through the attention registry alone ({error})")
+    finally:
+        model.set_attn_implementation(before)
+        for module, training in modes.items():
+            module.training = training
+    limit = torch.finfo(model.dtype).eps ** 0.5 * whole.abs().max()
+    if not reached or half.shape != whole[:, 4:].shape or (half - whole[:, 4:]).abs().max() > limit:
+        _refuse(f"{name}: it has layers that mix tokens outside attention, or it ignores position_ids")
+    if (unnumbered - whole).abs().max() > limit:
+        _refuse(f"{name}: it does not number its positions from 0")
