@@ -1,0 +1,22 @@
+"""Table in, Figure out. None of this needs ranks, so `load_results` is enough to redraw a run's figures."""
+
+from spkit.plots.curves import error, quality, sawtooth, time, volume
+from spkit.plots.grids import cheapest, experts, support, traffic
+from spkit.plots.pictures import exchange, padding
+from spkit.plots.sliders import attention_sliders, padding_sliders
+
+__all__ = [
+    "attention_sliders",
+    "cheapest",
+    "error",
+    "exchange",
+    "experts",
+    "padding",
+    "padding_sliders",
+    "quality",
+    "sawtooth",
+    "support",
+    "time",
+    "traffic",
+    "volume",
+]

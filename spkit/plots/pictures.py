@@ -1,0 +1,76 @@
+"""Tiny cases that a reader can check by eye."""
+
+from matplotlib.colors import to_rgba
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+
+from spkit.layout.padding import Padding
+from spkit.layout.plan import Plan
+from spkit.plots.grids import BLANK, Cell, draw_cells
+from spkit.plots.style import BLUE, GREEN, INDIGO, OLIVE, ORANGE, PINK, RED, SKY, canvas
+
+_RANK_COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, RED, OLIVE, INDIGO)
+
+
+def _of_rank(rank: int) -> tuple[float, ...]:
+    return to_rgba(_RANK_COLOURS[rank % len(_RANK_COLOURS)], 0.45)
+
+
+def padding(layout: Padding) -> Figure:
+    """The rows of each rank's shard, and the two masks."""
+    rows = [(rank, int(at)) for rank in range(layout.world_size) for at in layout.positions(rank)]
+    pad = [bool(flag) for rank in range(layout.world_size) for flag in layout.is_padding(rank)]
+    cells: list[list[Cell]] = [
+        [(str(rank), _of_rank(rank)) for rank, _ in rows],
+        [("pad", BLANK) if is_pad else (str(at), _of_rank(rank)) for (rank, at), is_pad in zip(rows, pad)],
+        *(
+            [("True", "#bbbbbb") if is_pad == true_on_pad else ("False", BLANK) for is_pad in pad]
+            for true_on_pad in (True, False)
+        ),
+    ]
+    title = f"{layout.seq_len} tokens on {layout.world_size} ranks: the two masks have opposite polarity"
+    figure, (axes,) = canvas(title, 1, (9, 1.7))
+    draw_cells(axes, cells, ["rank", "token", "sp_padding_mask", "mc2_mask"], [""] * len(rows))
+    return figure
+
+
+def exchange(plan: Plan) -> Figure:
+    """Which rank has each token and head, before and after the exchange."""
+    layout, per_kv = plan.padding, plan.heads // plan.kv_heads
+    tokens, ranks = range(layout.padded_len), range(layout.world_size)
+    holder = {int(at): rank for rank in ranks for at in layout.positions(rank)}
+    names = [f"q {head} (k/v {head // per_kv})" for head in range(plan.heads)] + [
+        f"k/v {j}" for j in range(plan.kv_heads)
+    ]
+    lines = [(plan.queries, head) for head in range(plan.heads)] + [(plan.keys, j) for j in range(plan.kv_heads)]
+
+    before = [
+        [(str(holder[at]), _of_rank(holder[at]) if at < layout.seq_len else BLANK) for at in tokens] for _ in lines
+    ]
+    after = []
+    for shares, head in lines:
+        users = (
+            [r for r in ranks if head in shares[r].heads and any(at in span for span in shares[r].rows)]
+            for at in tokens
+        )
+        after.append(
+            [(",".join(map(str, rs)), _of_rank(rs[0]) if len(rs) == 1 else "#cccccc" if rs else BLANK) for rs in users]
+        )
+
+    sizes = (
+        f"{layout.seq_len} tokens, {plan.heads} query heads and {plan.kv_heads} K/V heads on {layout.world_size} ranks"
+    )
+    figure, panels = canvas(f"The {plan.name} exchange: {sizes}", 2, (5.2, 0.32 * len(lines) + 0.9))
+    titles = ("Before: each rank holds every head of its tokens", "After: each rank has what it computes with")
+    for axes, cells, title in zip(panels, (before, after), titles):
+        draw_cells(axes, cells, names, [at if at < layout.seq_len else "pad" for at in tokens])
+        axes.set_xlabel("token")
+        axes.set_title(title, loc="left", fontsize=10)
+    keys = {
+        **{f"rank {r}": _of_rank(r) for r in ranks},
+        "copied to several": "#cccccc",
+        "pad rows, which stay behind": BLANK,
+    }
+    patches = [Patch(color=fill, label=label) for label, fill in keys.items()]  # type: ignore[arg-type]
+    figure.legend(handles=patches, loc="outside lower center", ncols=min(len(keys), 6), frameon=False, fontsize=9)
+    return figure

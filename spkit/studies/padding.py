@@ -1,0 +1,225 @@
+"""The padding interfaces at work: a stack of tensor-parallel blocks, and mixture-of-experts routing."""
+
+import json
+from collections.abc import Callable
+from functools import lru_cache, partial
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import pandas as pd
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.functional import silu
+
+from spkit import compat
+from spkit.lab.measure import Method, Point, Trial
+from spkit.lab.results import Row
+from spkit.lab.verdict import Errors, distance, tolerance, yardstick
+from spkit.layout.chips import DTYPE_BYTES, can
+from spkit.layout.padding import Padding, extend
+from spkit.ops.collectives import all_reduce
+from spkit.ops.transport import Group, current_device, stack_ranks, sum_dtype
+
+BLOCKS = 2
+EXPERTS = 8
+_PREFILL = SimpleNamespace(is_only_prefill=True)
+
+Block = tuple[Tensor, Tensor, Tensor]  # the norm's gain, the column-parallel weight and the row-parallel weight
+
+
+class Wiring(NamedTuple):
+    """The three places where a tensor-parallel stack meets sequence parallelism."""
+
+    reduce: Callable[[Tensor], Tensor] = lambda partial_sum: partial_sum
+    cut: Callable[[Tensor, Tensor], Tensor] = lambda update, residual: residual  # to the update's rows
+    gather: Callable[[Tensor], Tensor] = lambda x: x
+
+
+def stack(x: Tensor, blocks: list[Block], wiring: Wiring) -> Tensor:
+    """[seq, hidden] -> [seq + 1, hidden]: the final states, and their mean as a last row."""
+    residual = x
+    for index, (gain, up, down) in enumerate(blocks):
+        wide = residual.to(sum_dtype(x.dtype))
+        normed = (wide * (wide.square().mean(-1, keepdim=True) + 1e-6).rsqrt()).to(x.dtype) * gain
+        if index:  # the first block's input is still whole
+            normed = wiring.gather(normed)[: len(x)]
+        update = wiring.reduce(silu(normed @ up) @ down)
+        residual = wiring.cut(update, residual) + update
+    states = wiring.gather(residual)
+    return torch.cat([states[: len(x)], states.mean(0, keepdim=True)])
+
+
+def _once(shard: Callable[[Tensor], Tensor], x: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda update, residual: shard(residual) if residual is x else residual
+
+
+def _all_reduce(x: Tensor) -> Wiring:
+    return Wiring(reduce=compat.maybe_pad_and_reduce)  # with FlashComm off
+
+
+def _flashcomm(x: Tensor) -> Wiring:
+    gather = partial(compat.maybe_all_gather_and_maybe_unpad, label=True)
+    return Wiring(compat.maybe_pad_and_reduce, compat.maybe_chunk_residual, gather)
+
+
+def _helpers(x: Tensor) -> Wiring:
+    is_padding = compat.sp_padding_mask(None, x)[:, None]
+    return Wiring(
+        lambda y: compat.sp_reduce_scatter(y).masked_fill(is_padding, 0),
+        _once(compat.sp_shard, x),
+        lambda y: compat.sp_all_gather(y)[: len(x)],
+    )
+
+
+def _metadata(x: Tensor) -> Wiring:
+    step = compat.init_metadata_for_sp(x, True)
+    return Wiring(step.padding_aligned_reduce_scatter, _once(step.padding_slice, x), step.allgather_unpadding_aligned)
+
+
+def _pad_rows_in_mean(x: Tensor) -> Wiring:
+    return _helpers(x)._replace(gather=compat.sp_all_gather)
+
+
+def _residual_cut_twice(x: Tensor) -> Wiring:
+    step = compat.init_metadata_for_sp(x, True)
+
+    def cut(update: Tensor, residual: Tensor) -> Tensor:
+        return extend(Padding(len(residual), step.tp_size).shard(residual, step.tp_rank_in_group), len(update))
+
+    return _metadata(x)._replace(cut=cut)
+
+
+def _wrong_polarity(x: Tensor) -> Wiring:
+    is_real = _my_mc2_mask(compat.init_metadata_for_sp(x, True))[:, None]
+    return _helpers(x)._replace(reduce=lambda y: compat.sp_reduce_scatter(y).masked_fill(is_real, 0))
+
+
+def _my_mc2_mask(step: compat.MetadataForPadding) -> Tensor:
+    return step.mc2_mask.chunk(step.tp_size)[step.tp_rank_in_group]
+
+
+@lru_cache(maxsize=1)
+def _solved(seq_len: int, hidden: int, dtype_name: str, seed: int) -> SimpleNamespace:
+    """Seeded inputs, the unsharded float64 answer and the tolerances."""
+    generator, dtype = torch.Generator().manual_seed(seed), getattr(torch, dtype_name)
+
+    def draw(*shape: int, scale: float = 1, mean: float = 0) -> Tensor:
+        return (torch.randn(*shape, generator=generator) * scale + mean).to(current_device(), dtype)
+
+    weight = partial(draw, hidden, hidden, scale=hidden**-0.5)
+    blocks = [(draw(hidden, scale=0.1, mean=1), weight(), weight()) for _ in range(BLOCKS)]
+    x, upstream = draw(seq_len, hidden, mean=0.5), draw(seq_len + 1, hidden)
+
+    def unsharded(convert: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+        leaf = convert(x).detach().requires_grad_()
+        out = stack(leaf, [(convert(a), convert(b), convert(c)) for a, b, c in blocks], Wiring())
+        return out.detach(), torch.autograd.grad(out, leaf, convert(upstream))[0]
+
+    reference, plain = unsharded(lambda t: t.cpu().double()), unsharded(lambda t: t.to(yardstick(dtype)))
+    limits = [tolerance([a], [b], dtype) for a, b in zip(plain, reference)]
+    return SimpleNamespace(x=x, blocks=blocks, upstream=upstream, reference=reference, limits=limits)
+
+
+def _prepare_stack(wire: Callable[[Tensor], Wiring], point: Point, group: Group) -> Trial:
+    rank, ranks = dist.get_rank(group), point.world_size
+    data = _solved(point.seq_len, point.model.hidden_size, point.dtype, point.seed)
+    x = data.x.detach().requires_grad_()
+    blocks = [
+        (gain, up.tensor_split(ranks, 1)[rank].contiguous(), down.tensor_split(ranks, 0)[rank])
+        for gain, up, down in data.blocks
+    ]
+
+    def forward() -> Tensor:
+        settings = {"num_tokens": point.seq_len, "flashcomm_v1_enabled": wire is _flashcomm, "attn_metadata": _PREFILL}
+        with compat.forward_context(group=group, **settings):  # type: ignore[arg-type]
+            return stack(x, blocks, wire(x))
+
+    def judge(out: Tensor, grad: Tensor | None) -> Errors:
+        errors = (distance([out], data.reference[:1]), data.limits[0])
+        if grad is None:
+            return Errors(*errors)
+        total = stack_ranks(grad, group).cpu().double().sum(0)  # every rank holds x, so its gradient is their sum
+        return Errors(*errors, distance([total], data.reference[1:]), data.limits[1])
+
+    # Every rank has the whole output, and the loss counts it once.
+    return Trial(forward, judge, lambda out: torch.autograd.grad(out, x, data.upstream * (rank == 0))[0])
+
+
+def _predict_stack(sharded: bool, point: Point) -> Row:
+    ranks, rows = point.world_size, point.padding.padded_len if sharded else point.seq_len
+    supports = partial(can, point.chip, dtype=point.dtype, world_size=ranks)
+    if sharded:  # a reduce-scatter, by all-gather if it must be, and an all-gather
+        units = (1 if supports("all_to_all") or supports("reduce_scatter", op="sum") else ranks) + 1
+    else:
+        units = 2 if supports("all_reduce", op="sum") else ranks
+    return {"bytes_predicted": BLOCKS * units * (ranks - 1) * rows * point.model.hidden_size * DTYPE_BYTES[point.dtype]}
+
+
+def _prepare_routing(masked: bool, point: Point, group: Group) -> Trial:
+    """Top-1 routing. Small whole numbers make the scores exact, so no token's choice hangs on rounding."""
+    generator, hidden = torch.Generator().manual_seed(point.seed), point.model.hidden_size
+    router, x = (torch.randint(-2, 3, (rows, hidden), generator=generator).float() for rows in (EXPERTS, point.seq_len))
+
+    def chosen(x: Tensor) -> Tensor:
+        scores = x @ router.to(x).T * EXPERTS - torch.arange(EXPERTS).to(x)  # ties go to the lowest expert
+        return (scores == scores.amax(1, keepdim=True)).to(x)
+
+    expected, x = chosen(x.double()).sum(0), x.to(current_device())
+
+    def forward() -> Tensor:
+        """Each expert's load, and last the count of pad rows among them."""
+        with compat.forward_context(group=group, attn_metadata=_PREFILL):
+            step = compat.init_metadata_for_sp(x, True)
+        is_real = _my_mc2_mask(step)
+        routed = chosen(step.padding_slice(x)) * (is_real[:, None] if masked else 1)
+        return all_reduce(torch.cat([routed.sum(0), (routed.sum(1) * ~is_real).sum(0, keepdim=True)]), group=group)
+
+    return Trial(
+        forward,
+        lambda out, _: Errors(distance([out[:-1]], [expected]), 0.0),
+        extras=lambda out: {"expert_load": json.dumps(out[:-1].int().tolist()), "pad_rows_routed": int(out[-1])},
+    )
+
+
+def _stack_method(name: str, wire: Callable[[Tensor], Wiring], control: bool = False) -> Method:
+    predict = partial(_predict_stack, wire is not _all_reduce)
+    return Method(name, partial(_prepare_stack, wire), predict, control, fixed={"order": "contiguous"})
+
+
+def _routing_method(name: str, masked: bool) -> Method:
+    def predict(point: Point) -> Row:
+        return {"bytes_predicted": 2 * (point.world_size - 1) * (EXPERTS + 1) * DTYPE_BYTES["float32"]}
+
+    return Method(name, partial(_prepare_routing, masked), predict, not masked, fixed={"dtype": "float32"})
+
+
+METHODS = [
+    _stack_method("all-reduce", _all_reduce),
+    _stack_method("FlashComm", _flashcomm),
+    _stack_method("sp helpers", _helpers),
+    _stack_method("MetadataForPadding", _metadata),
+]
+CONTROLS = [
+    _stack_method("pad rows in a mean", _pad_rows_in_mean, control=True),
+    _stack_method("residual cut twice", _residual_cut_twice, control=True),
+    _stack_method("wrong mask polarity", _wrong_polarity, control=True),
+]
+ROUTING = [_routing_method("with mc2_mask", True), _routing_method("without mc2_mask", False)]
+
+
+def crossover(table: pd.DataFrame) -> str:
+    """Where FlashComm starts to be faster than the all-reduce, and stays so."""
+    sentences = []
+    timed = table[table.method.isin(["all-reduce", "FlashComm"])].dropna(subset="time_ms")
+    for (model, ranks, dtype, device), rows in timed.groupby(["model", "world_size", "dtype", "device"]):
+        times = rows.pivot_table(index="seq_len", columns="method", values="time_ms").dropna()
+        if times.shape[1] == 2 and len(times):
+            speed = times["all-reduce"] / times["FlashComm"]
+            ahead = (speed > 1)[::-1].cummin()[::-1]
+            result = f"is faster from S = {ahead.idxmax()} on" if ahead.any() else "has no crossover in these lengths"
+            sentences.append(
+                f"For {model} on {ranks} {device} ranks in {dtype}, FlashComm {result}: at S = {speed.index[-1]} it "
+                f"runs at {speed.iloc[-1]:.2f} times the all-reduce's speed."
+            )
+    return " ".join(sentences) or "Nothing was timed, so there is no crossover to give."
