@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: report test lab figures bench test-torch test-install
+
+report: $(READY)
+	$(BIN)/spkit report $(ARGS)
+
+test: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest $(ARGS)
+
+lab: $(READY)
+	$(BIN)/jupyter lab notebooks
+
+# Every notebook, the one that downloads models too.
+figures: $(READY)
+	$(BIN)/spkit report notebooks/*.ipynb --out runs/figures -p overwrite true
+	rm -f figures/0*
+	cp runs/figures/*.png runs/figures/*.csv runs/figures/*.json figures/
+
+bench: $(READY) .peers/.ready
+	$(BIN)/python benchmarks/warm_ranks.py
+	$(BIN)/python benchmarks/verdicts.py
+	$(BIN)/python benchmarks/race.py --out runs/race.csv $(ARGS)
+	$(BIN)/python benchmarks/race_table.py runs/race.csv
+
+# The suite on another torch: make test-torch TORCH=2.7.1
+CONDA ?= micromamba
+TORCH ?= 2.7.1
+test-torch:
+	test -d .venv-$(TORCH) || $(CONDA) create -y -p ./.venv-$(TORCH) -c conda-forge python=3.11 pip pytorch-cpu=$(TORCH)
+	.venv-$(TORCH)/bin/python -m pip install -q -e ".[dev]"
+	.venv-$(TORCH)/bin/python -m pytest $(ARGS)
+
+test-install: $(READY)
+	PYTHON=$(PYTHON) bash tests/install.sh
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0 -e ".[dev]"
+	touch $@
+
+.peers/.ready: benchmarks/peers.txt | $(READY)
+	rm -rf .peers
+	DS_BUILD_OPS=0 $(BIN)/pip install -q --no-deps --target .peers -r $<
+	touch $@

@@ -1,0 +1,24 @@
+# From the root of a clone: conda env create -f environment.yml && conda activate spkit
+name: spkit
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pytorch-cpu>=2.7
+  - cloudpickle>=3
+  - huggingface_hub
+  - ipykernel
+  - ipywidgets>=8
+  - jinja2
+  - jupyterlab>=4
+  - matplotlib-base>=3.8
+  - numpy
+  - pandas>=2.1
+  - papermill>=2.6
+  - psutil
+  - pyyaml
+  - tqdm
+  - pip
+  - pip:
+      - -e .

@@ -1,0 +1,5 @@
+import sys
+
+from spkit.cli import main
+
+sys.exit(main())

@@ -1,0 +1,81 @@
+"""The command line. Each command imports what it needs as it runs, which keeps `spkit plan` clear of torch."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from pathlib import Path
+
+import spkit
+from spkit.layout.errors import explaining_missing_cann
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("spkit", description="A workbench for sequence parallelism.")
+    parser.add_argument("--version", action="version", version=f"spkit {spkit.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, target: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.set_defaults(target=target)
+        return sub
+
+    report = command("report", "report:report", "run notebooks, and write their results and one report.html")
+    report.add_argument(
+        "notebooks",
+        nargs="*",
+        metavar="NOTEBOOK",
+        help="02, attention, or a path; by default all that need no download",
+    )
+    report.add_argument("--out", type=Path, metavar="DIR", help="by default a new folder under runs/")
+    report.add_argument(
+        "-p", nargs=2, action="append", default=[], dest="pairs", metavar=("NAME", "VALUE"), help="a parameter"
+    )
+    report.add_argument(
+        "-f", type=Path, action="append", default=[], dest="files", metavar="FILE", help="parameters, as YAML or JSON"
+    )
+
+    init = command("init", "notebooks:init", "copy the notebooks out for editing")
+    init.add_argument("folder", type=Path, metavar="DIR")
+
+    plan = command("plan", "plan:plan", "predict what each attention strategy costs, without ranks")
+    plan.add_argument("--model", required=True, help="a preset, a config.json or its folder, or a Hugging Face id")
+    plan.add_argument("--world-size", required=True, metavar="P")
+    plan.add_argument("--seq-len", required=True, metavar="S", help="such as 4096 or 128k")
+    plan.add_argument("--dtype", default="float16", help="by default float16")
+    plan.add_argument("--batch", default="1", metavar="B")
+    plan.add_argument("--causal", nargs="?", const="true", default="false", metavar="BOOL")
+    plan.add_argument("--order", default="contiguous", help="contiguous or zigzag")
+    plan.add_argument("--window", metavar="TOKENS")
+    plan.add_argument("--chip", help="310p, 910a, a2, a3, or a file from `spkit doctor --save`")
+    plan.add_argument(
+        "--bandwidth-gb-s", "--bandwidth", metavar="GB/S", help="of one rank's link; adds an estimated time"
+    )
+    plan.add_argument("--latency-us", "--latency", metavar="US", help="of one collective, in microseconds")
+    plan.add_argument("--dry-run", action="store_true", help="also meter the pick's real code on meta tensors")
+
+    doctor = command("doctor", "doctor:doctor", "try every collective and dtype, and compare with the chip's table")
+    doctor.add_argument(
+        "--world-size", default="2", metavar="P", help="by default 2; probe with as many as you will use"
+    )
+    doctor.add_argument("--device", default="auto", help="auto, cpu, npu or cuda")
+    doctor.add_argument("--chip", help="the table to compare with; emulated where the ranks are not that chip")
+    doctor.add_argument("--timeout", default="30", metavar="SECONDS", help="for each probe")
+    doctor.add_argument("--save", type=Path, metavar="FILE.json", help="save what was found, to pass as `chip`")
+
+    command("worker", "worker:worker", "be a rank for a notebook; for torchrun to start")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """0 where all is well, 1 where something was found wrong, and 2 where the command could not run."""
+    arguments = vars(_parser().parse_args(argv))
+    command, (module, function) = arguments.pop("command"), arguments.pop("target").split(":")
+    try:
+        with explaining_missing_cann():
+            return getattr(import_module(f"spkit.cli.{module}"), function)(**arguments)
+    except (ValueError, OSError, ImportError) as error:
+        print(f"spkit {command}: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130

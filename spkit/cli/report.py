@@ -1,0 +1,132 @@
+"""`spkit report`: notebooks through papermill, and one page of what they found."""
+
+import json
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import papermill
+import yaml
+
+from spkit.cli import notebooks as shipped_notebooks
+from spkit.cli.page import Section, render
+from spkit.lab import parameters
+from spkit.lab.results import read_description, read_text
+from spkit.lab.store import new_folder, writing
+from spkit.runtime.hosts import on_cluster
+from spkit.runtime.ranks import Ranks
+
+
+def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]], files: list[Path]) -> int:
+    paths = list(dict.fromkeys(map(shipped_notebooks.find, notebooks))) or [
+        path for path in shipped_notebooks.shipped() if not _metadata(path).get("needs_download")
+    ]
+    given = {name: value for file in files for name, value in _read_parameters(file).items()} | dict(pairs)
+    declared = {path: _declared(path) for path in paths}
+    parameters.require_declared(given, list(dict.fromkeys(name for names in declared.values() for name in names)))
+    if len({path.name for path in paths}) < len(paths):
+        raise ValueError("Two of these notebooks have the same file name, so one's results would replace the other's.")
+    named_out = parameters.parse(given).get("out_dir")
+    folder = (out and out.expanduser()) or named_out or new_folder("report")
+    if any((folder / path.name).resolve() == path.resolve() for path in paths):
+        raise ValueError(f"The executed notebooks would replace their sources in {folder}. Choose another --out.")
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+
+    sections, given = [], given | {"out_dir": str(folder)}
+    with _own_kernel() as kernel, _workers_kept():
+        for path in paths:
+            sections.append(_run(path, folder, {name: given[name] for name in declared[path] if name in given}, kernel))
+    with writing(folder):
+        (folder / "report.html").write_text(render(sections, folder), encoding="utf-8")
+    for section in sections:
+        print(f"{'ok    ' if section.ok else 'FAILED'} {section.name}")
+        if section.error:
+            print("       " + section.error.replace("\n", "\n       "))
+    print(f"Report: {folder / 'report.html'}")
+    return int(not all(section.ok for section in sections))
+
+
+def _metadata(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes())["metadata"].get("spkit", {})
+
+
+def _declared(path: Path) -> list[str]:
+    try:
+        return list(papermill.inspect_notebook(str(path)))
+    except Exception as error:  # nbformat and papermill raise all sorts on a file that is no notebook
+        raise ValueError(f"{path} cannot be read as a notebook: {error}") from None
+
+
+def _read_parameters(file: Path) -> dict[str, Any]:
+    """Every value stays text, for spkit to read: YAML alone would make `[1,024]` 1 and 20."""
+    try:
+        text = read_text(file)
+        values = yaml.load(text.replace("\t", "  "), yaml.BaseLoader) or {}
+    except OSError as error:
+        raise ValueError(f"-f: {file} cannot be read ({error.strerror}).") from None
+    except yaml.YAMLError as error:
+        raise ValueError(f"-f: {file} is neither YAML nor JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise ValueError(f"-f: {file} must hold lines such as `seq_lens: [128, 257]`.")
+    return values
+
+
+def _run(path: Path, folder: Path, values: dict[str, Any], kernel: str) -> Section:
+    before, start, error = _stamps(folder), time.monotonic(), ""
+    try:
+        progress = {"desc": path.stem, "unit": "cell"}
+        papermill.execute_notebook(path, folder / path.name, values, kernel_name=kernel, progress_bar=progress)
+    except papermill.PapermillExecutionError as failure:
+        error = f"{failure.ename}: {failure.evalue}"
+    except (RuntimeError, OSError) as failure:  # the kernel died, or the notebook could not be saved
+        error = f"{type(failure).__name__}: {failure}"
+    if (folder / path.name).exists():  # so that the executed notebook opens in any Jupyter
+        with suppress(OSError, ValueError):
+            executed = json.loads((folder / path.name).read_bytes())
+            executed["metadata"]["kernelspec"] = {"name": "python3", "display_name": "Python 3", "language": "python"}
+            (folder / path.name).write_text(json.dumps(executed, indent=1))
+    # An edited notebook may have any name, so its results are those that it has just written.
+    written = [file for file, stamp in _stamps(folder).items() if before.get(file) != stamp]
+    return Section(path.stem, error, time.monotonic() - start, [read_description(file) for file in written])
+
+
+def _stamps(folder: Path) -> dict[Path, int]:
+    return {file: file.stat().st_mtime_ns for file in folder.glob("*.json") if file.with_suffix(".csv").exists()}
+
+
+@contextmanager
+def _environment(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        os.environ.pop(name) if before is None else os.environ.update({name: before})
+
+
+@contextmanager
+def _own_kernel() -> Iterator[str]:
+    """A kernel of this very Python, whatever "python3" has been registered to mean."""
+    with tempfile.TemporaryDirectory() as folder:
+        spec = Path(folder, "kernels", "spkit", "kernel.json")
+        spec.parent.mkdir(parents=True)
+        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        spec.write_text(json.dumps({"argv": argv, "display_name": "spkit", "language": "python"}))
+        with _environment("JUPYTER_PATH", os.pathsep.join(filter(None, [folder, os.environ.get("JUPYTER_PATH")]))):
+            yield "spkit"
+
+
+@contextmanager
+def _workers_kept() -> Iterator[None]:
+    """On a cluster, one set of workers serves all the notebooks, and is dismissed at the end."""
+    with _environment("SPKIT_KEEP_WORKERS", "1"):
+        yield
+    if on_cluster():
+        with suppress(ConnectionError), _environment("SPKIT_JOIN_TIMEOUT", "30"):
+            Ranks(1).close()
