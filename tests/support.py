@@ -1,0 +1,59 @@
+"""What several test files need."""
+
+import time
+from functools import partial
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import spkit
+from spkit.runtime.devices import subgroup
+
+SUBGROUP = range(1, 4)  # without rank 0, so that a global rank cannot pass for a group's
+exactly = partial(torch.testing.assert_close, rtol=0, atol=0, check_device=False)
+close = partial(torch.testing.assert_close, check_device=False)
+needs_compile_under_a_mode = pytest.mark.skipif(
+    not hasattr(TorchDispatchMode, "ignore_compile_internals"),
+    reason="this torch turns torch.compile off under any dispatch mode",
+)
+
+
+def on(ranks, members, fn, *args, **kwargs):
+    """`fn(rank, group, ...)` on those ranks, or on the first so many, and their results."""
+    members = range(members) if isinstance(members, int) else members
+    return ranks.run(_member, members, fn, args, kwargs)[members.start : members.stop]
+
+
+def _member(members, fn, args, kwargs):
+    group = subgroup(members)
+    return fn(dist.get_rank(group), group, *args, **kwargs) if dist.get_rank() in members else None
+
+
+def draw(*shape, seed=0, dtype=torch.float32):
+    """Small whole numbers, whose sums are exact in any order."""
+    return torch.randint(-8, 9, shape, generator=torch.Generator().manual_seed(seed)).to(spkit.current_device(), dtype)
+
+
+def refused(call, match, kind=ValueError):
+    """`call` raises, and has not communicated."""
+    with spkit.Meter() as meter, pytest.raises(kind, match=match):
+        call()
+    assert not meter.calls
+
+
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+    return found
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -1,0 +1,248 @@
+import random
+from contextlib import nullcontext
+from itertools import product
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import SUBGROUP, close, draw, exactly, on, refused
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import spkit
+from spkit import Geometry, Padding, Problem
+from spkit.lab.reference import AttentionCase
+from spkit.layout.cost import divisors
+from spkit.ops import exchange
+from spkit.ops.transport import chip_of
+from spkit.runtime.trace import fake_rank
+
+HEADS = [(1, 1), (4, 4), (7, 1), (8, 2), (9, 3), (14, 2), (6, 6)]
+
+
+def settings_of(problem):
+    padding, mask = problem.padding, problem.mask
+    return {
+        "seq_len": padding.seq_len,
+        "order": padding.order,
+        "causal": mask.causal,
+        "cu_seqlens": [0, *mask.bounds, padding.seq_len],  # with empty documents
+        "window": mask.window,
+    }
+
+
+def verify(rank, group, problem, strategy, head_ranks=None, fill=float("nan")):
+    """Right outputs and gradients, zeros in the pad rows, and the predicted bytes. Returns the backward bytes."""
+    case = AttentionCase(problem)
+    inputs = [x.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for x in case.shards(rank, fill)]
+    real, upstream = problem.padding.real_len(rank), case.upstream(rank)
+    upstream[:, real:] = fill
+    with spkit.ascend.emulate(problem.chip) if problem.chip else nullcontext():
+        with spkit.Meter() as forward:
+            out = spkit.attention(
+                *inputs, group=group, strategy=strategy, head_ranks=head_ranks, **settings_of(problem)
+            )
+        with spkit.Meter() as backward:
+            grads = torch.autograd.grad(out, inputs, upstream)
+    where = f"{strategy} {head_ranks} {problem}"
+    assert not case.truth(rank).judge(out, grads).faults, where
+    assert out.dtype == inputs[0].dtype and out.is_contiguous() and out.shape == upstream.shape, where
+    assert not any(x[:, real:].any() for x in (out, *grads)), where
+    if problem.chip or not chip_of(out.device.type):
+        assert forward.bytes_sent == spkit.predict(problem, strategy, head_ranks).bytes_by_rank[rank], where
+    return backward.bytes_sent, [call.kind for call in forward.calls + backward.calls]
+
+
+def random_problems(world_size, count, dtypes, chip=None):
+    chance = random.Random(world_size)
+    for index in range(count):
+        seq_len = [1, max(world_size - 1, 1), world_size, world_size + 1, 13, 37][index % 6]
+        cuts = sorted(chance.choices(range(seq_len + 1), k=chance.choice([0, 0, 3])))
+        yield Problem.of(
+            Geometry(*chance.choice(HEADS), 2 * world_size, chance.choice([1, 2, 2]) * world_size),
+            seq_len,
+            world_size,
+            dtype=chance.choice(dtypes),
+            batch=chance.choice([1, 2]),
+            causal=chance.random() < 0.5,
+            cu_seqlens=[0, *cuts, seq_len],
+            window=chance.choice([None, None, 1, 4]),
+            order=chance.choice(["contiguous", "zigzag"]),
+            chip=chip,
+        )
+
+
+def verify_all(ranks, members, problems, fuse_bytes=exchange.FUSE_BYTES):
+    def fn(rank, group, *args):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(exchange, "FUSE_BYTES", fuse_bytes)
+            return verify(rank, group, *args)
+
+    for problem in problems:
+        hybrids = [("hybrid", n) for n in divisors(problem.padding.world_size)[1:-1]]
+        for plan in [("ulysses", None), ("inner", None), ("gather_kv", None), *hybrids]:
+            sent, calls = zip(*on(ranks, members, fn, problem, *plan))
+            assert all(kinds == calls[0] for kinds in calls)
+            assert ranks.chip or sum(sent) == spkit.predict(problem, *plan).bytes_backward
+
+
+@pytest.fixture
+def dtypes(ranks):
+    return ["float32", "float16"] if ranks.device == "npu" else ["float64", "float32", "float16", "bfloat16"]
+
+
+@pytest.mark.parametrize("fuse_bytes", [0, 2**20], ids=["apart", "fused"])
+@pytest.mark.parametrize("members", [range(1), range(2), SUBGROUP, range(4)])
+def test_every_strategy_on_a_seeded_grid(ranks, dtypes, members, fuse_bytes):
+    verify_all(ranks, members, random_problems(len(members), 18, dtypes), fuse_bytes)
+
+
+@pytest.mark.parametrize("world_size", [6, 8])
+def test_more_ranks(eight, world_size):
+    verify_all(eight, world_size, random_problems(world_size, 6, ["float32"]))
+
+
+@pytest.mark.parametrize(("chip", "world_size"), [("310p", 4), ("310p", 6), ("310p", 8), ("910a", 3)])
+def test_under_a_chips_limits(gloo8, chip, world_size):
+    verify_all(gloo8, world_size, random_problems(world_size, 6, ["float32", "float16"], chip))
+
+
+@pytest.mark.parametrize("mask", [{"causal": True}, {"window": 300}, {"causal": True, "cu_seqlens": [0, 5, 900, 1201]}])
+def test_several_blocks_of_queries(ranks, mask):
+    verify_all(ranks, 4, [Problem.of(Geometry(6, 2, 8, 8), 1201, 4, order="zigzag", **mask)])
+
+
+def probe(rank, group, seq_len, **settings):
+    size = dist.get_world_size(group)
+    v = torch.arange(1.0, seq_len + 1, device=spkit.current_device()).view(1, -1, 1, 1).expand(1, -1, size, 8)
+    v = Padding(seq_len, size).shard(v, rank, dim=1).requires_grad_()
+    out = spkit.attention(0 * v, 0 * v, v, seq_len=seq_len, group=group, **settings)
+    assert torch.autograd.grad(out.sum(), v)[0].isfinite().all()
+    return spkit.all_gather(out, seq_len, group=group, dim=1)[0, :, -1, -1].tolist()
+
+
+@pytest.mark.parametrize("strategy", ["ulysses", "inner", "gather_kv", "hybrid", "auto"])
+@pytest.mark.parametrize(
+    ("world_size", "seq_len", "settings", "expected"),
+    [
+        (2, 5, {"causal": True}, [1, 1.5, 2, 2.5, 3]),
+        (2, 3, {}, [2, 2, 2]),
+        (4, 1, {}, [1]),
+        (2, 8, {"causal": True, "cu_seqlens": torch.tensor([0, 3, 8])}, [1, 1.5, 2, 4, 4.5, 5, 5.5, 6]),
+        (2, 5, {"window": 2}, [1.5, 2, 3, 4, 4.5]),
+    ],
+)
+def test_probes(ranks, strategy, world_size, seq_len, settings, expected):
+    for found in on(ranks, world_size, probe, seq_len, strategy=strategy, **settings):
+        assert found == pytest.approx(expected)
+
+
+def test_fewer_kv_heads_than_ranks(ranks):
+    def fn(rank, group):
+        v = (draw(1, 1, 2, 8) * 0 + torch.arange(2, device=spkit.current_device())[:, None]).requires_grad_()
+        out = spkit.attention(v.new_zeros(1, 1, 8, 8), v.new_zeros(1, 1, 2, 8), v)
+        return out[0, 0, :, 0].tolist(), torch.autograd.grad(out.sum(), v)[0].unique().tolist()
+
+    assert on(ranks, 4, fn) == [([0, 0, 0, 0, 1, 1, 1, 1], [4])] * 4
+
+
+@pytest.mark.parametrize(
+    ("world_size", "strategy", "heads_seen"),
+    [(4, "auto", [(3, 1), (3, 1), (3, 1), None]), (2, "ulysses", [(5, 5), (4, 4)]), (2, "inner", [(9, 9)] * 2)],
+)
+def test_local_attn(ranks, world_size, strategy, heads_seen):
+    def fn(rank, group):
+        case, seen = AttentionCase(Problem.of(Geometry(9, 3, 8, 4), 7, world_size, batch=2, causal=True)), [None]
+
+        def kernel(q, k, v):
+            assert q.shape[:2] == (2, 7) and q.is_contiguous()
+            seen.append((q.size(2), k.size(2)))
+            return sdpa(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True, enable_gqa=True).transpose(1, 2)
+
+        inputs = case.shards(rank)
+        out = spkit.attention(*inputs, seq_len=7, group=group, strategy=strategy, local_attn=kernel)
+        assert case.truth(rank).judge(out, torch.autograd.grad(out, inputs, case.upstream(rank))).ok
+        return seen[-1]
+
+    assert on(ranks, world_size, fn) == heads_seen
+
+
+def test_a_kernel_that_ignores_k_and_v_does_not_strand_the_idle_rank(ranks):
+    def fn(rank, group):
+        q, k, v = draw(1, 2, 3, 4).requires_grad_(), draw(1, 2, 1, 4).requires_grad_(), draw(1, 2, 1, 2)
+        out = spkit.attention(q, k, v, local_attn=lambda q, k, v: q[..., :2])
+        out.mul_(2).sum().backward()
+        exactly(out, 2 * q[..., :2])
+        exactly(k.grad, 0 * k)
+
+    on(ranks, 4, fn)
+
+
+def test_without_a_process_group_it_is_plain_attention():
+    q, k, v = (draw(2, 5, 3, 8, seed=seed) / 8 for seed in range(3))
+    expected = sdpa(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True, scale=0.3).transpose(1, 2)
+    close(spkit.attention(q, k, v, causal=True, scale=0.3), expected)
+
+
+def test_bad_calls_are_refused_before_any_communication(ranks):
+    def fn(rank, group):
+        x, attention = draw(1, 2, 8, 8), spkit.attention
+        refused(lambda: attention(x, x[:, :, :3], x[:, :, :3], group=group), "k has 3 heads.*q's 8")
+        refused(lambda: attention(x, x, x, seq_len=20, group=group), "q has 2 rows.*20 tokens")
+        refused(lambda: attention(x[0], x[0], x[0], group=group), r"\[2, 8, 8\]")
+        refused(lambda: attention(x, x.half(), x, group=group), "share a dtype")
+        refused(lambda: attention(x.int(), x.int(), x.int(), group=group), "int32")
+        refused(lambda: attention(x, x, x, group=group, strategy="ring"), "strategy must be")
+        refused(lambda: attention(x, x, x, group=group, strategy="inner"), "3 does not divide the head size, 8")
+        refused(lambda: attention(x, x, x, group=group, strategy="gather_kv", local_attn=sdpa), "whole sequences")
+        refused(lambda: attention(x, x, x, group=group, cu_seqlens=[0, 2]), "cu_seqlens")
+
+    on(ranks, SUBGROUP, fn)
+
+
+class Largest(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.elements = max([self.elements, *(x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor))])
+        return result
+
+
+@pytest.mark.parametrize(
+    ("v_dim", "settings", "chip"),
+    [(8, {}, None), (4, {"causal": True}, None), (8, {"window": 900}, None), (8, {"causal": True}, "310p")],
+)
+def test_memory_is_linear_in_the_length(v_dim, settings, chip):
+    def footprint(seq_len):
+        q, k, v = (draw(1, seq_len, *shape).requires_grad_() for shape in Geometry(2, 1, 8, v_dim).shapes)
+        saved = []
+        hooks = torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.numel()) or x, lambda x: x)
+        with spkit.ascend.emulate(chip) if chip else nullcontext(), Largest() as largest:
+            with hooks:
+                out = spkit.attention(q, k, v, **settings)
+            kept = sum(saved)
+            out.sum().backward()
+        return largest.elements, kept
+
+    assert all(long <= 2 * short for short, long in zip(footprint(1024), footprint(2048)))
+
+
+@pytest.mark.parametrize("chip", [None, "310p"])
+def test_the_library_runs_on_meta_tensors(chip):
+    """A value read on the host, or a tensor made on the CPU, fails there."""
+    for rank, strategy in product((0, 7), ("ulysses", "inner", "gather_kv", "auto")):
+        with fake_rank(rank, 8), spkit.ascend.emulate(chip) if chip else nullcontext(), spkit.Meter() as meter:
+            q, k, v = (torch.empty(2, 76, h, 16, device="meta", requires_grad=True) for h in (6, 2, 2))
+            out = spkit.attention(q, k, v, seq_len=601, causal=True, window=9, order="zigzag", strategy=strategy)
+            out = spkit.reduce_scatter(spkit.all_gather(out, 601, dim=1), dim=1)
+            grads = torch.autograd.grad(out.sum(), (q, k, v))
+        assert [x.shape for x in grads] == [q.shape, k.shape, v.shape] and meter.bytes_sent
+
+
+@pytest.mark.parametrize("strategy", ["ulysses", "inner", "gather_kv", "auto"])
+@pytest.mark.parametrize(("world_size", "chip"), [(8, "310p"), (32, None)])
+def test_a_dry_run_equals_the_prediction(strategy, world_size, chip):
+    problem = Problem.of("qwen2.5-7b", 10**6 + 3, world_size, causal=True, order="zigzag", chip=chip)
+    assert spkit.dry_run(problem, strategy) == spkit.predict(problem, strategy).bytes_by_rank

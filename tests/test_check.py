@@ -1,0 +1,161 @@
+"""`spkit.check` both ways: every strategy passes, and broken implementations are each caught."""
+
+import os
+import sys
+from functools import partial
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+import spkit
+from spkit import compat
+from spkit.lab.cases import cases
+
+
+@pytest.mark.parametrize("strategy", ["ulysses", "inner", "gather_kv", "hybrid", "auto"])
+def test_every_strategy_passes(ranks, strategy):
+    verdict = spkit.check(partial(spkit.attention, strategy=strategy), ranks)
+    assert verdict.ok and set(verdict.table.status) == {"ok"}, verdict
+    assert strategy != "ulysses" or verdict.bytes_ratio == 1
+
+
+def plain(q, k, v, causal):
+    return sdpa(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal, enable_gqa=True).transpose(1, 2)
+
+
+def pad_keys(q, k, v, *, seq_len, **rest):
+    return spkit.attention(q, k, v, **rest)
+
+
+def local_only(q, k, v, *, seq_len, group, causal):
+    return plain(q, k, v, causal)
+
+
+def dropped_tail(q, k, v, *, seq_len, group, causal):
+    kept = seq_len - seq_len % dist.get_world_size(group)
+    return spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal, cu_seqlens=[0, kept, seq_len])
+
+
+def never_causal(q, k, v, *, causal, **rest):
+    return spkit.attention(q, k, v, **rest)
+
+
+def kv_heads_tiled(q, k, v, **rest):
+    return spkit.attention(q, *(x.repeat(1, 1, q.size(2) // x.size(2), 1) for x in (k, v)), **rest)
+
+
+def batch_mixed(q, k, v, **rest):
+    return spkit.attention(q, k, v, **rest).flip(0)
+
+
+def averaged_gradient(q, k, v, **rest):
+    out = spkit.attention(q, k, v, **rest)
+    return out.detach() + (out - out.detach()) / dist.get_world_size(rest["group"])
+
+
+def not_differentiable(q, k, v, **rest):
+    return spkit.attention(q, k, v, **rest).detach()
+
+
+def trusts_pad_rows(q, k, v, **rest):
+    padding = spkit.Padding(rest["seq_len"], dist.get_world_size(rest["group"]))
+    out = spkit.attention(q, k, v, **rest)
+    return out + v.detach()[:, padding.real_len(dist.get_rank(rest["group"])) :].sum()
+
+
+def output_unpadded(q, k, v, **rest):
+    padding = spkit.Padding(rest["seq_len"], dist.get_world_size(rest["group"]))
+    return spkit.attention(q, k, v, **rest)[:, : padding.real_len(dist.get_rank(rest["group"]))]
+
+
+def global_rank(q, k, v, **rest):
+    return spkit.attention(q, k, v, **rest).roll(dist.get_rank() - dist.get_rank(rest["group"]), 1)
+
+
+def remembers_heads():
+    first = []
+
+    def fn(q, k, v, **rest):
+        first.append(q.size(2))
+        return spkit.attention(q, k, v, scale=(q.size(3) * first[0] / q.size(2)) ** -0.5, **rest)
+
+    return fn
+
+
+def waits_without_tokens(q, k, v, **rest):
+    if rest["seq_len"] == 1 and dist.get_rank() == 3:
+        dist.recv(torch.empty(1), 0)
+    return spkit.attention(q, k, v, **rest)
+
+
+def dies_without_tokens(q, k, v, **rest):
+    if dist.get_rank(rest["group"]) >= rest["seq_len"]:
+        os._exit(1)
+    return spkit.attention(q, k, v, **rest)
+
+
+def raises_on_one_rank(q, k, v, **rest):
+    assert q.size(0) == 1 or dist.get_rank() != 2
+    return spkit.attention(q, k, v, **rest)
+
+
+@pytest.fixture
+def named_cases_only(monkeypatch):
+    """The grid adds time, and these faults must show without it."""
+    module = sys.modules[spkit.check.__module__]
+    monkeypatch.setattr(module, "cases", lambda *args: [case for case in cases(*args) if case.name != "grid"])
+
+
+@pytest.mark.parametrize(
+    ("fn", "status", "cause"),
+    [
+        (pad_keys, "wrong", "pad keys are being attended"),
+        (local_only, "wrong", "within its own shard"),
+        (dropped_tail, "wrong", "last tokens are dropped"),
+        (never_causal, "wrong", "Causal only"),
+        (kv_heads_tiled, "wrong", "h // (H / K)"),
+        (batch_mixed, "wrong", "B > 1"),
+        (averaged_gradient, "wrong", "0.25 times"),
+        (not_differentiable, "wrong", "not differentiable"),
+        (trusts_pad_rows, "wrong", "pad rows are not zero"),
+        (output_unpadded, "wrong", "keep the shard's length"),
+        (global_rank, "wrong", "Only in a subgroup"),
+        (remembers_heads(), "wrong", "state from the first call"),
+        (waits_without_tokens, "hung", "P does not divide S"),
+        (dies_without_tokens, "crashed", "P does not divide S"),
+        (raises_on_one_rank, "crashed", "B > 1"),
+    ],
+)
+def test_broken_implementations_are_caught(gloo, named_cases_only, fn, status, cause):
+    verdict = spkit.check(fn, gloo, timeout=2 if status == "hung" else 30)
+    assert not verdict.ok and any(f.status == status and cause in f.cause for f in verdict.failures), verdict
+
+
+def test_a_failure_gives_the_smallest_input_and_both_values(gloo, named_cases_only):
+    verdict = spkit.check(pad_keys, gloo)
+    failure = verdict.failures[0]
+    assert (failure.case.seq_len, failure.smallest.seq_len, failure.expected, failure.got) == (3, 1, (1,), (0.25,))
+    assert "Expected [1.0], got [0.25]" in verdict._repr_html_()
+
+
+def test_a_refusal_before_communication_is_no_failure_unless_nothing_runs(gloo, named_cases_only):
+    def xtuner(q, k, v, *, seq_len, group, causal):
+        with compat.forward_context(group=group, num_tokens=seq_len):
+            return compat.sequence_parallel_wrapper(plain)(q, k, v, causal)
+
+    verdict = spkit.check(xtuner, gloo)
+    assert verdict.ok and "unsupported" in verdict.headline and "Repeat K" in repr(verdict)
+    verdict = spkit.check(lambda q, k, v: q, gloo)
+    assert not verdict.ok and not verdict.failures and "seq_len" in repr(verdict)
+
+
+def test_a_chips_limits(gloo, named_cases_only):
+    def with_reduce(q, k, v, **rest):
+        out = spkit.attention(q, k, v, **rest)
+        dist.reduce(torch.ones(1), group_dst=0, group=rest["group"])
+        return out
+
+    assert spkit.check(spkit.attention, gloo, chip="310p", dtype="fp16").ok
+    assert "has no reduce" in spkit.check(with_reduce, gloo, chip="310p").failures[0].message

@@ -1,0 +1,173 @@
+"""Tiny randomly initialised models, sharded, against themselves unsharded."""
+
+import pytest
+import torch
+import transformers
+from support import SUBGROUP, close, exactly, on, refused
+from torch.nn.functional import cross_entropy
+
+import spkit
+from spkit import hf
+from spkit.layout.models import find_model
+from spkit.studies import real_model
+
+SIZES = {
+    "vocab_size": 50,
+    "hidden_size": 72,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 13,
+}
+GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 2, "initializer_range": 0.2, "pad_token_id": 0}
+NO_DROPOUT = {"attention_probs_dropout_prob": 0, "hidden_dropout_prob": 0}
+WINDOWED = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
+
+
+def tiny(kind, head="AutoModelForCausalLM", **settings):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(kind, **SIZES | GROUPED | settings)
+    return getattr(transformers, head).from_config(config).to(spkit.current_device())
+
+
+def tokens(rows=2):
+    return torch.randint(1, 50, (rows, 13), generator=torch.Generator().manual_seed(1)).to(spkit.current_device())
+
+
+def take_gradients(model):
+    grads = {name: parameter.grad for name, parameter in model.named_parameters()}
+    model.zero_grad()
+    return grads
+
+
+def _training_step(rank, group, kind, settings, strategy, order):
+    model, ids = tiny(kind, **settings), tokens(3)
+    mask, positions = torch.ones_like(ids), torch.arange(13, device=ids.device).repeat(3, 1)
+    mask[1, 9:], mask[2, :4] = 0, 0
+    packed = torch.cat([positions[:, :5], positions[:, :8]], 1)
+    model.gradient_checkpointing_enable()
+    for inputs in ({}, {"attention_mask": mask}, {"position_ids": packed}):
+        real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
+        counted = real[:, :-1] & real[:, 1:] & (inputs.get("position_ids", positions)[:, 1:] > 0)
+        logits = model(ids, use_cache=False, **inputs).logits
+        loss = cross_entropy(logits[:, :-1][counted], ids[:, 1:][counted])
+        loss.backward()
+        expected = take_gradients(model)
+
+        with hf.parallelize(model, strategy=strategy):
+            batch = hf.shard_batch(ids, group=group, order=order, **inputs)
+            shard = model(**batch.inputs).logits
+            (sharded_loss := batch.loss(shard)).backward()
+        hf.sum_gradients(model, group)
+        close(batch.gather(shard), logits * real[..., None], rtol=1e-4, atol=1e-4)
+        close(sharded_loss, loss)
+        close(take_gradients(model), expected, rtol=1e-4, atol=1e-4)
+        exactly(model(ids, use_cache=False, **inputs).logits, logits)  # undone
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "members", "strategy", "order"),
+    [
+        ("llama", {}, 4, "ulysses", "contiguous"),
+        ("llama", {}, SUBGROUP, "auto", "zigzag"),
+        ("qwen2", WINDOWED, 4, "gather_kv", "zigzag"),
+        ("qwen2", {}, 4, "inner", "contiguous"),
+        ("gpt2", {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}, 4, "hybrid", "contiguous"),  # learned positions
+    ],
+)
+def test_a_training_step_equals_the_unsharded_one(ranks, kind, settings, members, strategy, order):
+    on(ranks, members, _training_step, kind, settings, strategy, order)
+
+
+def test_an_encoder_at_its_last_position(ranks):
+    def fn(rank, group):
+        model, ids = tiny("bert", "AutoModel", **NO_DROPOUT), tokens()
+        inputs = {"attention_mask": (torch.arange(13) < torch.tensor([[13], [6]])).to(ids), "token_type_ids": ids % 2}
+        expected = model(ids, **inputs).last_hidden_state * inputs["attention_mask"][..., None]
+        with hf.parallelize(model):
+            batch = hf.shard_batch(ids, **inputs)
+            output = model(**batch.inputs)
+        close(batch.gather(output.last_hidden_state), expected, rtol=1e-4, atol=1e-4)
+        assert output.pooler_output is None
+
+    on(ranks, 4, fn)
+
+
+def test_no_label_is_lost_at_a_shards_edge(ranks):
+    def fn(rank, group):
+        batch = hf.shard_batch(torch.arange(10, 16)[None], group=group)
+        return batch.labels[0].tolist(), batch.inputs["position_ids"][0].tolist(), batch.label_count
+
+    assert on(ranks, 2, fn) == [([11, 12, 13], [0, 1, 2], 5), ([14, 15, -100], [3, 4, 5], 5)]
+
+
+@pytest.mark.parametrize("world_size", [2, 4])
+@pytest.mark.parametrize(
+    ("losses", "counted", "mean"),
+    [([1, 2, 3, 4], [1, 1, 1, 1], 2.5), ([1, 2, 3, 6], [0, 0, 1, 1], 4.5), ([1, 2, 3, 6], [0, 1, 1, 1], 11 / 3)],
+)
+def test_the_loss_is_the_mean_over_all_counted_tokens(ranks, world_size, losses, counted, mean):
+    def fn(rank, group):
+        ids = torch.tensor([losses], device=spkit.current_device())
+        batch = hf.shard_batch(
+            ids, labels=ids.where(ids.new_tensor(counted) > 0, -100), shift_labels=False, group=group
+        )
+        w = torch.ones((), device=ids.device, requires_grad=True)
+        (loss := batch.mean(w * batch.inputs["input_ids"])).backward()
+        return loss.item(), w.grad.item()
+
+    read, shares = zip(*on(ranks, world_size, fn))
+    assert read == pytest.approx([mean] * world_size) and sum(shares) == pytest.approx(mean)
+
+
+@pytest.mark.parametrize(
+    ("kind", "head", "settings", "match"),
+    [
+        ("gemma2", "AutoModelForCausalLM", {"head_dim": 12}, "soft-capping"),
+        ("gpt_oss", "AutoModelForCausalLM", {"head_dim": 12, "num_local_experts": 4}, "sinks"),
+        ("lfm2", "AutoModelForCausalLM", {"layer_types": ["conv", "full_attention"]}, "mix tokens outside attention"),
+        ("mamba", "AutoModelForCausalLM", {}, "tokens outside attention"),
+        ("llama", "AutoModelForSequenceClassification", {}, "tokens outside attention"),
+        ("llama", "AutoModelForCausalLM", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("roberta", "AutoModel", {}, "positions from 0"),
+    ],
+)
+def test_models_that_would_be_wrong_are_refused(kind, head, settings, match):
+    model = tiny(kind, head, **settings)
+    before = model.config._attn_implementation
+    with pytest.raises(spkit.Unsupported, match=match):
+        hf.parallelize(model)
+    assert model.config._attn_implementation == before and model.training
+
+
+def test_mixing_that_no_config_mentions_is_found():
+    model = tiny("llama")
+    model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: out.cumsum(1))
+    with pytest.raises(spkit.Unsupported, match="mix tokens outside attention"):
+        hf.parallelize(model)
+
+
+def test_calls_that_would_be_wrong_are_refused(ranks):
+    def fn(rank, group):
+        model, batch = tiny("llama", attention_dropout=0.1), hf.shard_batch(tokens())
+        with hf.parallelize(model):
+            refused(lambda: model(**batch.inputs), "attention dropout")
+            refused(lambda: model.eval().generate(tokens()[:, :3], max_new_tokens=1), "generation with a KV cache")
+            refused(lambda: model(**batch.inputs, labels=batch.labels), "batch.loss")
+            refused(lambda: model(tokens()), "shard_batch")
+            refused(lambda: hf.parallelize(model), "already")
+
+    on(ranks, 4, fn)
+
+
+def test_the_real_model(new_run):
+    from huggingface_hub import snapshot_download
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    try:
+        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    except Exception as error:
+        pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
+    methods = real_model.methods(find_model(name), real_model.read_prose(None), [13], ["ulysses"])
+    real, control = new_run(seq_lens=13, world_size=2).sweep(methods).itertuples()
+    assert (real.status, real.top1_agreement, control.status) == ("ok", 1, "wrong")
+    assert real.loss == pytest.approx(real.loss_unsharded, rel=1e-5) and real.bytes_metered == real.bytes_predicted

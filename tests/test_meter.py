@@ -1,0 +1,112 @@
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
+from support import SUBGROUP, on
+
+import spkit
+from spkit.runtime.watch import UnknownCollective
+from spkit.runtime.wire import bytes_written
+
+N = 4 * 12 * 2**15  # bytes of the tensor that each call gets
+
+
+def like(x, count):
+    return [torch.empty_like(x) for _ in range(count)]
+
+
+@torch.library.custom_op("spkit_tests::hidden_all_reduce", mutates_args=())
+def hidden_all_reduce(x: torch.Tensor) -> torch.Tensor:
+    dist.all_reduce(total := x.clone())
+    return total
+
+
+def through_dtensor(x):
+    from torch.distributed.tensor import DeviceMesh, DTensor, Partial
+
+    return DTensor.from_local(x, DeviceMesh.from_group(dist.group.WORLD, "cpu"), [Partial()]).exp().to_local() + 0
+
+
+def ring(x):
+    rank = dist.get_rank()
+    operations = [dist.P2POp(dist.isend, x, (rank + 1) % 4), dist.P2POp(dist.irecv, x.clone(), (rank - 1) % 4)]
+    for work in dist.batch_isend_irecv(operations):
+        work.wait()
+
+
+# The call, each rank's bytes in units of N, and whether gloo's own algorithm is that ideal.
+CALLS = {
+    "all_reduce": (lambda x: dist.all_reduce(x), [1.5] * 4, True),
+    "async": (lambda x: dist.all_reduce(x, async_op=True).wait(), [1.5] * 4, True),
+    "all_gather": (lambda x: dist.all_gather(like(x, 4), x), [3] * 4, True),
+    "broadcast": (lambda x: dist.broadcast(x, 2), [0, 0, 3, 0], True),
+    "all_to_all": (lambda x: dist.all_to_all_single(x.clone(), x), [0.75] * 4, True),
+    "gather": (lambda x: dist.gather(x, like(x, 4) if dist.get_rank() == 1 else None, 1), [1, 0, 1, 1], True),
+    "scatter": (lambda x: dist.scatter(x, like(x, 4) if dist.get_rank() == 1 else None, 1), [0, 3, 0, 0], True),
+    "reduce": (lambda x: dist.reduce(x, 0), [0, 1, 1, 1], False),
+    "reduce_scatter": (lambda x: dist.reduce_scatter(x.clone(), like(x, 4)), [3] * 4, False),
+    "send": (ring, [1] * 4, True),
+    "barrier": (lambda x: dist.barrier(), [0] * 4, False),
+    "functional all_reduce": (lambda x: functional.all_reduce(x, "sum", dist.group.WORLD) + 0, [1.5] * 4, True),
+    "functional all_to_all": (
+        lambda x: functional.all_to_all_single(x, None, None, dist.group.WORLD) + 0,
+        [0.75] * 4,
+        True,
+    ),
+    "custom operator": (hidden_all_reduce, [1.5] * 4, True),
+    "backward": (lambda x: spkit.reduce_scatter(x.requires_grad_()).sum().backward(), [1.5] * 4, True),
+}
+
+
+def _count(name):
+    x, before = torch.ones(N // 4), bytes_written()
+    with spkit.Meter() as outer, spkit.Meter() as meter:
+        CALLS[name][0](x)
+    dist.barrier()
+    assert outer.calls == meter.calls and meter.calls
+    return meter.bytes_sent, bytes_written() - before
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_every_collective_is_counted(gloo, name):
+    metered, wire = zip(*gloo.run(_count, name))
+    assert list(metered) == [units * N for units in CALLS[name][1]]
+    if CALLS[name][2]:
+        assert sum(wire) == pytest.approx(sum(metered), rel=0.01)
+
+
+def test_a_dtensors_own_communication_is_counted(gloo):
+    def fn():
+        with spkit.Meter() as meter:
+            through_dtensor(torch.ones(16))
+        return meter.bytes_sent
+
+    assert all(gloo.run(fn))
+
+
+def test_traffic_is_by_global_rank_and_remainders_go_low(gloo):
+    def fn(rank, group):
+        with spkit.Meter() as meter:
+            dist.all_to_all_single(torch.empty(3 * rank), torch.ones(3), [rank] * 3, [0, 1, 2], group=group)
+        with spkit.Meter() as reduced:
+            dist.all_reduce(torch.ones(1), group=group)
+        return meter, reduced.bytes_sent
+
+    meters, reduced = zip(*on(gloo, SUBGROUP, fn))
+    assert [meter.bytes_to for meter in meters] == [{2: 4, 3: 8}, {3: 8}, {2: 4}]
+    assert reduced == (6, 5, 5)
+
+
+def test_an_unknown_collective_is_an_error():
+    with torch.library._scoped_library("c10d", "FRAGMENT") as library:
+        library.define("gossip(Tensor x) -> Tensor")
+        library.impl("gossip", torch.clone, "CPU")
+        with spkit.Meter(), pytest.raises(UnknownCollective, match="gossip"):
+            torch.ops.c10d.gossip(torch.ones(1))
+
+    @torch.library.custom_op("spkit_tests::mm_all_reduce", mutates_args=())
+    def fused(x: torch.Tensor, hcom: str) -> torch.Tensor:
+        return x.clone()
+
+    with spkit.Meter(), pytest.raises(UnknownCollective, match="mm_all_reduce"):
+        fused(torch.ones(1), "group")

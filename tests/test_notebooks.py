@@ -1,0 +1,129 @@
+"""Every notebook at tiny sizes, through `spkit report` and through plain papermill."""
+
+import re
+import subprocess
+import sys
+
+import nbformat
+import papermill
+import psutil
+import pytest
+from support import eventually, has_ended
+
+import spkit
+from spkit.cli import main
+from spkit.cli.notebooks import find, shipped
+
+
+def papermill_command(notebook, folder, *more):
+    return [sys.executable, "-m", "papermill", find(notebook), folder / "out.ipynb", "-p", "out_dir", folder, *more]
+
+
+@pytest.mark.parametrize("path", shipped(), ids=lambda path: path.stem)
+def test_notebooks_are_clean_and_list_every_parameter(path):
+    cells = nbformat.read(path, 4).cells
+    assert not any(cell.get("outputs") or cell.get("execution_count") for cell in cells)
+    (parameters,) = (cell.source for cell in cells if "parameters" in cell.metadata.get("tags", ()))
+    listed = papermill.inspect_notebook(str(path))
+    assert list(listed) == re.findall(r"^(\w+) =", parameters, re.M) and all(entry["help"] for entry in listed.values())
+    assert {"seq_lens", "world_size", "model", "dtype", "device", "chip", "out_dir"} <= set(listed)
+
+
+def test_the_report(tmp_path, device):
+    (tmp_path / "tiny.yaml").write_text(
+        "seq_lens: 3, 8\nworld_size: 2\nplanned_world_sizes: 2 8\ntraced_world_sizes: 2\n"
+    )
+    arguments = ["-f", str(tmp_path / "tiny.yaml"), "-p", "dtype", "FP32", "-p", "device", device]
+    assert main(["report", "--out", str(tmp_path), *arguments]) == 0
+    page, table = (tmp_path / "report.html").read_text(), spkit.load_results(tmp_path)
+    names = [path.stem for path in shipped() if path.stem != "05_real_model"]
+    assert list(table.notebook.unique()) == names and set(table.source) >= {"measured", "traced", "predicted"}
+    assert all((tmp_path / f"{name}.ipynb").exists() for name in names)
+    assert (
+        page.count("data:image/png;base64,iVBOR")
+        == len(list(tmp_path.glob("*.png")))
+        == len(list(tmp_path.glob("*.pdf")))
+        > 20
+    )
+    assert (
+        page.count(">passed<") == len(names)
+        and page.index("Verdicts") < page.index("<figure>")
+        and "http" not in re.sub('base64,[^"]*', "", page)
+    )
+
+
+def test_the_real_model_notebook_on_tiny_models_under_a_310p(tmp_path, device):
+    import tokenizers
+    import transformers
+    from test_hf import tiny
+
+    (text := tmp_path / "text.txt").write_text("one two three four five " * 4, encoding="utf-16")
+    vocabulary = {word: index for index, word in enumerate(["?", "one", "two", "three", "four", "five"])}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    for name, model in (("model", tiny("llama")), ("encoder", tiny("bert", "AutoModel", num_key_value_heads=6))):
+        model.save_pretrained(tmp_path / name)
+        transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / name)
+    settings = {"model": tmp_path / "model", "encoder": tmp_path / "encoder", "text_file": text, "device": device}
+    settings |= {"seq_lens": "5,99", "grad_seq_lens": 7, "strategies": "ulysses,auto", "chip": "310p"}
+    arguments = [str(word) for name, value in settings.items() for word in ("-p", name, value)]
+    assert main(["report", "05", "--out", str(tmp_path / "out"), *arguments]) == 0
+    table = spkit.load_results(tmp_path / "out")
+    assert table.groupby(["control", "status"]).size().to_dict() == {
+        (False, "ok"): 8,
+        (False, "unsupported"): 4,
+        (True, "wrong"): 4,
+        (True, "unsupported"): 2,
+    }
+    assert table.grad_error.notna().sum() == 2
+
+
+def test_a_wrong_method_fails_its_notebook_after_saving_and_the_others_still_run(tmp_path, capsys):
+    assert main(["init", str(tmp_path / "mine")]) == 0
+    notebook = nbformat.read(edited := tmp_path / "mine" / "02_attention.ipynb", 4)
+    sweep = next(cell for cell in notebook.cells if "run.sweep" in cell.source)
+    sweep.source = (
+        "table = run.sweep([studies.attention.method(lambda q, k, v, **_: q + 0 * (k + v).sum(), '<b>mine</b>')])"
+    )
+    nbformat.write(notebook, edited)
+    nbformat.write(nbformat.v4.new_notebook(metadata=notebook.metadata), other := tmp_path / "other.ipynb")
+    assert main(["init", str(tmp_path / "mine")]) == 0 and "mine</b>" in edited.read_text()
+
+    assert main(["report", str(edited), str(other), "--out", str(tmp_path / "out"), "-p", "seq_lens", "3"]) == 1
+    assert "ok     other" in capsys.readouterr().out
+    assert (
+        set(spkit.load_results(tmp_path / "out").status) == {"wrong"}
+        and (tmp_path / "out/02_attention_error.pdf").exists()
+    )
+    assert "&lt;b&gt;mine&lt;/b&gt;: wrong" in (tmp_path / "out/report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "match"),
+    [("-p seq_len 8", "Did you mean 'seq_lens'"), ("-p seq_lens 1,024", "ambiguous"), ("atention", "02_attention")],
+)
+def test_the_report_refuses_bad_input_at_once(tmp_path, capsys, arguments, match):
+    assert main(["report", "--out", str(tmp_path / "out"), *arguments.split()]) == 2
+    assert match in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_a_misspelt_name_fails_plain_papermill(tmp_path):
+    done = subprocess.run(papermill_command("02", tmp_path, "-y", "seq_len: 8"), capture_output=True, text=True)
+    assert done.returncode and "Did you mean 'seq_lens'" in done.stderr and not list(tmp_path.glob("*.csv"))
+
+
+def test_a_killed_notebook_leaves_no_process_and_resumes(tmp_path):
+    command = papermill_command(
+        "02", tmp_path, "-p", "seq_lens", "3,5,8,13", "-p", "dtype", "fp32", "-p", "world_size", "2"
+    )
+    results = tmp_path / "02_attention.csv"
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
+        eventually(lambda: results.exists() and results.read_text().count("\n") > 3, 120)
+        kernel, *family = psutil.Process(first.pid).children(recursive=True)
+        kernel.kill()
+        first.kill()
+    eventually(lambda: all(map(has_ended, family)))
+    saved = results.read_text()
+    assert len(family) == 3 and 3 <= len(spkit.load_results(tmp_path)) < 20
+    subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
+    assert results.read_text().startswith(saved) and len(spkit.load_results(tmp_path)) == 20

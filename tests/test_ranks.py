@@ -1,0 +1,145 @@
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from support import SUBGROUP, eventually, has_ended
+
+import spkit
+from spkit.runtime.devices import subgroup
+from spkit.runtime.link import Link, WrongKey
+
+
+def count():
+    dist.all_reduce(total := torch.ones(1, device=spkit.current_device()))
+    return int(total)
+
+
+def test_results_come_by_rank_from_other_processes(ranks):
+    found = ranks.run(lambda a, fn: (dist.get_rank() * a + fn, os.environ["LOCAL_RANK"], os.getpid()), 10, fn=1)
+    assert [result[:2] for result in found] == [(1, "0"), (11, "1"), (21, "2"), (31, "3")]
+    assert len({os.getpid(), *(result[2] for result in found)}) == 5
+    assert ranks.run(os.getpid) == [result[2] for result in found]
+    assert len(set(ranks.run(lambda: torch.rand(2).sum().item()))) == 4
+    assert ranks.run(torch.get_num_threads) == [max(1, len(psutil.Process().cpu_affinity()) // 4)] * 4
+
+
+def test_a_cells_function_may_name_torch_ops(ranks):
+    cell = {"torch": torch, "__name__": "__main__"}
+    exec("def fn(): return torch.ops.spkit.maybe_chunk_residual(torch.arange(4), 1, 2).tolist()", cell)
+    assert ranks.run(cell["fn"]) == [[2, 3]] * 4
+
+
+FAULTS = {
+    "raises": (lambda: 1 / 0, "raised", r"ZeroDivisionError(?s:.*)1 / 0"),
+    "calls exit": (lambda: sys.exit(3), "raised", "SystemExit"),
+    "exits": (lambda: os._exit(3), "died", "status 3"),
+    "is killed": (lambda: os.kill(os.getpid(), signal.SIGKILL), "died", "SIGKILL"),
+    "crashes": (lambda: ctypes.string_at(0), "died", r"SIGSEGV(?s:.*)string_at"),
+    "sleeps": (lambda: time.sleep(99), "stuck", r"time\.sleep\(99\)"),
+    "holds the GIL": (lambda: ctypes.PyDLL(None).sleep(99), "stuck", "does not answer"),
+    "returns early": (lambda: "skip", "stuck", "returned without entering"),
+}
+
+
+def _with_fault(name, members):
+    group = subgroup(members)
+    if dist.get_rank() in members and not (dist.get_rank() == 2 and FAULTS[name][0]()):
+        dist.all_reduce(torch.ones(1), group=group)
+
+
+@pytest.mark.parametrize(("name", "members"), [*((name, range(4)) for name in FAULTS), ("sleeps", SUBGROUP)])
+def test_the_rank_at_fault_is_named_and_the_next_call_works(gloo, name, members):
+    _, kind, match = FAULTS[name]
+    gloo.run(_with_fault, "raises", range(1))  # so that importing this file is not on the clock
+    with gloo.deadline(1 if kind == "stuck" else 60), pytest.raises(spkit.RankError, match=match) as caught:
+        gloo.run(_with_fault, name, members)
+    assert (caught.value.rank, caught.value.kind) == (2, kind)
+    assert gloo.run(count) == [4] * 4
+
+
+def test_ranks_stay_warm_when_all_raise_together(ranks):
+    before = ranks.run(os.getpid)
+    with pytest.raises(spkit.RankError, match="KeyError"):
+        ranks.run(lambda: {}[count()])
+    with pytest.raises(spkit.RankError, match="pickle"):
+        ranks.run(threading.Lock)
+    assert ranks.run(os.getpid) == before
+
+
+def test_a_rank_killed_between_calls_is_replaced(gloo):
+    victim = psutil.Process(gloo.run(os.getpid)[1])
+    victim.kill()
+    eventually(lambda: not victim.is_running())
+    time.sleep(0.2)
+    assert gloo.run(count) == [4] * 4
+
+
+def test_an_interrupt_stops_the_work(gloo):
+    processes = [psutil.Process(pid) for pid in gloo.run(os.getpid)]
+    threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        gloo.run(time.sleep, 99)
+    eventually(lambda: all(map(has_ended, processes)), 20)
+    assert gloo.run(count) == [4] * 4
+
+
+def test_what_ranks_print_arrives(ranks, capsys):
+    ranks.run(lambda: (print("from", dist.get_rank(), end=""), os.write(1, b"below Python\n")))
+    shown = capsys.readouterr()
+    assert sorted(shown.out.splitlines()) == [f"[rank {rank}] from {rank}" for rank in range(4)]
+    assert "[rank 3] below Python" in shown.err
+
+
+def test_nothing_listens_beyond_loopback(gloo):
+    processes = [psutil.Process(), *map(psutil.Process, gloo.run(os.getpid))]
+    listening = {c.laddr.ip for p in processes for c in p.net_connections() if c.status == psutil.CONN_LISTEN}
+    assert listening and listening <= {"127.0.0.1", "::1"}
+
+
+def test_killing_the_kernel_leaves_nothing_and_spares_another_notebook(gloo, tmp_path):
+    script = (
+        "import ctypes, spkit, subprocess\n"
+        "ranks = spkit.Ranks(2)\n"
+        "ranks.run(lambda: subprocess.Popen(['sleep', '99']).pid)\n"
+        "print(flush=True)\n"
+        "ranks.run(lambda: ctypes.PyDLL(None).sleep(99))\n"
+    )
+    environment = {**os.environ, "TMPDIR": str(tmp_path)}
+    with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=environment) as kernel:
+        kernel.stdout.readline()
+        family = psutil.Process(kernel.pid).children(recursive=True)
+        assert len(family) == 5 and gloo.run(count) == [4] * 4
+        kernel.kill()
+    eventually(lambda: all(map(has_ended, family)), 20)
+    assert not list(tmp_path.glob("spkit-*")) and gloo.run(count) == [4] * 4
+
+
+def test_a_link_needs_the_same_key_at_both_ends():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        errors = []
+
+        def connect():
+            with pytest.raises(WrongKey) as caught:
+                Link(socket.create_connection(server.getsockname()), b"theirs", driver=False, silence_s=None)
+            errors.append(caught.value)
+
+        (worker := threading.Thread(target=connect)).start()
+        with pytest.raises(WrongKey):
+            Link(server.accept()[0], b"ours", driver=True, silence_s=None)
+        worker.join()
+    assert errors
+
+
+@pytest.mark.parametrize(("args", "match"), [((0,), "world_size"), ((65,), "limit of 64"), ((2, "gpu"), "device")])
+def test_bad_arguments(args, match):
+    with pytest.raises(ValueError, match=match):
+        spkit.Ranks(*args)

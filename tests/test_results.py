@@ -1,0 +1,147 @@
+"""Results on disk: nothing is lost, nothing is mixed, and a spreadsheet does no harm."""
+
+import csv
+import errno
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import spkit
+from spkit.lab.results import COLUMNS, read_rows
+from spkit.lab.store import Store
+
+RELEASED = Path(__file__).parent / "data" / "format_1"
+DESCRIPTION = {"versions": {"spkit": "1"}, "settings": {"seq_lens": [1, 2]}}
+
+
+def row(seq_len, **more):
+    point = {
+        "method": "ulysses",
+        "control": False,
+        "model": "gpt2",
+        "world_size": 4,
+        "dtype": "float32",
+        "causal": True,
+    }
+    point |= {"order": "contiguous", "device": "cpu", "chip": "", "source": "measured", "status": "ok", "reason": ""}
+    return {**point, "seq_len": seq_len, "max_abs_error": 1.25e-7, "time_ms": 1.125, "bytes_metered": 1234567, **more}
+
+
+@pytest.fixture
+def store(tmp_path):
+    store = Store(tmp_path / "run", "study", DESCRIPTION, overwrite=False)
+    store.append(row(1))
+    store.append(
+        row(2048, method='=SUM(A1), "x"', model="'modèle", reason="-1;\nnext line", max_abs_error=float("inf"))
+    )
+    yield store
+    store.release()
+
+
+def test_a_users_text_stays_text(store):
+    second = list(csv.DictReader(store.csv.open(encoding="utf-8")))[1]
+    assert (second["method"], second["reason"]) == ('\'=SUM(A1), "x"', "'-1; next line")
+    loaded = spkit.load_results(store.csv).iloc[1]
+    assert (loaded.method, loaded.model, loaded.reason) == ('=SUM(A1), "x"', "'modèle", "-1; next line")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
+@pytest.mark.parametrize(
+    ("delimiter", "mark", "grouping"), [(";", ",", "."), (",", ".", ","), ("\t", ",", " "), (";", ".", "")]
+)
+def test_after_a_spreadsheet(store, encoding, delimiter, mark, grouping):
+    def saved(name, text):
+        if text and COLUMNS[name] is int:
+            return f"{int(text):,}".replace(",", grouping)
+        return text.upper().replace(".", mark) if COLUMNS[name] in (float, bool) else text
+
+    before, out = spkit.load_results(store.folder), io.StringIO()
+    rows = [[saved(*cell) for cell in record.items()] for record in csv.DictReader(store.csv.open(encoding="utf-8"))]
+    blank = [""] * len(COLUMNS)
+    csv.writer(out, delimiter=delimiter).writerows([["My run"], list(COLUMNS), rows[0], blank, rows[1], [], blank])
+    store.csv.write_bytes(out.getvalue().encode(encoding))
+    pd.testing.assert_frame_equal(spkit.load_results(store.folder), before)
+    assert len(Store(store.folder, "study", DESCRIPTION, overwrite=False).rows) == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "match"),
+    [
+        ("1234567", "1.23457E+11", "line 2: bytes_metered .* has rounded"),
+        ("1.125", "fast", "line 2: time_ms is 'fast'"),
+        (",status", ",state", "no column status"),
+    ],
+)
+def test_a_damaged_file_is_named(store, old, new, match):
+    store.csv.write_text(store.csv.read_text().replace(old, new))
+    with pytest.raises(ValueError, match=match):
+        spkit.load_results(store.csv)
+
+
+def test_a_file_cut_at_any_byte_of_a_row_opens(store):
+    whole = store.csv.read_bytes()
+    for end in range(whole.index(b"\n"), len(whole)):
+        store.csv.write_bytes(whole[:end])
+        assert len(read_rows(store.csv)) == whole[: end + 1].count(b"\n") - 1
+
+
+@pytest.mark.parametrize(
+    ("change", "match"),
+    [
+        ({"settings": {"seq_lens": [1, 3]}}, r"seq_lens was \[1, 2\] and is now \[1, 3\]"),
+        ({"versions": {"spkit": "2"}}, "spkit version was 1 and is now 2"),
+    ],
+)
+def test_another_runs_folder_is_refused_unless_overwritten(store, change, match):
+    before = store.csv.read_bytes(), store.json.read_bytes()
+    with pytest.raises(ValueError, match=match):
+        Store(store.folder, "study", DESCRIPTION | change, overwrite=False)
+    assert (store.csv.read_bytes(), store.json.read_bytes()) == before
+    assert not Store(store.folder, "study", DESCRIPTION | change, overwrite=True).rows
+
+
+def test_a_folder_in_use_is_refused(store):
+    script = f"from spkit.lab.store import *; Store(Path({str(store.folder)!r}), 'study', {DESCRIPTION}, True)"
+    assert (
+        "Another run is writing"
+        in subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stderr
+    )
+    assert len(read_rows(store.csv)) == 2
+
+
+def test_a_full_disk_or_an_unwritable_folder(store, monkeypatch):
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with pytest.raises(OSError, match=r"Cannot write results to .*Not a directory"):
+        Store(store.csv / "below", "study", DESCRIPTION, overwrite=False)
+    before = store.csv.read_bytes()
+    monkeypatch.setattr(os, "fsync", full)
+    with pytest.raises(OSError, match=r"Cannot write results to .*No space left"):
+        store.append(row(3))
+    assert store.csv.read_bytes() == before
+
+
+def test_several_runs_in_one_table(store):
+    table = spkit.load_results([store.folder, RELEASED])
+    assert list(table.run.unique()) == ["run", "format_1"]
+    with pytest.raises(ValueError, match="no results at"):
+        spkit.load_results(store.folder.parent)
+
+
+def test_format_1_opens_whole():
+    table = spkit.load_results(RELEASED).set_index(["method", "seq_len"])
+    assert len(table) == 10 and table.bytes_metered["ulysses", 5] == table.bytes_predicted["ulysses", 5] == 34304
+    assert table.status["zero-padded keys", 5] == "wrong" and table.control["zero-padded keys", 5]
+
+
+def test_a_newer_format_is_refused(store):
+    store.json.write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(ValueError, match="format 99"):
+        spkit.load_results(store.csv)

@@ -1,0 +1,121 @@
+import json
+import os
+import time
+from dataclasses import replace
+
+import pandas as pd
+import pytest
+import torch
+import torch.distributed as dist
+
+import spkit
+from spkit import plots, studies
+from spkit.lab.reference import AttentionCase
+from spkit.lab.verdict import distance
+
+
+def caught(table):
+    wrong = table[table.control & (table.status == "wrong")]
+    return {method: list(rows.seq_len) for method, rows in wrong.groupby("method")}
+
+
+def test_attention_is_right_its_controls_are_caught_and_the_three_counts_agree(new_run):
+    run = new_run(seq_lens=[1, 5, 8, 401])
+    table = run.sweep(studies.attention.methods(["ulysses", "inner"]) + studies.attention.CONTROLS)
+    real = table[~table.control]
+    assert set(real.status) == {"ok"} and real.bytes_predicted.equals(real.bytes_metered) and (real.time_ms > 0).all()
+    assert real.grad_error.notna().all() and (real.bytes_backward > 0).all()
+    assert caught(table) == {
+        "zero-padded keys": [1, 5, 401],
+        "dropped tail": [1, 5, 401],
+        "local shard only": [5, 8, 401],
+    }
+    for row in real[real.seq_len == 401].itertuples():
+        assert row.busbw_gb_s == pytest.approx(row.bytes_metered / 4 / row.time_ms / 1e6)
+        assert (
+            row.bytes_wire == pytest.approx(row.bytes_metered, rel=0.01)
+            if row.device == "cpu"
+            else row.bytes_wire is pd.NA
+        )
+    assert run.finish().ok
+    pd.testing.assert_frame_equal(spkit.load_results(run.folder).drop(columns=["run", "notebook"]), table)
+    description = json.loads((run.folder / "study.json").read_text())
+    assert (description["format_version"], description["seed"], description["hardware"][0]["ranks"]) == (1, 0, 4)
+
+
+def test_the_padding_study(new_run):
+    run = new_run(seq_lens=[5, 8], world_size=[2, 4])
+    table = run.sweep(studies.padding.METHODS + studies.padding.CONTROLS + studies.padding.ROUTING)
+    assert set(table[~table.control].status) == {"ok"}
+    table = table[table.world_size == 4]
+    assert caught(table) == {
+        "pad rows in a mean": [5],
+        "residual cut twice": [5, 8],
+        "wrong mask polarity": [5, 8],
+        "without mc2_mask": [5],
+    }
+    rows = table.set_index(["method", "seq_len"])
+    assert rows.bytes_metered["FlashComm", 5] == rows.bytes_metered["all-reduce", 8] == 2 * 2 * 3 * 8 * 576 * 4
+    assert (rows.pad_rows_routed["without mc2_mask", 5], rows.pad_rows_routed["with mc2_mask", 5]) == (3, 0)
+
+
+def test_every_study_on_an_emulated_310p(new_run, gloo8):
+    run = new_run(on=gloo8, seq_lens=9, world_size=[2, 4, 8], dtype=["fp16", "bf16"], chip="310p")
+    attention = studies.attention.methods(["ulysses", "inner", "gather_kv", "hybrid", "auto"])
+    table = run.sweep(attention + studies.padding.METHODS + studies.attention.CONTROLS)
+    assert set(table.source) == {"emulated"} and table.time_ms.isna().all()
+    assert set(table[~table.control & (table["dtype"] == "float16")].status) == {"ok"}
+    refused = table[table["dtype"] == "bfloat16"]
+    assert set(refused.status) == {"unsupported"} and refused.reason.str.contains("Use float16").all()
+    assert "emulated 310P" in plots.volume(table).axes[0].get_title("left")
+    assert set(run.sweep(studies.padding.METHODS[:2], dtype="fp64", world_size=8).status) == {"ok"}
+
+    table = run.sweep(studies.ascend.METHODS + studies.ascend.CONTROLS + studies.padding.ROUTING[:1])
+    assert set(table.method[~table.control & (table.status != "ok")]) == {"broadcast: no shim", "all_reduce: no shim"}
+    assert caught(table) == {"broadcast: src as an index": [9, 9], "all_reduce: not in place": [9, 9, 9]}
+
+
+def test_a_sweep_outlives_its_faults_and_resumes(new_run, gloo):
+    def fragile(q, k, v, *, seq_len, group, causal):
+        if dist.get_rank() == 1 and seq_len < 5:
+            [lambda: os._exit(9), lambda: time.sleep(99), lambda: torch.empty(2**50)][seq_len - 2]()
+        assert seq_len != 6, "no sixes"
+        return spkit.attention(q, k, v, seq_len=seq_len, group=group)
+
+    settings = {"on": gloo, "seq_lens": [2, 3, 4, 5, 6]}
+    method, run = replace(studies.attention.method(fragile), editable=False), new_run(timeout=3, **settings)
+    table = run.sweep([method])
+    assert list(table.status) == ["failed"] * 3 + ["ok", "unsupported"]
+    for reason, cause in zip(
+        table.reason, ("1 exited with status 9", "1 was stuck", "allocate memory", "", "no sixes")
+    ):
+        assert cause in reason
+    with pytest.raises(AssertionError, match="fragile: failed at 3 points"):
+        run.finish()
+    again = new_run(**settings).sweep([replace(method, prepare=None)])  # which would fail, were it run
+    pd.testing.assert_frame_equal(again, table)
+
+
+def test_a_function_edited_in_its_cell_is_measured_again(new_run):
+    run = new_run()
+    for scale, status in ((2, "wrong"), (1, "ok")):
+        method = studies.attention.method(
+            lambda *qkv, scale=scale, **rest: scale * spkit.attention(*qkv, **rest), "mine"
+        )
+        assert set(run.sweep([method]).status) == {status}
+    assert len(spkit.load_results(run.folder)) == 2
+
+
+def test_a_wrong_prediction_is_a_wrong_row(new_run):
+    method = replace(studies.attention.methods()[0], predict=lambda point: {"bytes_predicted": 1})
+    assert new_run().sweep([method]).reason.str.endswith("and 1 predicted").all()
+
+
+def test_the_sample_of_a_long_sequence_holds_every_edge():
+    problem = spkit.Problem.of("gpt2", 10_001, 4, order="zigzag")
+    rows = set(AttentionCase(problem).rows.tolist())
+    assert {0, 1250, 1251, 8756, 8757, 10_000} <= rows and len(rows) <= 80
+
+
+def test_nan_is_never_near():
+    assert distance([torch.tensor([torch.nan])], [torch.zeros(1)]) == float("inf")
