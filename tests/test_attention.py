@@ -14,7 +14,7 @@ import spkit
 from spkit import Geometry, Padding, Problem
 from spkit.lab.reference import AttentionCase
 from spkit.layout.cost import divisors
-from spkit.ops import exchange
+from spkit.ops import moves
 from spkit.ops.transport import chip_of
 from spkit.runtime.trace import fake_rank
 
@@ -73,10 +73,10 @@ def random_problems(world_size, count, dtypes, chip=None):
         )
 
 
-def verify_all(ranks, members, problems, fuse_bytes=exchange.FUSE_BYTES):
+def verify_all(ranks, members, problems, small_bytes=moves.SMALL_BYTES):
     def fn(rank, group, *args):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(exchange, "FUSE_BYTES", fuse_bytes)
+            patch.setattr(moves, "SMALL_BYTES", small_bytes)
             return verify(rank, group, *args)
 
     for problem in problems:
@@ -92,10 +92,10 @@ def dtypes(ranks):
     return ["float32", "float16"] if ranks.device == "npu" else ["float64", "float32", "float16", "bfloat16"]
 
 
-@pytest.mark.parametrize("fuse_bytes", [0, 2**20], ids=["apart", "fused"])
+@pytest.mark.parametrize("small_bytes", [0, 2**20], ids=["apart", "fused"])
 @pytest.mark.parametrize("members", [range(1), range(2), SUBGROUP, range(4)])
-def test_every_strategy_on_a_seeded_grid(ranks, dtypes, members, fuse_bytes):
-    verify_all(ranks, members, random_problems(len(members), 18, dtypes), fuse_bytes)
+def test_every_strategy_on_a_seeded_grid(ranks, dtypes, members, small_bytes):
+    verify_all(ranks, members, random_problems(len(members), 18, dtypes), small_bytes)
 
 
 @pytest.mark.parametrize("world_size", [6, 8])

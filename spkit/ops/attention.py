@@ -1,13 +1,15 @@
 """Sequence-parallel attention."""
 
 from collections.abc import Callable, Sequence
-from math import gcd
+from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from spkit.layout.chips import dtype_name
 from spkit.layout.cost import predict
+from spkit.layout.errors import whole
 from spkit.layout.models import Geometry
 from spkit.layout.problem import Problem
 from spkit.ops import inner
@@ -60,41 +62,51 @@ def attention(
         if strategy in ("gather_kv", "hybrid"):
             raise ValueError(f'local_attn needs whole sequences, which "{strategy}" does not give. Use "ulysses".')
     rank, world_size = place(group)
-    problem = Problem.of(
-        Geometry(q.size(2), k.size(2), q.size(3), v.size(3)),
-        q.size(1) * world_size if seq_len is None else seq_len,
-        world_size,
-        dtype=q.dtype,
-        causal=causal,
-        cu_seqlens=cu_seqlens.tolist() if isinstance(cu_seqlens, Tensor) else cu_seqlens,
-        window=window,
-        order=order,
-        chip=chip_of(q.device.type),
-    )
-    problem.padding.require_shard(q.size(1), "q")
-    plan = predict(problem, strategy, head_ranks).plan
-    if plan is None and world_size == 1:
-        plan = predict(problem).plan
+    if cu_seqlens is not None:
+        cu_seqlens = tuple(cu_seqlens.tolist() if isinstance(cu_seqlens, Tensor) else cu_seqlens)
+    problem, exchange = _prepare(
+        (q.shape[1:], v.shape[2:], q.dtype, q.device, type(q), chip_of(q.device.type)),
+        rank, world_size, q.size(1) * world_size if seq_len is None else whole("seq_len", seq_len),
+        bool(causal), cu_seqlens, window, order, strategy, head_ranks,
+    )  # fmt: skip
 
     def compute(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if not q.size(1):  # nothing to do, but backward must still lead through the exchange
             return (q.sum() + k.sum() + v.sum()).expand(*q.shape[:3], v.size(3))
-        queries = keys = (range(problem.padding.seq_len),)
-        if plan:
-            queries, keys = plan.queries[rank].rows, plan.keys[rank].rows  # type: ignore[assignment]
-            # Kernels want as many query heads on each K/V head. A run of heads may cut a group, so even them out.
-            counts = plan.queries_per_kv_head(rank)
-            k, v = (repeat_heads(x, [count // gcd(*counts) for count in counts]) for x in (k, v))
         if local_attn:
             return _run_own_kernel(local_attn, q, k, v)
+        queries, keys = (exchange.queries.rows, exchange.keys.rows) if exchange else [(range(q.size(1)),)] * 2
         return attend(q, k, v, queries, keys, problem.mask, scale).to(q.dtype)
 
-    if plan:
-        exchange = Exchange(plan, rank, group, problem.by_gather)
-        return exchange.collect(compute(*exchange.spread(q, k, v)))
+    if exchange:
+        return exchange.collect(compute(*exchange.spread(q, k, v, group)), group)
     k, v = (repeat_heads(x, [q.size(2) // x.size(2)] * x.size(2)) for x in (k, v))
     out = compute(*(problem.padding.from_rank_order(inner.to_heads(x, group), dim=1) for x in (q, k, v)))
     return inner.to_tokens(problem.padding.to_rank_order(out, dim=1), q.size(2), group).contiguous()
+
+
+@lru_cache(maxsize=16, typed=True)
+def _prepare(
+    tensors: tuple[Any, ...],
+    rank: int,
+    world_size: int,
+    seq_len: int,
+    causal: bool,
+    cu_seqlens: Sequence[int] | None,
+    window: int | None,
+    order: str,
+    strategy: str,
+    head_ranks: int | None,
+) -> tuple[Problem, Exchange | None]:
+    """All that follows from the settings, worked out once for a model's layers. Inner SP has no exchange."""
+    (rows, heads, head_dim), (kv_heads, v_dim), dtype, device, _, chip = tensors
+    problem = Problem.of(
+        Geometry(heads, kv_heads, head_dim, v_dim), seq_len, world_size,
+        dtype=dtype, causal=causal, cu_seqlens=cu_seqlens, window=window, order=order, chip=chip,
+    )  # fmt: skip
+    problem.padding.require_shard(rows, "q")
+    plan = predict(problem, strategy, head_ranks).plan or (predict(problem).plan if world_size == 1 else None)
+    return problem, Exchange(plan, rank, problem.by_gather, device) if plan else None
 
 
 def _run_own_kernel(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -39,7 +39,7 @@ def attend(
 
 def repeat_heads(x: Tensor, counts: Sequence[int]) -> Tensor:
     """Head j of x, `counts[j]` times. Its gradient is a sum of an expansion, which torch makes in fp32."""
-    if max(counts) == 1:
+    if max(counts, default=1) == 1:
         return x
     return torch.cat([head.expand(-1, -1, count, -1) for head, count in zip(x.split(1, 2), counts)], 2)
 
