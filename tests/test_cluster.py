@@ -1,4 +1,4 @@
-"""Two torchrun agents of two workers each: in two network namespaces where that is allowed, and on loopback otherwise."""
+"""Two torchrun agents of two workers each: in two network namespaces where allowed, and on loopback otherwise."""
 
 import json
 import os

@@ -62,8 +62,9 @@ class Check:
         for failure, count in Counter(replace(failure, case=failure.smallest) for failure in self.failures).items():
             values = f" Expected {list(failure.expected)}, got {list(failure.got)}." if failure.expected else ""
             yield failure.status, count, failure.smallest, failure.message + values, failure.cause
-        for message, rows in self.table[self.table.status == "unsupported"].groupby("message", sort=False):
-            yield "unsupported", len(rows), rows.input.iloc[0], message, ""
+        refused = self.table[self.table.status == "unsupported"]
+        for _, rows in refused.groupby(refused.message.str.replace(r"\d+", "", regex=True), sort=False):
+            yield "unsupported", len(rows), rows.input.iloc[0], rows.message.iloc[0], ""
 
     def __repr__(self) -> str:
         lines = (

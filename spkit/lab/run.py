@@ -159,7 +159,7 @@ class Run:
     def finish(self, *findings: str, ok: bool = True) -> Verdict:
         """Save and return the verdict on all rows, with the notebook's own findings.
 
-        Where a method that is not a control was wrong or failed, or `ok` is false, this raises and so fails the notebook.
+        This raises, and so fails the notebook, where `ok` is false or a method that is no control was wrong or failed.
         """
         verdict = Verdict.of(self.table, findings, ok)
         self._store.describe(verdict=verdict._asdict())

@@ -10,6 +10,7 @@ from spkit.plots.grids import BLANK, Cell, draw_cells
 from spkit.plots.style import BLUE, GREEN, INDIGO, OLIVE, ORANGE, PINK, RED, SKY, canvas
 
 _RANK_COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, RED, OLIVE, INDIGO)
+_FLAGS = {True: ("True", "#bbbbbb"), False: ("False", BLANK)}
 
 
 def _of_rank(rank: int) -> tuple[float, ...]:
@@ -23,10 +24,8 @@ def padding(layout: Padding) -> Figure:
     cells: list[list[Cell]] = [
         [(str(rank), _of_rank(rank)) for rank, _ in rows],
         [("pad", BLANK) if is_pad else (str(at), _of_rank(rank)) for (rank, at), is_pad in zip(rows, pad)],
-        *(
-            [("True", "#bbbbbb") if is_pad == true_on_pad else ("False", BLANK) for is_pad in pad]
-            for true_on_pad in (True, False)
-        ),
+        [_FLAGS[is_pad] for is_pad in pad],
+        [_FLAGS[not is_pad] for is_pad in pad],
     ]
     title = f"{layout.seq_len} tokens on {layout.world_size} ranks: the two masks have opposite polarity"
     figure, (axes,) = canvas(title, 1, (9, 1.7))
