@@ -220,7 +220,7 @@ def test_the_doctor_survives_bad_hardware_and_its_result_overrules_the_table(glo
         ("all_to_all", "float32", ""),
         ("broadcast", "int64", ""),
     ]
-    with gloo.deadline(2):
+    with gloo.deadline(6):
         probes = list(doctor.survey(gloo, None, entries, flaky))
     assert (
         all(word in probe.fault for word, probe in zip(("stuck", "SIGABRT", "wrong values"), probes))

@@ -97,6 +97,11 @@ def test_a_wrong_method_fails_its_notebook_after_saving_and_the_others_still_run
     )
     assert "&lt;b&gt;mine&lt;/b&gt;: wrong" in (tmp_path / "out/report.html").read_text()
 
+    saved = {file: file.read_bytes() for file in (tmp_path / "out").iterdir()}
+    assert main(["report", str(edited), "--out", str(tmp_path / "out"), "-p", "seq_lens", "4"]) == 1
+    assert "seq_lens was [3] and is now [4]" in capsys.readouterr().out
+    assert all(file.read_bytes() == data for file, data in saved.items())
+
 
 @pytest.mark.parametrize(
     ("arguments", "match"),

@@ -15,6 +15,11 @@ class Section(NamedTuple):
     runs: list[dict[str, Any]]  # the descriptions of the results that the notebook wrote
 
     @property
+    def refused(self) -> bool:
+        """It stopped before it touched any results, as when the folder holds another run's."""
+        return bool(self.error) and not self.runs
+
+    @property
     def ok(self) -> bool:
         return not self.error and all(run["verdict"]["ok"] for run in self.runs if run["verdict"])
 

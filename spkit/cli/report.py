@@ -42,13 +42,16 @@ def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]],
     with _own_kernel() as kernel, _workers_kept():
         for path in paths:
             sections.append(_run(path, folder, {name: given[name] for name in declared[path] if name in given}, kernel))
+    page = folder / "report.html"
+    if page.exists() and any(section.refused for section in sections):  # which leaves the earlier run as it was
+        page = folder / "report.unfinished.html"
     with writing(folder):
-        (folder / "report.html").write_text(render(sections, folder), encoding="utf-8")
+        page.write_text(render(sections, folder), encoding="utf-8")
     for section in sections:
         print(f"{'ok    ' if section.ok else 'FAILED'} {section.name}")
         if section.error:
             print("       " + section.error.replace("\n", "\n       "))
-    print(f"Report: {folder / 'report.html'}")
+    print(f"Report: {page}")
     return int(not all(section.ok for section in sections))
 
 
@@ -79,21 +82,25 @@ def _read_parameters(file: Path) -> dict[str, Any]:
 
 def _run(path: Path, folder: Path, values: dict[str, Any], kernel: str) -> Section:
     before, start, error = _stamps(folder), time.monotonic(), ""
+    running = folder / f"{path.stem}.unfinished.ipynb"
     try:
         progress = {"desc": path.stem, "unit": "cell"}
-        papermill.execute_notebook(path, folder / path.name, values, kernel_name=kernel, progress_bar=progress)
+        papermill.execute_notebook(path, running, values, kernel_name=kernel, progress_bar=progress)
     except papermill.PapermillExecutionError as failure:
         error = f"{failure.ename}: {failure.evalue}"
     except (RuntimeError, OSError) as failure:  # the kernel died, or the notebook could not be saved
         error = f"{type(failure).__name__}: {failure}"
-    if (folder / path.name).exists():  # so that the executed notebook opens in any Jupyter
-        with suppress(OSError, ValueError):
-            executed = json.loads((folder / path.name).read_bytes())
-            executed["metadata"]["kernelspec"] = {"name": "python3", "display_name": "Python 3", "language": "python"}
-            (folder / path.name).write_text(json.dumps(executed, indent=1))
     # An edited notebook may have any name, so its results are those that it has just written.
     written = [file for file, stamp in _stamps(folder).items() if before.get(file) != stamp]
-    return Section(path.stem, error, time.monotonic() - start, [read_description(file) for file in written])
+    section = Section(path.stem, error, time.monotonic() - start, [read_description(file) for file in written])
+    with suppress(OSError, ValueError):
+        executed = json.loads(running.read_bytes())
+        # The kernel was a temporary one, and the notebook should open in any Jupyter.
+        executed["metadata"]["kernelspec"] = {"name": "python3", "display_name": "Python 3", "language": "python"}
+        running.write_text(json.dumps(executed, indent=1))
+        if not (section.refused and (folder / path.name).exists()):
+            running.replace(folder / path.name)
+    return section
 
 
 def _stamps(folder: Path) -> dict[Path, int]:

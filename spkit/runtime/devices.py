@@ -67,7 +67,10 @@ def _cpu_name() -> str:
 
 def join(kind: str, store: dist.Store, rank: int, world_size: int) -> None:
     dist.init_process_group(BACKENDS[kind], store=store, rank=rank, world_size=world_size, timeout=GROUP_TIMEOUT)
-    largest(0, None)  # the first collective builds the communicator
+    chip = chip_of(kind)
+    # The first collective builds the communicator. A 310P has none across servers, which a sweep reports by row.
+    if not (chip and chip.one_server and world_size > int(os.environ.get("LOCAL_WORLD_SIZE", world_size))):
+        largest(0, None)
 
 
 def leave() -> None:

@@ -95,6 +95,7 @@ def _listen(link: Link, orders: "queue.SimpleQueue[tuple[str, Any]]") -> None:
             if kind == "probe":
                 link.send("state", _state())
             elif kind == "restart":  # the only way out of a collective; the process id stays, so torchrun never knows
+                os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # the backend's sockets would outlive the exec
                 os.execv(sys.executable, sys.orig_argv)
             elif kind == "refused":
                 _quit(body)
