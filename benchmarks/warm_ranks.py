@@ -25,7 +25,9 @@ def under_torchrun(seq_len: int) -> None:
         port = server.getsockname()[1]
     options = f"--nproc-per-node 4 --master-addr 127.0.0.1 --master-port {port}".split()
     command = [sys.executable, "-m", "torch.distributed.run", *options, __file__, str(seq_len)]
-    subprocess.run(command, check=True, capture_output=True)
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"torchrun failed:\n{done.stderr}")
 
 
 def main() -> None:

@@ -59,6 +59,10 @@ def not_differentiable(q, k, v, **rest):
     return spkit.attention(q, k, v, **rest).detach()
 
 
+def keys_not_differentiable(q, k, v, **rest):
+    return spkit.attention(q, k.detach(), v.detach(), **rest)
+
+
 def trusts_pad_rows(q, k, v, **rest):
     padding = spkit.Padding(rest["seq_len"], dist.get_world_size(rest["group"]))
     out = spkit.attention(q, k, v, **rest)
@@ -119,6 +123,7 @@ def named_cases_only(monkeypatch):
         (batch_mixed, "wrong", "B > 1"),
         (averaged_gradient, "wrong", "0.25 times"),
         (not_differentiable, "wrong", "not differentiable"),
+        (keys_not_differentiable, "wrong", "not differentiable"),
         (trusts_pad_rows, "wrong", "pad rows are not zero"),
         (output_unpadded, "wrong", "keep the shard's length"),
         (global_rank, "wrong", "Only in a subgroup"),
@@ -157,5 +162,8 @@ def test_a_chips_limits(gloo, named_cases_only):
         dist.reduce(torch.ones(1), group_dst=0, group=rest["group"])
         return out
 
-    assert spkit.check(spkit.attention, gloo, chip="310p", dtype="fp16").ok
+    def widened(*qkv, **rest):
+        return spkit.attention(*(x.float() for x in qkv), **rest).bfloat16()
+
+    assert spkit.check(widened, gloo, chip="310p", dtype="bf16").ok
     assert "has no reduce" in spkit.check(with_reduce, gloo, chip="310p").failures[0].message

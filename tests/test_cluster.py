@@ -8,11 +8,13 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import suppress
 
 import psutil
 import pytest
 from support import eventually
+from torch.distributed import TCPStore
 
 import spkit
 from spkit.runtime.link import read_key
@@ -199,6 +201,16 @@ def test_a_worker_of_another_version_or_key_is_turned_away(lone_worker, tmp_path
     with pytest.raises(ConnectionError, match=r"Rank 0 on .* has spkit 0\.0\.1"):
         spkit.Ranks(1)
     assert "another key" in stranger.communicate()[1] and "has spkit 0.0.1" in outdated.communicate()[1]
+
+
+def test_workers_are_dismissed_after_a_last_call_that_hung(lone_worker):
+    server = socket.create_server(("127.0.0.1", 0))  # torchrun's store, held to loopback
+    store = TCPStore(*server.getsockname(), is_master=True, wait_for_workers=False, master_listen_fd=server.detach())
+    rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    worker = lone_worker(GLOO_SOCKET_IFNAME="lo", **rendezvous)
+    with spkit.Ranks(1, timeout=0.2) as ranks, pytest.raises(spkit.RankError, match="stuck"):
+        ranks.run(time.sleep, 99)
+    assert worker.wait(60) == 0
 
 
 def test_joining_has_a_deadline(lone_worker, monkeypatch):

@@ -83,6 +83,8 @@ def test_a_row_count_that_fits_nothing_is_refused(ranks):
                 lambda x: pre_process(*[x.view(1, 5, 1, 2).expand(1, 5, 4, 2)] * 3),
             ):
                 refused(lambda call=call: call(x), "5 rows.*7 tokens.*2 rows")
+        with flashcomm(group, 7, enabled=False):
+            refused(lambda: compat.maybe_pad_and_reduce(x), "5 rows.*7 tokens.*2 rows")
 
     on(ranks, 4, fn)
 

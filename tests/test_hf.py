@@ -139,6 +139,19 @@ def test_models_that_would_be_wrong_are_refused(kind, head, settings, match):
     assert model.config._attn_implementation == before and model.training
 
 
+def test_a_nested_text_config_is_read_too():
+    text = (
+        SIZES
+        | GROUPED
+        | {"head_dim": 12, "num_local_experts": 2, "intermediate_size_mlp": 32, "attention_chunk_size": 4}
+    )
+    with torch.device("meta"):
+        config = transformers.Llama4Config(text_config=text, vision_config={"num_hidden_layers": 1})
+        model = transformers.Llama4ForConditionalGeneration(config)
+    with pytest.raises(spkit.Unsupported, match="chunked attention"):
+        hf.parallelize(model)
+
+
 def test_mixing_that_no_config_mentions_is_found():
     model = tiny("llama")
     model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: out.cumsum(1))

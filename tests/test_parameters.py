@@ -81,6 +81,11 @@ def test_one_model_by_every_name(tmp_path):
     for typed in ("qwen2.5-7b", "Qwen/Qwen2.5-7B", str(folder), folder / "config.json", [str(folder)]):
         assert read("model", typed) == [Geometry(28, 4, 128, 128, 3584)]
     assert [model.name for model in read("model", "gpt2, Phi-4")] == ["gpt2", "phi-4"]
+    assert len(read("model", "HuggingFaceTB/SmolLM2-135M HuggingFaceTB/SmolLM2-135M-Instruct")) == 2
+    assert [model.name for model in read("model", [Geometry(8, 2, 4, 4), Geometry(4, 4, 8, 8)])] == [
+        "8/2/4/4",
+        "4/4/8/8",
+    ]
     with pytest.raises(ValueError, match=r"Did you mean 'qwen2\.5-7b'"):
         read("model", "qwen25-7b")
 
@@ -106,6 +111,7 @@ def test_one_model_by_every_name(tmp_path):
         ({"hidden_size": 1, "text_config": {**QWEN, "head_dim": 256}}, (28, 4, 256, 256, 3584)),
         ({**QWEN, "num_key_value_heads": None, "head_dim": None}, (28, 28, 128, 128, 3584)),
         ({**QWEN, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}, (28, 4, 192, 128, 3584)),
+        ({"n_heads": 48, "d_model": 6144, "attn_config": {"kv_n_heads": 8}}, (48, 8, 128, 128, 6144)),
         ({"hidden_size": 768}, "has no num_attention_heads"),
         ({"n_head": 12}, "has no hidden_size"),
         ({"n_head": 7, "n_embd": 768}, "has no head_dim"),

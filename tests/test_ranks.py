@@ -143,3 +143,19 @@ def test_a_link_needs_the_same_key_at_both_ends():
 def test_bad_arguments(args, match):
     with pytest.raises(ValueError, match=match):
         spkit.Ranks(*args)
+
+
+def test_an_edited_module_reaches_the_ranks(gloo, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    for answer in (1, 22):
+        (tmp_path / "being_ported.py").write_text(f"ANSWER = {answer}")
+        assert gloo.run(lambda: __import__("being_ported").ANSWER) == [answer] * 4
+
+
+def test_ranks_close_while_a_fork_of_the_kernel_lives():
+    script = (
+        "import multiprocessing, spkit\n"
+        "ranks = spkit.Ranks(1)\n"
+        "with multiprocessing.get_context('fork').Pool(1): ranks.close()\n"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)

@@ -106,6 +106,12 @@ def test_another_runs_folder_is_refused_unless_overwritten(store, change, match)
     assert not Store(store.folder, "study", DESCRIPTION | change, overwrite=True).rows
 
 
+def test_a_resumed_run_names_both_torches(store):
+    for version in ("2.7", "2.14", "2.14"):
+        Store(store.folder, "study", DESCRIPTION | {"versions": {"spkit": "1", "torch": version}}, overwrite=False)
+    assert json.loads(store.json.read_text())["versions"] == {"spkit": "1", "torch": "2.7, then 2.14"}
+
+
 def test_a_folder_in_use_is_refused(store):
     script = f"from spkit.lab.store import *; Store(Path({str(store.folder)!r}), 'study', {DESCRIPTION}, True)"
     assert (

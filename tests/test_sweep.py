@@ -100,7 +100,7 @@ def test_a_function_edited_in_its_cell_is_measured_again(new_run):
     run = new_run()
     for scale, status in ((2, "wrong"), (1, "ok")):
         method = studies.attention.method(
-            lambda *qkv, scale=scale, **rest: scale * spkit.attention(*qkv, **rest), "mine"
+            lambda q, k, v, scale=scale, **rest: spkit.attention(q, k, v.mul_(scale), **rest), "mine"
         )
         assert set(run.sweep([method]).status) == {status}
     assert len(spkit.load_results(run.folder)) == 2

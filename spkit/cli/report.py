@@ -17,7 +17,7 @@ from spkit.cli import notebooks as shipped_notebooks
 from spkit.cli.page import Section, render
 from spkit.lab import parameters
 from spkit.lab.results import read_description, read_text
-from spkit.lab.store import new_folder, writing
+from spkit.lab.store import lock, new_folder, unlock, writing
 from spkit.runtime.hosts import on_cluster
 from spkit.runtime.ranks import Ranks
 
@@ -35,8 +35,7 @@ def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]],
     folder = (out and out.expanduser()) or named_out or new_folder("report")
     if any((folder / path.name).resolve() == path.resolve() for path in paths):
         raise ValueError(f"The executed notebooks would replace their sources in {folder}. Choose another --out.")
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
+    lock(folder / ".report.lock")
 
     sections, given = [], given | {"out_dir": str(folder)}
     with _own_kernel() as kernel, _workers_kept():
@@ -47,6 +46,7 @@ def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]],
         page = folder / "report.unfinished.html"
     with writing(folder):
         page.write_text(render(sections, folder), encoding="utf-8")
+    unlock(folder / ".report.lock")
     for section in sections:
         print(f"{'ok    ' if section.ok else 'FAILED'} {section.name}")
         if section.error:

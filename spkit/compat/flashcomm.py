@@ -41,6 +41,8 @@ def maybe_pad_and_reduce(x: Tensor) -> Tensor:
     context = current()
     if context.flashcomm_v1_enabled and context.padding:
         context.padding.require_full(x.size(0), "x")
+    elif context.padding:
+        context.padding.is_full(x.size(0), "x")
     return _pad_and_reduce(x, context.flashcomm_v1_enabled, place(context.group)[1], name_of(context.group))
 
 

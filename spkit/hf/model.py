@@ -160,9 +160,9 @@ def parallelize(model: Any, *, strategy: str = "ulysses", head_ranks: int | None
 
 
 def _refuse_by_config(model: Any) -> None:
-    config, name = model.config, type(model).__name__
+    config, name = model.config.get_text_config(), type(model).__name__
     for setting, what in _REFUSED_SETTINGS.items():
-        if _is_set(getattr(config, setting, None)):
+        if _is_set(getattr(config, setting, None)) or _is_set(getattr(model.config, setting, None)):
             _refuse(f"{what} ({setting} in {name}'s config)")
     if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         _refuse(f"layers that mix tokens outside attention, such as {name}'s {', '.join(sorted(other))}")

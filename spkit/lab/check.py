@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from html import escape
 
@@ -15,6 +16,7 @@ from spkit.lab.measure import is_emulated
 from spkit.layout.chips import CHIPS, Chip, find_chip
 from spkit.layout.cost import predict
 from spkit.layout.display import html_table
+from spkit.layout.errors import Unsupported
 from spkit.runtime.ranks import Ranks
 
 _FAILING = ("wrong", "hung", "crashed")
@@ -49,7 +51,7 @@ class Check:
     @property
     def bytes_ratio(self) -> float | None:
         """Forward bytes as a multiple of spkit's Ulysses, over the cases that were right."""
-        right = self.table[self.table.status == "ok"]
+        right = self.table[self.table.status == "ok"].dropna()
         return float(right.bytes_sent.sum() / right.bytes_spkit.sum()) if right.bytes_spkit.sum() else None
 
     @property
@@ -120,7 +122,9 @@ def check(
     rows, listed = [], cases(ranks.world_size, seed)
     for case in listed:
         found = run(case)
-        ours = None if found.bytes_sent is None else predict(case.problem(precision, limits)).bytes_total
+        ours = None
+        with suppress(Unsupported):  # `fn` may cast its way round a limit that stops spkit
+            ours = predict(case.problem(precision, limits)).bytes_total
         rows.append((case.name, str(case), found.status, found.message, found.bytes_sent, ours))
     table = pd.DataFrame(rows, columns=["case", "input", "status", "message", "bytes_sent", "bytes_spkit"])
     table = table.astype({"bytes_sent": "Int64", "bytes_spkit": "Int64"})
@@ -165,7 +169,7 @@ def _cause(case: Case, found: Attempt, run: Callable[[Case], Attempt | None]) ->
 
     p = case.world_size
     even = p * -(-case.seq_len // p)
-    if found.part == "no gradient":
+    if found.part == "no gradient" or (found.part != "output" and found.factor == 0):
         return "The exchange is not differentiable: torch.distributed's own calls are invisible to autograd."
     if cured(second=False):
         return "Only after another geometry: state from the first call is being reused."

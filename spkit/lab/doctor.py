@@ -36,6 +36,8 @@ def survey(
 ) -> Iterator[Probe]:
     """A probe that raises, hangs or kills a rank is a finding, and the next one gets new ranks."""
     for collective, dtype, op in entries:
+        if (ranks.device, dtype) == ("npu", "float64"):  # there is no such tensor: it would be float32
+            continue
         try:
             right = ranks.run(
                 _on_rank, attempt or try_collective, chip, is_emulated(chip, ranks), collective, dtype, op

@@ -92,7 +92,8 @@ def several(parse: Callable[[str, Any], Any]) -> Callable[[str, Any], list[Any]]
         if len(items) > MAX_POINTS:
             raise ValueError(f"{name} has more than the limit of {MAX_POINTS:,} values.")
         parsed = [parse(name, item) for item in items]
-        return list({getattr(item, "name", item): item for item in parsed}.values())
+        # Models of one geometry may still be different checkpoints.
+        return list({(item, getattr(item, "source", "")): item for item in parsed}.values())
 
     return parse_all
 

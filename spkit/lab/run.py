@@ -57,13 +57,14 @@ def installed_versions() -> dict[str, str]:
 class Run:
     """Checks the parameters, before any rank starts, and opens `<out_dir>/<name>.csv`.
 
-    Given the same `out_dir` and settings again, it measures only the points that are missing.
+    Given the same `out_dir` and settings again, it measures only the points that are missing. `token_bytes` is the
+    least memory that a rank needs for each token, for a study that does not work at the model's width.
     """
 
-    def __init__(self, name: str, **given: Any) -> None:
+    def __init__(self, name: str, *, token_bytes: int | None = None, **given: Any) -> None:
         parameters.require_declared(parameters.names_set_in_notebook(), given)
         self.name, self.settings = name, parameters.parse(_DEFAULTS | given)
-        self._require_fit(self.settings)
+        self._require_fit(token_bytes)
         self.folder = self.settings["out_dir"] or new_folder(name)
         description = {
             "notebook": name,
@@ -77,8 +78,8 @@ class Run:
         }
         self._store = Store(self.folder, name, description, self.settings["overwrite"])
 
-    @staticmethod
-    def _require_fit(settings: dict[str, Any]) -> None:
+    def _require_fit(self, token_bytes: int | None) -> None:
+        settings = self.settings
         points = math.prod(len(settings[axis]) for axis in _AXES)
         if points > MAX_POINTS:
             raise ValueError(f"These parameters make {points:,} points a method, past the limit of {MAX_POINTS:,}.")
@@ -88,7 +89,7 @@ class Run:
         require_local_limit(ranks)
         # Each rank draws the whole input in float32, and holds it again in float64 for the reference.
         width = max(min(m.hidden_size, sum(heads * dim for heads, dim in m.shapes)) for m in settings["model"])
-        needed, memory = ranks * seq_len * width * (4 + 8), psutil.virtual_memory().total
+        needed, memory = ranks * seq_len * (token_bytes or width * (4 + 8)), psutil.virtual_memory().total
         if needed > memory:
             raise ValueError(
                 f"seq_lens: {seq_len:,} tokens on {ranks} local ranks need at least {bytes_text(needed)}, and this "
@@ -123,9 +124,10 @@ class Run:
         if max(point.world_size for point in points) > max(self.settings["world_size"]):
             raise ValueError(f"A sweep's world_size cannot pass the run's, {self.settings['world_size']}.")
         ranks, jobs = self.ranks, []
+        real_chip = CHIPS.get(ranks.chip) if is_emulated(self.settings["chip"], ranks) else self.settings["chip"]
         for point, method in product(points, methods):
             point = replace(point, **method.fixed)
-            point = replace(point, chip=point.chip or CHIPS.get(ranks.chip))
+            point = replace(point, chip=point.chip or real_chip or CHIPS.get(ranks.chip))
             source = "emulated" if is_emulated(point.chip, ranks) else "measured"
             row = point.row(method.name, ranks.device, source, method.control)
             jobs.append((row, lambda m=method, p=point: measure(ranks, m, p, self.settings["repeats"])))

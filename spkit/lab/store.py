@@ -26,6 +26,29 @@ def writing(folder: Path) -> Iterator[None]:
         ) from error
 
 
+def lock(path: Path) -> IO[str]:
+    """Hold `path` until `unlock`, or until this process ends. Its folder is made if need be."""
+    unlock(path)
+    with writing(path.parent):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        file = open(path, "a")  # noqa: SIM115
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        file.close()
+        raise ValueError(f"Another run is writing to {path.parent}. Wait for it, or choose another folder.") from None
+    except OSError:  # some network file systems have no locks
+        pass
+    _locks[path.resolve()] = file
+    return file
+
+
+def unlock(path: Path) -> None:
+    if file := _locks.pop(path.resolve(), None):
+        with file, suppress(OSError):
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough, where a fork shares the descriptor
+
+
 def new_folder(name: str) -> Path:
     with writing(Path("runs")):
         Path("runs").mkdir(exist_ok=True)
@@ -44,15 +67,13 @@ class Store:
     def __init__(self, folder: Path, name: str, description: dict[str, Any], overwrite: bool) -> None:
         self.folder = folder
         self.csv, self.json = folder / f"{name}.csv", folder / f"{name}.json"
-        self._lock = (folder / f".{name}.lock").resolve()
+        self._lock = folder / f".{name}.lock"
         self.description = {"format_version": FORMAT_VERSION, **description}
         self.rows: dict[tuple[Any, ...], Row] = {}
         self._open(overwrite)
 
     def _open(self, overwrite: bool = False) -> None:
-        with writing(self.folder):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self._claim()
+        self._held = lock(self._lock)
         try:
             if overwrite:
                 self._remove_figures()
@@ -66,21 +87,8 @@ class Store:
         self._rewrite()  # first, so that no kill leaves old rows under new settings
         self.describe()
 
-    def _claim(self) -> None:
-        self.release()
-        lock = open(self._lock, "a")  # noqa: SIM115  (held until release, or until the process ends)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            lock.close()
-            raise ValueError(f"Another run is writing to {self.csv}. Wait for it, or choose another out_dir.") from None
-        except OSError:  # some network file systems have no locks
-            pass
-        _locks[self._lock] = self._held = lock
-
     def release(self) -> None:
-        if lock := _locks.pop(self._lock, None):
-            lock.close()
+        unlock(self._lock)
 
     def _require_same_run(self) -> None:
         way_out = "Choose another out_dir, or set overwrite to replace them."
@@ -93,6 +101,10 @@ class Store:
         ]
         if changes:
             raise ValueError(f"{self.folder} holds results of another run: {'; '.join(changes)}. {way_out}")
+        versions = stored["versions"]
+        for name, version in self.description["versions"].items():  # rows may now come from two releases of torch
+            if not versions.setdefault(name, version).endswith(version):
+                versions[name] += f", then {version}"
         self.description = {**stored, "verdict": None}
 
     def _remove_figures(self) -> None:

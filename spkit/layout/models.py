@@ -15,13 +15,16 @@ class Geometry:
     kv_heads: int
     head_dim: int
     v_dim: int
-    hidden_size: int = 0
+    hidden_size: int = 0  # by default heads * head_dim
     name: str = field(default="", compare=False)
     source: str = field(default="", compare=False, repr=False)  # the id or path that was given, for the weights
 
     def __post_init__(self) -> None:
         if min(self.heads, self.kv_heads, self.head_dim, self.v_dim) < 1:
             raise ValueError(f"Head counts and sizes must be at least 1, not {self}.")
+        object.__setattr__(self, "hidden_size", self.hidden_size or self.heads * self.head_dim)
+        if not self.name:
+            object.__setattr__(self, "name", f"{self.heads}/{self.kv_heads}/{self.head_dim}/{self.v_dim}")
         if self.heads % self.kv_heads:
             raise ValueError(
                 f"k has {self.kv_heads} heads, which does not divide q's {self.heads}. "
@@ -52,6 +55,9 @@ PRESETS = {
         "deepseek-v3": (128, 128, 192, 128, 7168),
     }.items()
 }
+
+
+_KV_HEADS = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads", "kv_n_heads", "multi_query_group_num")
 
 
 def find_model(model: "str | Path | Geometry") -> Geometry:
@@ -99,6 +105,8 @@ def read_config(path: Path, name: str) -> Geometry:
     for nested in ("text_config", "llm_config", "language_config"):
         if isinstance(config.get(nested), dict):
             config = config[nested]
+    if isinstance(config.get("attn_config"), dict):  # DBRX and MPT
+        config = config["attn_config"] | config
 
     def size(*names: str, default: int | None = None) -> int:
         for key in names:
@@ -113,11 +121,8 @@ def read_config(path: Path, name: str) -> Geometry:
     heads = size("num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads")
     hidden = size("hidden_size", "n_embd", "n_embed", "d_model", "dim")
     # Falcon-7B writes num_kv_heads = 71 beside multi_query, and has one.
-    if config.get("multi_query") and not config.get("new_decoder_architecture"):
-        kv_heads = 1
-    else:
-        kv_names = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "n_kv_heads", "multi_query_group_num")
-        kv_heads = size(*kv_names, default=heads)
+    multi_query = config.get("multi_query") or config.get("attn_type") == "multiquery_attention"
+    kv_heads = 1 if multi_query and not config.get("new_decoder_architecture") else size(*_KV_HEADS, default=heads)
     if config.get("qk_nope_head_dim"):  # latent attention
         head_dim = size("qk_nope_head_dim") + size("qk_rope_head_dim", default=0)
     else:

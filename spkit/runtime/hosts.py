@@ -81,7 +81,7 @@ class Local:
 
         threading.Thread(target=follow, args=(self._nursery,), daemon=True).start()
 
-    def _order(self, ranks: list[dict[str, str]]) -> None:
+    def _order(self, ranks: list[dict[str, str]] | None) -> None:
         assert self._nursery and self._nursery.stdin
         with suppress(OSError):  # a nursery that has died is reported by its follower
             os.write(self._nursery.stdin.fileno(), json.dumps({"token": self._token, "ranks": ranks}).encode() + b"\n")
@@ -103,6 +103,7 @@ class Local:
 
     def close(self, links: Iterable[Link], keep_workers: bool) -> None:
         if self._nursery and self._nursery.stdin:
+            self._order(None)  # in words, since a fork of the kernel may hold the pipe open
             self._nursery.stdin.close()
             self._nursery.wait()
 

@@ -1,7 +1,7 @@
 """The parent of local ranks: `python -m spkit.runtime.nursery FOLDER DEVICE`.
 
-It starts and kills ranks on orders from standard input, and reports their exits on standard output. When standard
-input closes, however the kernel ended, it kills them all and removes its folder.
+It starts and kills ranks on orders from standard input, and reports their exits on standard output. When the
+kernel ends, however it does, this kills them all and removes its folder.
 
 CPU ranks are forked, so torch is imported once and a restart takes a fraction of a second. A process that may touch an
 accelerator must not be a fork, so those ranks start afresh.
@@ -24,7 +24,7 @@ from spkit.layout.errors import explaining_missing_cann
 
 
 def main(folder: Path, device: str) -> None:
-    reports = os.dup(1)
+    kernel, reports = os.getppid(), os.dup(1)
     os.dup2(2, 1)  # whatever an import prints goes to the log
     children: dict[int, int] = {}
     try:
@@ -35,12 +35,11 @@ def main(folder: Path, device: str) -> None:
             import_module("torch._dynamo")  # which dispatch modes and custom operators load at their first call
             import_module("spkit.runtime.worker")
         with open(0, "rb", buffering=0) as orders:
-            while True:
+            while os.getppid() == kernel:
                 if select.select([orders], [], [], 0.05)[0]:
-                    if not (line := orders.readline()):
+                    if not (line := orders.readline()) or (order := json.loads(line))["ranks"] is None:
                         return
                     _kill(children)
-                    order = json.loads(line)
                     for rank, environment in enumerate(order["ranks"]):
                         children[_spawn(folder / f"rank{rank}.log", environment, on_cpu, reports)] = rank
                 while children and (ended := os.waitpid(-1, os.WNOHANG))[0]:

@@ -1,29 +1,16 @@
 """Warm ranks that run functions from a notebook. The kernel is their driver, and is not a rank itself."""
 
-import pickle
-import queue
-import secrets
-import socket
 import sys
 import threading
-import time
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from spkit.layout.chips import DEVICES
 from spkit.layout.errors import one_of, whole
-from spkit.runtime.blame import Outcome, Raised, RankError
-from spkit.runtime.hosts import Cluster, Local, listen, on_cluster, tell
-from spkit.runtime.link import Link, WrongKey, dumps, join_timeout_s, versions
-
-_GRACE_S = 2.0  # how long after a failure the other ranks have to say what they saw
-
-
-class JoinError(ConnectionError):
-    """The ranks could not be brought together."""
+from spkit.runtime.link import dumps
+from spkit.runtime.pool import Pool
 
 
 class Ranks:
@@ -31,14 +18,14 @@ class Ranks:
 
     They start on this machine or, where SPKIT_ADDRESS is set, are the first `world_size` that torchrun started.
     `timeout` is each call's deadline in seconds. After a failure that leaves ranks waiting for each other, the next
-    call gets new ones.
+    call gets new ones, as it does once a module of your own that they imported has been edited.
     """
 
     def __init__(self, world_size: int, device: str = "cpu", *, timeout: float = 600) -> None:
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
         self.world_size, self.timeout = whole("world_size", world_size), timeout
-        self._pool = _Pool(self.world_size, one_of("device", device, DEVICES))
+        self._pool = Pool(self.world_size, one_of("device", device, DEVICES))
         self._busy = threading.Lock()
         self._finalizer = weakref.finalize(self, self._pool.close)
         try:
@@ -55,7 +42,7 @@ class Ranks:
             raise ValueError("These ranks are closed. Make new ones with spkit.Ranks.")
         payload = dumps((fn, args, kwargs))
         with self._busy:
-            if not self._pool.is_whole():
+            if not self._pool.is_ready():
                 self._pool.start()
             return self._pool.ask("call", (sys.path, payload), self.timeout)
 
@@ -85,199 +72,3 @@ class Ranks:
 
     def __repr__(self) -> str:
         return f"Ranks({self.world_size}, device={self.device!r})" + (" (closed)" if self.closed else "")
-
-
-class _Pool:
-    """The driver's side of the links. Threads turn what happens into events, and the caller acts on them."""
-
-    def __init__(self, world_size: int, device: str) -> None:
-        self.world_size, self.device = world_size, device
-        self.hosts = Cluster() if on_cluster() else Local(world_size, device)
-        self.links: dict[int, Link] = {}  # a cluster may have more workers than ranks, and the rest stand by
-        self.events: queue.SimpleQueue[tuple[str, int, Any]] = queue.SimpleQueue()
-        self.listener: socket.socket | None = None
-        self.unfinished_lines: dict[tuple[int, str], str] = defaultdict(str)
-
-    def start(self) -> list[dict[str, Any]]:
-        deadline = time.monotonic() + join_timeout_s()
-        while True:
-            token = secrets.token_hex(8)
-            try:
-                store_file = self._gather(token, deadline)
-                settings = {"device": self.device, "world_size": self.world_size, "store_file": store_file}
-                return self.ask("start", {**settings, "token": token}, max(deadline - time.monotonic(), 10))
-            except RankError as error:
-                self._abandon()
-                if error.kind == "raised" and error.raised[error.rank].type == "ValueError":
-                    raise ValueError(error.raised[error.rank].message) from None
-                # While torchrun restarts a node, a worker of its last attempt may join and then be killed.
-                if error.kind != "died" or isinstance(self.hosts, Local) or time.monotonic() > deadline:
-                    raise JoinError(f"The ranks could not start. {error}") from None
-            except BaseException:
-                self._abandon()
-                raise
-
-    def _gather(self, token: str, deadline: float) -> str | None:
-        """Wait until every worker has proved the key."""
-        events = self.events = queue.SimpleQueue()  # a new one, since threads of earlier ranks may still report
-        self.listener = listen(self.hosts.address)
-        threading.Thread(target=self._accept, args=(self.listener, events), daemon=True).start()
-        store_file = self.hosts.launch(
-            self.listener.getsockname()[1], token, lambda rank, how: events.put(("exit", rank, how))
-        )
-        expected, note = self.world_size, ""
-        while missing := [rank for rank in range(expected) if rank not in self.links]:
-            kind, rank, body = self._next_event(deadline)
-            if kind == "hello":
-                self.links[rank], hello = body
-                expected = hello["world_size"]
-                if problem := self._mismatch(hello):
-                    tell([self.links.pop(rank)], "refused", problem)
-                    raise JoinError(problem)
-            elif kind == "exit":
-                raise RankError(rank, "died", body, self.hosts.new_output(rank))
-            elif kind == "lost" and self.links.get(rank) is body[0]:
-                del self.links[rank]
-            elif kind == "wrong key":
-                note = " A worker with another key was turned away."
-            elif kind == "timeout":
-                raise JoinError(
-                    f"Ranks {missing} did not join in {join_timeout_s():g} s.{note} Check that torchrun is running on "
-                    "every node with the same SPKIT_ADDRESS and key, or raise SPKIT_JOIN_TIMEOUT."
-                )
-        self._stop_listening()
-        return store_file
-
-    def _mismatch(self, hello: dict[str, Any]) -> str | None:
-        if hello["world_size"] < self.world_size:
-            return f"world_size is {self.world_size}, but torchrun started only {hello['world_size']} workers."
-        for name, ours in versions().items():
-            if (theirs := hello["versions"].get(name)) != ours:
-                where = f"Rank {hello['rank']} on {hello['host']}"
-                return f"{where} has {name} {theirs}, and the notebook has {ours}. Install the same on every node."
-        return None
-
-    def _accept(self, listener: socket.socket, events: queue.SimpleQueue) -> None:
-        with suppress(OSError):
-            while True:
-                threading.Thread(target=self._read, args=(listener.accept()[0], events), daemon=True).start()
-
-    def _read(self, connection: socket.socket, events: queue.SimpleQueue) -> None:
-        try:
-            link = Link(connection, self.hosts.key, driver=True, silence_s=self.hosts.silence_s)
-            hello = link.receive()[1]
-        except OSError as error:
-            if isinstance(error, WrongKey):
-                events.put(("wrong key", -1, None))
-            return
-        events.put(("hello", hello["rank"], (link, hello)))
-        try:
-            while True:
-                kind, body = link.receive()
-                events.put((kind, hello["rank"], body))
-        except OSError as error:
-            how = f"was silent for {self.hosts.silence_s or 0:g} s" if isinstance(error, TimeoutError) else "has gone"
-            events.put(("lost", hello["rank"], (link, f"on {hello['host']} {how}.")))
-            link.close()
-
-    def _next_event(self, deadline: float) -> tuple[str, int, Any]:
-        try:
-            return self.events.get(timeout=min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX))
-        except queue.Empty:
-            return "timeout", -1, None
-
-    def is_whole(self) -> bool:
-        """Whether the ranks are up. One that ended between calls is no fault of the next call."""
-        outcome = Outcome(self.world_size)
-        self._wait(outcome, 0, lambda: self.events.empty())
-        if outcome.lost:
-            self._abandon()
-        return bool(self.links)
-
-    def ask(self, kind: str, body: Any, timeout_s: float) -> list[Any]:
-        outcome = Outcome(self.world_size)
-        try:
-            tell(self._members(), kind, body)
-            self._wait(outcome, timeout_s, lambda: not outcome.pending or bool(outcome.raised or outcome.lost))
-            if len(outcome.results) < self.world_size:
-                self._investigate(outcome)
-        except BaseException:  # an interrupted cell
-            self._abandon()
-            raise
-        output = {rank: self.hosts.new_output(rank) for rank in range(self.world_size)}
-        for rank in sorted(output.keys() - outcome.lost.keys()):
-            self._show(rank, "stderr", output[rank])
-        for (rank, stream), rest in list(self.unfinished_lines.items()):
-            self._show(rank, stream, "\n" if rest else "")
-        if len(outcome.results) == self.world_size:
-            return [pickle.loads(outcome.results[rank]) for rank in range(self.world_size)]
-        # The ranks can go on only if all are back, with no collective half entered and no connection broken.
-        in_step = all(state[0] and outcome.lead(rank) == (False, False) for rank, state in outcome.states.items())
-        if (
-            outcome.pending
-            or outcome.lost
-            or not in_step
-            or "gloo" in "".join(e.message for e in outcome.raised.values())
-        ):
-            self._abandon()
-        raise outcome.error(timeout_s, output)
-
-    def _investigate(self, outcome: Outcome) -> None:
-        """Something went wrong. Hear the other ranks out, since the first to speak may be only a witness."""
-        deadline = time.monotonic() + _GRACE_S
-        while not outcome.lost:
-            outcome.states.clear()
-            settled = not outcome.pending or not outcome.raised
-            tell(self._members(), "probe")
-            self._wait(outcome, _GRACE_S, lambda: len(outcome.states) == self.world_size or bool(outcome.lost))
-            blocked = outcome.pending and outcome.own_faults and all(outcome.lead(r)[0] for r in outcome.pending)
-            if settled or blocked or time.monotonic() > deadline:
-                break
-            self._wait(outcome, 0.05, lambda: not outcome.pending)
-        if outcome.raised and not outcome.own_faults:
-            self._wait(outcome, _GRACE_S, lambda: bool(outcome.lost))
-
-    def _wait(self, outcome: Outcome, seconds: float, done: Callable[[], bool]) -> None:
-        deadline = time.monotonic() + seconds
-        while not done():
-            kind, rank, body = self._next_event(deadline)
-            if kind in ("stdout", "stderr"):
-                self._show(rank, kind, body)
-            elif kind == "result":
-                outcome.results[rank] = body
-            elif kind == "error":
-                outcome.raised[rank] = Raised(*body)
-            elif kind == "state":
-                outcome.states[rank] = body
-            elif kind == "exit":
-                outcome.lost.setdefault(rank, body)
-            # Of a local rank, the nursery's word follows in a moment, and gives the cause.
-            elif kind == "lost" and isinstance(self.hosts, Cluster) and body[0] in self._members():
-                outcome.lost.setdefault(rank, body[1])
-            if kind == "timeout" or (seconds and time.monotonic() > deadline):
-                return
-
-    def _show(self, rank: int, stream: str, text: str) -> None:
-        *lines, self.unfinished_lines[rank, stream] = (self.unfinished_lines[rank, stream] + text).split("\n")
-        for line in lines:
-            if not line.startswith("[Gloo] Rank"):  # some releases announce every connection
-                print(f"[rank {rank}] {line}", file=getattr(sys, stream))
-
-    def _members(self) -> list[Link]:
-        return [link for rank, link in self.links.items() if rank < self.world_size]
-
-    def _stop_listening(self) -> None:
-        if self.listener:
-            with suppress(OSError):
-                self.listener.shutdown(socket.SHUT_RDWR)  # wakes the thread that is accepting
-            self.listener.close()
-
-    def _abandon(self) -> None:
-        self._stop_listening()
-        self.hosts.abandon(self.links.values())
-        self.links = {}
-
-    def close(self, keep_workers: bool = False) -> None:
-        self._stop_listening()
-        self.hosts.close(self.links.values(), keep_workers)
-        self.links = {}

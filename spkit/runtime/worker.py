@@ -5,19 +5,30 @@ import io
 import os
 import pickle
 import queue
+import site
 import socket
 import sys
+import sysconfig
 import threading
 import time
 import traceback
+from collections.abc import Iterator
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
-import spkit.compat  # noqa: F401  (registers torch.ops.spkit, which a cell's function may name)
+import spkit.compat  # registers torch.ops.spkit, which a cell's function may name
 from spkit.runtime import devices, wire
 from spkit.runtime.link import Link, WrongKey, dumps, join_timeout_s, read_address, read_key, versions
+
+_INSTALLED = (
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    spkit.__path__[0] + os.sep,
+)
+_modules_seen: set[str] = set()
 
 
 def main(silence_s: float | None) -> None:
@@ -64,6 +75,8 @@ def _serve(link: Link) -> str:
                 )
         except BaseException as error:  # sys.exit in a cell's function is that call's failure, not the worker's
             reply = "error", (type(error).__name__, str(error), traceback.format_exc())
+        if files := list(_new_own_modules()):
+            link.send("imported", files)
         link.send(*reply)
     link.close()
     devices.leave()
@@ -85,6 +98,15 @@ def _call(path: list[str], payload: bytes) -> Any:
     sys.path.extend(entry for entry in path if entry not in sys.path)
     function, args, kwargs = pickle.loads(payload)
     return function(*args, **kwargs)
+
+
+def _new_own_modules() -> Iterator[str]:
+    """The files of the user's own modules, which may be edited, that were imported since the last look."""
+    for name in sys.modules.keys() - _modules_seen if len(sys.modules) != len(_modules_seen) else ():
+        _modules_seen.add(name)
+        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        if isinstance(file, str) and os.path.isabs(file) and not file.startswith(_INSTALLED):
+            yield file
 
 
 def _listen(link: Link, orders: "queue.SimpleQueue[tuple[str, Any]]") -> None:

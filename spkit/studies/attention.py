@@ -62,6 +62,8 @@ def method(fn: Callable[..., Tensor], name: str | None = None, *, control: bool 
     """Your own `fn(q, k, v, *, seq_len, group, causal)`, as `spkit.check` takes it, as a method of a sweep."""
 
     def call(q: Tensor, k: Tensor, v: Tensor, point: Point, group: Group) -> Tensor:
+        if torch.is_grad_enabled():  # copies, as a model's activations are, so that writing to them is allowed
+            q, k, v = q.clone(), k.clone(), v.clone()
         return fn(q, k, v, seq_len=point.seq_len, group=group or dist.group.WORLD, causal=point.causal)
 
     return Method(
