@@ -22,6 +22,7 @@ from spkit.lab import doctor
 from spkit.layout.chips import can, from_soc_version
 from spkit.runtime.devices import subgroup
 
+needs_reduce_op_under_a_mode = pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7 hides it from a mode")
 OPS = ("SUM", "MAX", "MIN", "PRODUCT")
 DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64 complex64 float8_e5m2".split()  # noqa: SIM905
 LAYOUTS = {
@@ -89,7 +90,6 @@ def test_emulation_reaches_below_the_shims(gloo):
                 (lambda: hidden_all_reduce(x.double()), "no float64 all_reduce"),
                 (lambda: gathered.sum().backward(), "no bfloat16"),
                 (lambda: dist.send(x, (dist.get_rank() + 1) % 4), "no send"),
-                (lambda: dist.all_reduce(counts, dist.ReduceOp.BOR), "bor"),
                 (lambda: dist.all_to_all_single(x, x), "over its input"),
                 (lambda: dist.all_gather([x[:2].clone() for _ in range(4)], x[::2]), "contiguous"),
                 (lambda: spkit.attention(*[torch.ones(1, 1, 4, 8).bfloat16()] * 3), "Use float16"),
@@ -97,6 +97,15 @@ def test_emulation_reaches_below_the_shims(gloo):
                 refused(call, match, UnsupportedCollective)
             dist.barrier()
         assert not compat.is_310p()
+
+    gloo.run(fn)
+
+
+@needs_reduce_op_under_a_mode
+def test_emulation_knows_the_reduction(gloo):
+    def fn():
+        with emulate("a2"):
+            refused(lambda: dist.all_reduce(torch.ones(1).int(), dist.ReduceOp.BOR), "bor", UnsupportedCollective)
 
     gloo.run(fn)
 
@@ -199,6 +208,7 @@ def test_bytes_of_each_route(gloo8, world_size, units):
     assert [sum(column) for column in zip(*found)] == pytest.approx(units)
 
 
+@needs_reduce_op_under_a_mode
 def test_the_doctor_finds_the_emulated_table(capsys):
     assert main(["doctor", "--device", "cpu", "--chip", "310p"]) == 0
     differences = capsys.readouterr().out.partition("differ from the table:")[2]
@@ -240,13 +250,14 @@ def test_an_absent_device_is_an_error():
         spkit.Ranks(1, absent)
 
 
-def test_torch_npu_without_cann(tmp_path):
+@pytest.mark.parametrize("autoload", ["1", "0"])
+def test_torch_npu_without_cann(tmp_path, autoload):
     """A stand-in package that fails to load as torch-npu does, through torch's real autoloading."""
     (tmp_path / "torch_npu.py").write_text("raise ImportError('libhccl.so: cannot open shared object file')")
     (info := tmp_path / "torch_npu-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: torch-npu\nVersion: 1\n")
     (info / "entry_points.txt").write_text("[torch.backends]\ntorch_npu = torch_npu:_autoload\n")
-    environment = {**os.environ, "PYTHONPATH": str(tmp_path), "TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
+    environment = {**os.environ, "PYTHONPATH": str(tmp_path), "TORCH_DEVICE_BACKEND_AUTOLOAD": autoload}
     done = subprocess.run([sys.executable, "-m", "spkit", "doctor"], env=environment, capture_output=True, text=True)
     assert done.returncode == 2 and "libhccl.so" in done.stderr and "set_env.sh" in done.stderr
     assert "Traceback" not in done.stderr

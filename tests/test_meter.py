@@ -44,7 +44,7 @@ CALLS = {
     "gather": (lambda x: dist.gather(x, like(x, 4) if dist.get_rank() == 1 else None, 1), [1, 0, 1, 1], True),
     "scatter": (lambda x: dist.scatter(x, like(x, 4) if dist.get_rank() == 1 else None, 1), [0, 3, 0, 0], True),
     "reduce": (lambda x: dist.reduce(x, 0), [0, 1, 1, 1], False),
-    "reduce_scatter": (lambda x: dist.reduce_scatter(x.clone(), like(x, 4)), [3] * 4, False),
+    "reduce_scatter": (lambda x: dist.reduce_scatter_tensor(x.clone(), x.repeat(4)), [3] * 4, False),
     "send": (ring, [1] * 4, True),
     "barrier": (lambda x: dist.barrier(), [0] * 4, False),
     "functional all_reduce": (lambda x: functional.all_reduce(x, "sum", dist.group.WORLD) + 0, [1.5] * 4, True),

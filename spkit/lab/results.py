@@ -52,9 +52,9 @@ def csv_line(row: Mapping[str, Any], columns: Iterable[str] = COLUMNS) -> str:
     return line.getvalue()
 
 
-def to_table(rows: Iterable[Row]) -> pd.DataFrame:
+def to_table(rows: Iterable[Row], *more_columns: str) -> pd.DataFrame:
     table = pd.DataFrame(list(rows), dtype=object)
-    table = table.reindex(columns=[*COLUMNS, *(name for name in table if name not in COLUMNS)])
+    table = table.reindex(columns=list(dict.fromkeys([*COLUMNS, *table, *more_columns])))
     for name, kind in COLUMNS.items():
         column = table[name].astype(object)
         table[name] = (
@@ -78,11 +78,12 @@ def load_results(*runs: str | Path | Iterable[str | Path]) -> pd.DataFrame:
         raise ValueError("load_results needs at least one CSV file or folder.")
     folders = {file.parent for file in files}
     short = len({folder.name for folder in folders}) == len(folders)
-    return to_table(
+    rows = (
         {**row, "run": file.parent.name if short else str(file.parent), "notebook": file.stem}
         for file in dict.fromkeys(files)
         for row in read_rows(file)
     )
+    return to_table(rows, "run", "notebook")
 
 
 def read_text(path: Path) -> str:
@@ -138,7 +139,8 @@ def read_rows(path: Path) -> list[Row]:
     records = {n: dict(zip(names, cells)) for n, cells in lines.items() if cells[0].lower() != names[0] or not names[0]}
     if records and not text.endswith("\n") and records[max(records)].get("status", "").lower() not in STATUSES:
         del records[max(records)]  # the writer was killed in the middle of it
-    mark = _decimal_mark(records.values(), delimiter)
+    marks = _decimal_marks(records.values())
+    usual = next(iter(marks.values()), "," if delimiter == ";" else ".")
 
     rows = []
     for number, record in records.items():
@@ -147,20 +149,21 @@ def read_rows(path: Path) -> list[Row]:
         row = {}
         for name in filter(None, names):
             try:
-                row[name] = _value(name, record.get(name, ""), mark)
+                row[name] = _value(name, record.get(name, ""), marks.get(name, usual))
             except ValueError as error:
                 raise ValueError(f"{path}, line {number}: {name} is {record.get(name, '')!r}, {error}.") from None
         rows.append(row)
     return rows
 
 
-def _decimal_mark(records: Iterable[dict[str, str]], delimiter: str) -> str:
-    """By the first number that can be read only one way. Failing that, semicolons go with decimal commas."""
+def _decimal_marks(records: Iterable[dict[str, str]]) -> dict[str, str]:
+    """By column, the mark of its first number that can be read only one way."""
+    marks: dict[str, str] = {}
     for record in records:
         for name, text in record.items():
             if COLUMNS.get(name) is float and (mark := re.search(r"([.,])(\d\d?|\d{4,}|\d+[eE].*)$|^0([.,])", text)):
-                return mark[1] or mark[3]
-    return "," if delimiter == ";" else "."
+                marks.setdefault(name, mark[1] or mark[3])
+    return marks
 
 
 def _value(name: str, text: str, mark: str) -> Any:

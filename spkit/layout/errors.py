@@ -41,12 +41,15 @@ def explaining_missing_cann() -> Iterator[None]:
     except RuntimeError as error:
         if "backend extension: torch_npu" not in str(error):
             raise
-        cause: BaseException = error
-        while cause.__cause__ or cause.__context__:
-            cause = cause.__cause__ or cause.__context__ or cause
-        raise ImportError(
-            f"torch cannot start, because torch-npu is installed but could not load ({cause}). That usually means "
-            "that CANN is missing or not on the library path. Run `source /usr/local/Ascend/ascend-toolkit/set_env.sh` "
-            "(or your CANN's) before starting Python or Jupyter. To work on the CPU instead, set "
-            "TORCH_DEVICE_BACKEND_AUTOLOAD=0 or run `pip uninstall torch-npu`."
-        ) from None
+        raise ImportError(missing_cann(error)) from None
+
+
+def missing_cann(cause: BaseException) -> str:
+    while deeper := cause.__cause__ or cause.__context__:
+        cause = deeper
+    return (
+        f"torch-npu is installed but could not load ({cause}). That usually means that CANN is missing or not on the "
+        "library path. Run `source /usr/local/Ascend/ascend-toolkit/set_env.sh` (or your CANN's) before starting "
+        'Python or Jupyter. To work on the CPU instead, set TORCH_DEVICE_BACKEND_AUTOLOAD=0 and pass device="cpu", '
+        "or run `pip uninstall torch-npu`."
+    )

@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import count
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -21,14 +22,20 @@ _graphs: dict[int, tuple[Tensor, list[Tensor]]] = {}
 _tickets = count()
 
 
-def register(function: Callable[..., Tensor]) -> int:
+def register(function: Any) -> int:
+    """The id is read in traced code, which makes the compiled graph depend on this very function.
+
+    torch 2.7 takes two closures of one code for the same, id or not, but it does tell their attributes apart.
+    """
     _remember(function)
-    return id(function)  # read here, where it makes the compiled graph depend on this very function
+    return int(function._spkit_id) if isinstance(function, FunctionType) else id(function)  # type: ignore[attr-defined]
 
 
 @torch.compiler.assume_constant_result
-def _remember(function: Callable[..., Tensor]) -> bool:
+def _remember(function: Any) -> bool:
     _functions[id(function)] = function
+    if isinstance(function, FunctionType):
+        function.__dict__["_spkit_id"] = str(id(function))
     return True
 
 

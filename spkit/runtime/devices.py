@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from spkit.layout.errors import missing_cann
 from spkit.ops.shims import set_route
 from spkit.ops.transport import chip_of, current_device
 
@@ -24,7 +25,10 @@ def _count(kind: str) -> int:
     if kind == "npu":
         if not find_spec("torch_npu"):
             return 0
-        import torch_npu  # noqa: F401
+        try:
+            import torch_npu  # noqa: F401
+        except ImportError as error:
+            raise ValueError(missing_cann(error)) from None
     module = getattr(torch, kind)
     return module.device_count() if module.is_available() else 0
 

@@ -3,15 +3,27 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from spkit.layout.limits import MAX_TRACED_RANKS
 from spkit.layout.problem import Problem
 from spkit.ops.attention import attention
 from spkit.runtime.emulation import emulate
 from spkit.runtime.meter import Meter
+
+
+class _EmptyCollectives(TorchDispatchMode):
+    """torch 2.7's collectives take no meta tensors. Below the meter, the fake backend gets empty ones instead."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace == "c10d":
+            args = tree_map_only(torch.Tensor, lambda x: torch.empty(0, dtype=x.dtype), args)
+        return func(*args, **(kwargs or {}))
 
 
 @contextmanager
@@ -23,8 +35,10 @@ def fake_rank(rank: int, world_size: int) -> Iterator[None]:
         raise ValueError("A dry run makes a process group of its own. Call it from the notebook, not on a rank.")
     excepthook = sys.excepthook
     dist.init_process_group("fake", rank=rank, world_size=world_size, store=FakeStore())
+    has_meta_kernels = torch._C._dispatch_has_kernel_for_dispatch_key("c10d::alltoall_base_", "Meta")
     try:
-        yield
+        with nullcontext() if has_meta_kernels else _EmptyCollectives():
+            yield
     finally:
         dist.destroy_process_group()
         sys.excepthook = excepthook  # torch wraps it once more for every group

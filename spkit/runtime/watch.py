@@ -63,7 +63,9 @@ class Collective:
     def op(self) -> str:
         if "reduce_op" not in self.arguments:
             return ""
-        return op_name(dist.ReduceOp.RedOpType(self.arguments["reduce_op"].op()))
+        boxed = self.arguments["reduce_op"]
+        # torch 2.7 does not tell which reduction it is.
+        return op_name(dist.ReduceOp.RedOpType(boxed.op())) if hasattr(boxed, "op") else "sum"
 
     @property
     def inputs(self) -> list[Tensor]:
