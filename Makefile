@@ -14,7 +14,7 @@ test: $(READY)
 	$(BIN)/pytest $(ARGS)
 
 lab: $(READY)
-	$(BIN)/jupyter lab notebooks
+	$(BIN)/jupyter lab --allow-root notebooks
 
 # Every notebook, the one that downloads models too.
 figures: $(READY)
@@ -32,7 +32,7 @@ bench: $(READY) .peers/.ready
 CONDA ?= micromamba
 TORCH ?= 2.7.1
 test-torch:
-	test -d .venv-$(TORCH) || $(CONDA) create -y -p ./.venv-$(TORCH) -c conda-forge python=3.11 pip pytorch-cpu=$(TORCH)
+	test -d .venv-$(TORCH) || $(CONDA) create -y -p ./.venv-$(TORCH) -c conda-forge pip pytorch-cpu=$(TORCH)
 	.venv-$(TORCH)/bin/python -m pip install -q -e ".[dev]"
 	.venv-$(TORCH)/bin/python -m pytest $(ARGS)
 
