@@ -28,8 +28,12 @@ def test_results_come_by_rank_from_other_processes(ranks):
     assert [result[:2] for result in found] == [(1, "0"), (11, "1"), (21, "2"), (31, "3")]
     assert len({os.getpid(), *(result[2] for result in found)}) == 5
     assert ranks.run(os.getpid) == [result[2] for result in found]
-    assert len(set(ranks.run(lambda: torch.rand(2).sum().item()))) == 4
     assert ranks.run(torch.get_num_threads) == [max(1, len(psutil.Process().cpu_affinity()) // 4)] * 4
+
+
+def test_forked_ranks_draw_different_numbers():
+    with spkit.Ranks(2) as fresh:  # other tests seed the shared ones
+        assert len(set(fresh.run(lambda: torch.rand(2).sum().item()))) == 2
 
 
 def test_a_cells_function_may_name_torch_ops(ranks):
