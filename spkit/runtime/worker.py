@@ -116,9 +116,8 @@ def _listen(link: Link, orders: "queue.SimpleQueue[tuple[str, Any]]") -> None:
             kind, body = link.receive()
             if kind == "probe":
                 link.send("state", _state())
-            elif kind == "restart":  # the only way out of a collective; the process id stays, so torchrun never knows
-                os.closerange(3, os.sysconf("SC_OPEN_MAX"))  # the backend's sockets would outlive the exec
-                os.execv(sys.executable, sys.orig_argv)
+            elif kind == "restart":
+                _restart()
             elif kind == "refused":
                 _quit(body)
             else:
@@ -127,6 +126,15 @@ def _listen(link: Link, orders: "queue.SimpleQueue[tuple[str, Any]]") -> None:
                     return
     except OSError as error:
         _quit(f"Lost the notebook ({error}).")
+
+
+def _restart() -> NoReturn:
+    """The only way out of a collective. The process id stays, so torchrun never knows."""
+    # The backend's sockets must go with the exec. Closing them before it would abort the backend's threads.
+    for descriptor in set(map(int, os.listdir("/dev/fd"))) - {0, 1, 2}:
+        with suppress(OSError):
+            os.set_inheritable(descriptor, False)
+    os.execv(sys.executable, sys.orig_argv)
 
 
 def _quit(reason: str) -> NoReturn:
