@@ -205,7 +205,9 @@ def test_a_worker_of_another_version_or_key_is_turned_away(lone_worker, tmp_path
 
 def test_workers_are_dismissed_after_a_last_call_that_hung(lone_worker):
     server = socket.create_server(("127.0.0.1", 0))  # torchrun's store, held to loopback
-    store = TCPStore(*server.getsockname(), is_master=True, wait_for_workers=False, master_listen_fd=server.detach())
+    store = TCPStore(
+        *server.getsockname(), is_master=True, wait_for_workers=False, master_listen_fd=server.detach(), use_libuv=False
+    )
     rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     worker = lone_worker(GLOO_SOCKET_IFNAME="lo", **rendezvous)
     with spkit.Ranks(1, timeout=0.2) as ranks, pytest.raises(spkit.RankError, match="stuck"):
