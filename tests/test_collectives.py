@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -73,3 +77,20 @@ def test_a_wrong_row_count_or_group_is_refused(ranks):
 def test_without_a_process_group():
     x = draw(5, 2)
     exactly(spkit.all_gather(spkit.reduce_scatter(x, order="zigzag"), 5, order="zigzag"), x)
+
+
+SCRIPT = """
+import weakref, torch, torch.distributed as dist, spkit
+dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+group = weakref.ref(dist.group.WORLD)
+with spkit.Meter():
+    spkit.attention(*[spkit.reduce_scatter(torch.ones(1, 2, 2, 2))] * 3)
+dist.destroy_process_group()
+print(group())
+"""
+
+
+def test_a_script_can_destroy_its_group():
+    """One that lives on keeps gloo's threads, which abort about one exit in ten."""
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    assert subprocess.check_output([sys.executable, "-c", SCRIPT], env=environment, text=True).endswith("None\n")

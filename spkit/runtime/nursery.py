@@ -32,7 +32,6 @@ def main(folder: Path, device: str) -> None:
             import torch
         on_cpu = device == "cpu" or (device == "auto" and not torch.version.cuda and not find_spec("torch_npu"))
         if on_cpu:
-            import_module("torch._dynamo")  # which dispatch modes and custom operators load at their first call
             import_module("spkit.runtime.worker")
         with open(0, "rb", buffering=0) as orders:
             while os.getppid() == kernel:
