@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PYTEST = pytest -n 2 --dist worksteal $(ARGS)
 
 .PHONY: report test lab figures bench test-torch test-install
 
@@ -11,7 +12,7 @@ test: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/$(PYTEST)
 
 lab: $(READY)
 	$(BIN)/jupyter lab --allow-root notebooks
@@ -34,7 +35,7 @@ TORCH ?= 2.7.1
 test-torch:
 	test -d .venv-$(TORCH) || $(CONDA) create -y -p ./.venv-$(TORCH) -c conda-forge pip pytorch-cpu=$(TORCH)
 	.venv-$(TORCH)/bin/python -m pip install -q -e ".[dev]"
-	.venv-$(TORCH)/bin/python -m pytest $(ARGS)
+	.venv-$(TORCH)/bin/python -m $(PYTEST)
 
 test-install: $(READY)
 	PYTHON=$(PYTHON) bash tests/install.sh
