@@ -2,6 +2,7 @@
 
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,7 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import spkit
 from spkit import compat
-from spkit.lab.cases import cases
+from spkit.lab.cases import Case, cases
+from spkit.lab.reference import AttentionCase
 
 
 @pytest.mark.parametrize("strategy", ["ulysses", "inner", "gather_kv", "hybrid", "auto"])
@@ -19,6 +21,33 @@ def test_every_strategy_passes(ranks, strategy):
     verdict = spkit.check(partial(spkit.attention, strategy=strategy), ranks)
     assert verdict.ok and set(verdict.table.status) == {"ok"}, verdict
     assert strategy != "ulysses" or verdict.bytes_ratio == 1
+
+
+def textbook_kernel(softmax):
+    def kernel(q, k, v, causal):
+        q, k, v = (x.repeat_interleave(q.size(2) // x.size(2), 2).transpose(1, 2) for x in (q, k, v))
+        scores = q @ k.mT * q.size(-1) ** -0.5
+        future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+        return (softmax(scores.masked_fill(future & causal, -torch.inf)) @ v).transpose(1, 2)
+
+    return kernel
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype", "case"),
+    [
+        (textbook_kernel(lambda s: s.softmax(-1)), "bfloat16", Case(1, 131, 14, 2)),
+        (textbook_kernel(lambda s: (s - s.logsumexp(-1, True)).exp()), "float32", Case(1, 12, 24, 2, values="heads")),
+        (lambda q, k, v, causal: spkit.attention(q, k, v), "float64", Case(1, 5, 10, 2, values="heads")),
+    ],
+)
+def test_a_right_kernel_that_rounds_otherwise_is_within_tolerance(kernel, dtype, case):
+    problem = replace(case, world_size=3).problem(dtype, None)
+    data = AttentionCase(replace(problem, padding=spkit.Padding(case.seq_len, 1)), 0, case.values, any_kernel=True)
+    inputs = data.shards(0)
+    out = kernel(*inputs, False)
+    errors = data.truth(0).judge(out, torch.autograd.grad(out, inputs, data.upstream(0)))
+    assert errors.ok and errors.tolerance < 40 * torch.finfo(out.dtype).eps
 
 
 def plain(q, k, v, causal):

@@ -11,7 +11,7 @@ import torch.distributed as dist
 import spkit
 from spkit import plots, studies
 from spkit.lab.reference import AttentionCase
-from spkit.lab.verdict import distance
+from spkit.lab.verdict import distance, in_float64, tolerance, yardstick
 
 
 def caught(table):
@@ -57,6 +57,17 @@ def test_the_padding_study(new_run):
     rows = table.set_index(["method", "seq_len"])
     assert rows.bytes_metered["FlashComm", 5] == rows.bytes_metered["all-reduce", 8] == 2 * 2 * 3 * 8 * 576 * 4
     assert (rows.pad_rows_routed["without mc2_mask", 5], rows.pad_rows_routed["with mc2_mask", 5]) == (3, 0)
+
+
+def test_the_float64_tolerance_follows_float64s_own_rounding():
+    x, y = torch.randn(2, 64, 4096, generator=torch.Generator().manual_seed(0), dtype=torch.float64) / 3
+
+    def dot_products(convert):
+        return [sum((convert(x) * convert(y)).unbind(1))]  # one term at a time, which loses the most
+
+    reference = dot_products(in_float64)
+    limit = tolerance(yardstick(dot_products, torch.float64, "cpu"), reference, torch.float64)
+    assert limit / 20 < distance([(x * y).sum(1)], reference) < limit / 2
 
 
 def test_every_study_on_an_emulated_310p(new_run, gloo8):

@@ -80,7 +80,7 @@ def _on_rank(fn: Attention, case: Case, dtype: str, chip: Chip | None, emulated:
             *(x.clone() for x in inputs), seq_len=case.seq_len, group=group or dist.group.WORLD, causal=case.causal
         )
 
-    data = AttentionCase(case.problem(dtype, chip), seed, case.values)
+    data = AttentionCase(case.problem(dtype, chip), seed, case.values, any_kernel=True)
     inputs, upstream, truth = data.shards(rank, DIRT if case.dirty else 0), data.upstream(rank), data.truth(rank)
     with on_chip(chip, emulated):
         if case.second:

@@ -1,6 +1,6 @@
 """A check that can fail: errors against a float64 reference, and a tolerance that is measured, not tuned."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 
 SLACK = 4  # times the error of the same computation, unsharded, in the same dtype
+_NEAR, _FAR = 2**-40, 2**-34  # well above float64's epsilon, while their squares are well below
+
+Convert = Callable[[Tensor], Tensor]
 
 
 class Errors(NamedTuple):
@@ -42,20 +45,32 @@ def distance(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return worst
 
 
-def yardstick(dtype: torch.dtype) -> torch.dtype:
-    """The dtype in which to run the unsharded computation that sets the tolerance.
+def largest(tensors: Sequence[Tensor]) -> float:
+    return max(x.abs().max().item() for x in tensors)
 
-    In float64 it would be the reference itself, and show no error. So it runs in float32, and its error is scaled.
+
+def in_float64(x: Tensor) -> Tensor:
+    return x.cpu().double()
+
+
+def yardstick(solve: Callable[[Convert], Sequence[Tensor]], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
+    """The unsharded result whose error sets the tolerance. `solve` passes each of its inputs through a `Convert`.
+
+    In float64 a plain run would round just as the reference does, and show no error. So the inputs are nudged, which
+    makes the run round anew. A second run, nudged further, measures the nudge's own effect, and that is taken off.
     """
-    return torch.float32 if dtype == torch.float64 else dtype
+
+    if dtype != torch.float64:
+        return list(solve(lambda x: x.to(device)))
+    near, far = solve(lambda x: x.to(device) * (1 + _NEAR)), solve(lambda x: x.to(device) * (1 + _FAR))
+    return [a - (b - a) * _NEAR / (_FAR - _NEAR) for a, b in zip(near, far)]
 
 
 def tolerance(unsharded: Sequence[Tensor], reference: Sequence[Tensor], dtype: torch.dtype) -> float:
     error = distance(unsharded, reference)
     if error == float("inf"):
-        raise ArithmeticError(f"Even unsharded, the result is not finite in {unsharded[0].dtype}. Use a wider dtype.")
-    largest = max(x.abs().max().item() for x in reference)
-    return torch.finfo(dtype).eps * (SLACK * error / torch.finfo(unsharded[0].dtype).eps + largest)
+        raise ArithmeticError(f"Even unsharded, the result is not finite in {dtype}. Use a wider dtype.")
+    return SLACK * error + torch.finfo(dtype).eps * largest(reference)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from torch.nn.functional import silu
 from spkit import compat
 from spkit.lab.measure import Method, Point, Trial
 from spkit.lab.results import Row
-from spkit.lab.verdict import Errors, distance, tolerance, yardstick
+from spkit.lab.verdict import Convert, Errors, distance, in_float64, tolerance, yardstick
 from spkit.layout.chips import DTYPE_BYTES, can
 from spkit.layout.padding import Padding, extend
 from spkit.ops.collectives import all_reduce
@@ -111,12 +111,12 @@ def _solved(seq_len: int, hidden: int, dtype_name: str, seed: int) -> SimpleName
     blocks = [(draw(hidden, scale=0.1, mean=1), weight(), weight()) for _ in range(BLOCKS)]
     x, upstream = draw(seq_len, hidden, mean=0.5), draw(seq_len + 1, hidden)
 
-    def unsharded(convert: Callable[[Tensor], Tensor]) -> tuple[Tensor, Tensor]:
+    def unsharded(convert: Convert) -> tuple[Tensor, Tensor]:
         leaf = convert(x).detach().requires_grad_()
         out = stack(leaf, [(convert(a), convert(b), convert(c)) for a, b, c in blocks], Wiring())
         return out.detach(), torch.autograd.grad(out, leaf, convert(upstream))[0]
 
-    reference, plain = unsharded(lambda t: t.cpu().double()), unsharded(lambda t: t.to(yardstick(dtype)))
+    reference, plain = unsharded(in_float64), yardstick(unsharded, dtype, current_device())
     limits = [tolerance([a], [b], dtype) for a, b in zip(plain, reference)]
     return SimpleNamespace(x=x, blocks=blocks, upstream=upstream, reference=reference, limits=limits)
 
