@@ -181,6 +181,14 @@ def test_a_refusal_before_communication_is_no_failure_unless_nothing_runs(gloo, 
 
     verdict = spkit.check(xtuner, gloo)
     assert verdict.ok and "unsupported" in verdict.headline and "Repeat K" in repr(verdict)
+    assert "shows little" not in verdict.headline
+
+    def causal_only(q, k, v, **rest):
+        assert rest["causal"]
+        return spkit.attention(q, k, v, **rest)
+
+    verdict = spkit.check(causal_only, gloo)
+    assert verdict.ok and "shows little" in verdict.headline
     verdict = spkit.check(lambda q, k, v: q, gloo)
     assert not verdict.ok and not verdict.failures and "seq_len" in repr(verdict)
 

@@ -15,7 +15,7 @@ from spkit.lab.cases import Case, cases
 from spkit.lab.measure import is_emulated
 from spkit.layout.chips import CHIPS, Chip, find_chip
 from spkit.layout.cost import predict
-from spkit.layout.display import html_table
+from spkit.layout.display import count_text, html_table
 from spkit.layout.errors import Unsupported
 from spkit.runtime.ranks import Ranks
 
@@ -58,9 +58,11 @@ class Check:
     def headline(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in Counter(self.table.status).most_common())
         ratio = f" Where right, it sent {self.bytes_ratio:.2f} times spkit's bytes." if self.bytes_ratio else ""
-        return f"{'Passed' if self.ok else 'Failed'} on {self.setting}: {counts}.{ratio}"
+        thin = self.ok and (self.table.status == "ok").mean() < 0.5
+        caveat = " Most cases did not run, so this shows little." if thin else ""
+        return f"{'Passed' if self.ok else 'Failed'} on {self.setting}: {counts}.{caveat}{ratio}"
 
-    def _findings(self) -> Iterator[tuple[object, ...]]:
+    def _findings(self) -> Iterator[tuple[str, int, object, str, str]]:
         for failure, count in Counter(replace(failure, case=failure.smallest) for failure in self.failures).items():
             values = f" Expected {list(failure.expected)}, got {list(failure.got)}." if failure.expected else ""
             yield failure.status, count, failure.smallest, failure.message + values, failure.cause
@@ -70,7 +72,8 @@ class Check:
 
     def __repr__(self) -> str:
         lines = (
-            f"- {status} in {count} cases, such as {case}\n  {what}" + (f"\n  Likely cause: {cause}" if cause else "")
+            f"- {status} in {count_text(count, 'case')}, such as {case}\n  {what}"
+            + (f"\n  Likely cause: {cause}" if cause else "")
             for status, count, case, what, cause in self._findings()
         )
         return "\n".join([self.headline, *lines])
@@ -141,7 +144,7 @@ def check(
             found, cause = tried[smallest], _cause(smallest, tried[smallest], run_in_time)
             failures.append(Failure(case, found.status, smallest, found.message, found.expected, found.got, cause))
     on = f", emulating a {limits.name.upper()}" if limits and emulated else ""
-    return Check(table, failures, f"{ranks.world_size} {ranks.device} ranks in {precision}{on}")
+    return Check(table, failures, f"{count_text(ranks.world_size, f'{ranks.device} rank')} in {precision}{on}")
 
 
 def _shrink(case: Case, found: Attempt, run: Callable[[Case], Attempt | None]) -> Case:

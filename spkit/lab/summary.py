@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from spkit.layout.display import count_text
+
 WIRE_CHECKED_ABOVE = 2**20  # below, gloo's headers are a visible share
 
 
@@ -29,12 +31,12 @@ class Verdict(NamedTuple):
 def _points(real: pd.DataFrame) -> Iterator[str]:
     for source, rows in real.groupby("source", sort=False):
         counts = ", ".join(f"{count} {status}" for status, count in rows.status.value_counts().items())
-        yield f"{len(rows)} {source} points: {counts}."
+        yield f"{count_text(len(rows), f'{source} point')}: {counts}."
     for status in ("wrong", "failed", "unsupported"):
         for method, rows in real[real.status == status].groupby("method", sort=False):
             first = rows.iloc[0]
             where = f"S = {first.seq_len}, P = {first.world_size}, {first['dtype']}"
-            yield f"{method}: {status} at {len(rows)} points, the first at {where}. {first.reason}"
+            yield f"{method}: {status} at {count_text(len(rows), 'point')}, the first at {where}. {first.reason}"
     if (real.status == "failed").any():
         yield "A rerun keeps failed rows. To measure one again, delete its row from the CSV."
 
@@ -43,11 +45,11 @@ def _bytes(real: pd.DataFrame) -> Iterator[str]:
     both = real.dropna(subset=["bytes_predicted", "bytes_metered"])
     if len(both):
         equal = (both.bytes_predicted == both.bytes_metered).sum()
-        yield f"Metered bytes equal the prediction at {equal} of {len(both)} points."
+        yield f"Metered bytes equal the prediction at {equal} of {count_text(len(both), 'point')}."
     large = real[real.bytes_metered.fillna(0) > WIRE_CHECKED_ABOVE].dropna(subset="bytes_wire")
     if len(large):
         gap = (large.bytes_wire / large.bytes_metered - 1).abs().max()
-        yield f"Above 1 MiB, wire bytes are within {gap:.2%} of metered bytes ({len(large)} points)."
+        yield f"Above 1 MiB, wire bytes are within {gap:.2%} of metered bytes ({count_text(len(large), 'point')})."
 
 
 def _controls(controls: pd.DataFrame) -> Iterator[str]:
@@ -56,6 +58,6 @@ def _controls(controls: pd.DataFrame) -> Iterator[str]:
         if not judged:
             yield f'The control "{method}" did not run. {rows.reason.iloc[0]}'
         elif caught:
-            yield f'The control "{method}" was caught at {caught} of {judged} points.'
+            yield f'The control "{method}" was caught at {caught} of {count_text(judged, "point")}.'
         else:
             yield f'The control "{method}" was not caught: these lengths and settings would hide that fault.'

@@ -28,6 +28,10 @@ def spans_text(*spans: range) -> str:
     return ", ".join(f"{s.start}-{s.stop - 1}" if len(s) > 1 else str(s.start) for s in spans if s) or "none"
 
 
+def count_text(count: int, noun: str) -> str:
+    return f"{count} {noun}" + "s" * (int(count) != 1)
+
+
 def bytes_text(count: float) -> str:
     for unit in ("B", "KiB", "MiB", "GiB", "TiB"):
         if count < 1024 or unit == "TiB":

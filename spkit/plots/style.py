@@ -13,6 +13,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, NullLocator
 
+from spkit.layout.display import count_text
+
 # Okabe and Ito's colour-blind-safe set, and some of Paul Tol's.
 BLUE, ORANGE, GREEN, PINK, SKY, RED = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00"
 INDIGO, WINE, OLIVE, GREY = "#332288", "#882255", "#999933", "#666666"
@@ -76,7 +78,7 @@ def setting(rows: pd.DataFrame, x: str = "seq_len", what: str = "") -> str:
     first, real = rows.iloc[0], rows[rows.source.isin(["measured", "emulated"])]
     is_attention = "plan" in rows and rows.work_imbalance.notna().any()
     device = " and ".join(real.device.unique()).upper()
-    ranks = f"{device} ranks" if x == "world_size" else f"{first.world_size} {device} ranks"
+    ranks = f"{device} ranks" if x == "world_size" else count_text(first.world_size, f"{device} rank")
     limits = [
         f"{chip.upper()} limits" for chip in rows.chip[rows.source.isin(["predicted", "traced"])].unique() if chip
     ]

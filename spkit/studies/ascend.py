@@ -1,6 +1,6 @@
 """A serving step's small traffic on a 310P: token ids broadcast, and int64 counts reduced."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -107,10 +107,10 @@ ATTENTION = [
 ]  # with limits, and without
 
 
-def savings(table: pd.DataFrame) -> str:
+def savings(table: pd.DataFrame) -> Iterator[str]:
     """What the lean route saves, at the most ranks and the longest length."""
     right = table[table.status == "ok"].sort_values(["world_size", "seq_len"]).groupby("method").last()
-    return " ".join(
+    return (
         f"On {right.world_size[lean]} ranks, the lean {name} sends "
         f"{right.bytes_metered[gather] / right.bytes_metered[lean]:.2f} times fewer bytes than the gather route."
         for name in ("broadcast", "all_reduce")
@@ -120,13 +120,13 @@ def savings(table: pd.DataFrame) -> str:
     )
 
 
-def cost_of_limit(table: pd.DataFrame) -> str:
+def cost_of_limit(table: pd.DataFrame) -> Iterator[str]:
     """What the chip's limits add to attention's bytes, at the most ranks."""
     right = table[(table.status == "ok") & (table.bytes_metered.fillna(0) > 0)]
     both = right[right.chip != ""].merge(
         right[right.chip == ""], on=["method", "model", "world_size", "seq_len", "dtype"]
     )
-    return " ".join(
+    return (
         f"On {row.world_size} ranks, {method} sends {row.bytes_metered_x / row.bytes_metered_y:.2f} times as many "
         f"bytes under the {row.chip_x.upper()}'s limits as without them."
         for method, row in both.sort_values("world_size").groupby("method").last().iterrows()

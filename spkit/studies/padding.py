@@ -1,7 +1,7 @@
 """The padding interfaces at work: a stack of tensor-parallel blocks, and mixture-of-experts routing."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import NamedTuple
@@ -208,18 +208,18 @@ CONTROLS = [
 ROUTING = [_routing_method("with mc2_mask", True), _routing_method("without mc2_mask", False)]
 
 
-def crossover(table: pd.DataFrame) -> str:
-    """Where FlashComm starts to be faster than the all-reduce, and stays so."""
-    sentences = []
-    timed = table[table.method.isin(["all-reduce", "FlashComm"])].dropna(subset="time_ms")
+def crossover(table: pd.DataFrame) -> Iterator[str]:
+    """Where FlashComm starts to be faster than the all-reduce, and stays so. One rank has nothing to compare."""
+    timed = table[table.method.isin(["all-reduce", "FlashComm"]) & (table.world_size > 1)].dropna(subset="time_ms")
+    if timed.empty:
+        yield "Nothing was timed on several ranks, so there is no crossover to give."
     for (model, ranks, dtype, device), rows in timed.groupby(["model", "world_size", "dtype", "device"]):
         times = rows.pivot_table(index="seq_len", columns="method", values="time_ms").dropna()
         if times.shape[1] == 2 and len(times):
             speed = times["all-reduce"] / times["FlashComm"]
             ahead = (speed > 1)[::-1].cummin()[::-1]
             result = f"is faster from S = {ahead.idxmax()} on" if ahead.any() else "has no crossover in these lengths"
-            sentences.append(
+            yield (
                 f"For {model} on {ranks} {device} ranks in {dtype}, FlashComm {result}: at S = {speed.index[-1]} it "
                 f"runs at {speed.iloc[-1]:.2f} times the all-reduce's speed."
             )
-    return " ".join(sentences) or "Nothing was timed, so there is no crossover to give."

@@ -19,6 +19,7 @@ from spkit import hf
 from spkit.lab.measure import Method, Point, Trial
 from spkit.lab.results import Row, read_text
 from spkit.lab.verdict import Errors, distance, tolerance
+from spkit.layout.display import count_text
 from spkit.layout.errors import Unsupported
 from spkit.layout.models import Geometry
 from spkit.ops.transport import Group, current_device
@@ -175,5 +176,5 @@ def findings(table: pd.DataFrame) -> str:
     return (
         f"Top-1 agreement with the unsharded model is at least {rows.top1_agreement.min():.2%}, and the loss differs "
         f"by at most {(rows.loss - rows.loss_unsharded).abs().max():.1e}. "
-        f"Parameter gradients were checked at {rows.grad_error.notna().sum()} points."
+        f"Parameter gradients were checked at {count_text(rows.grad_error.notna().sum(), 'point')}."
     )

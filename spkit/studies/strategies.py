@@ -1,6 +1,6 @@
 """Beyond this machine: predicted and traced costs, and the published figures beside ours."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
 import pandas as pd
@@ -82,7 +82,6 @@ def published() -> pd.DataFrame:
     return pd.DataFrame(rows, columns=["paper", "quantity", "published", "spkit", "source", "explanation"])
 
 
-def agreement(papers: pd.DataFrame) -> str:
-    return " ".join(
-        f"{row.paper}: spkit counts {row.spkit / row.published:.2f} times its figure." for row in papers.itertuples()
-    )
+def agreement(papers: pd.DataFrame) -> Iterator[str]:
+    for row in papers.itertuples():
+        yield f"{row.paper}: spkit counts {row.spkit / row.published:.2f} times its figure."
