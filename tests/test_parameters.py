@@ -149,6 +149,12 @@ def test_a_parameter_file_is_not_left_to_yamls_guesses(tmp_path):
     file.write_text("seq_lens: [1,024]")
     with pytest.raises(ValueError, match="ambiguous"):
         parse(_read_parameters(file))
+    file.write_text("seed:\N{NO-BREAK SPACE}3", encoding="utf-8")
+    assert parse(_read_parameters(file)) == {"seed": 3}
+    for data, message in [(b" \n", "must hold lines"), ("out_dir: 结果".encode("gbk"), "Save it as UTF-8")]:
+        file.write_bytes(data)
+        with pytest.raises(ValueError, match=message):
+            _read_parameters(file)
 
 
 def test_plan(capsys):

@@ -70,12 +70,12 @@ def _read_parameters(file: Path) -> dict[str, Any]:
     """Every value stays text, for spkit to read: YAML alone would make `[1,024]` 1 and 20."""
     try:
         text = read_text(file)
-        values = yaml.load(text.replace("\t", "  "), yaml.BaseLoader) or {}
+        values = yaml.load(text.replace("\t", "  ").replace("\N{NO-BREAK SPACE}", " "), yaml.BaseLoader) or {}
     except OSError as error:
         raise ValueError(f"-f: {file} cannot be read ({error.strerror}).") from None
     except yaml.YAMLError as error:
         raise ValueError(f"-f: {file} is neither YAML nor JSON: {error}") from None
-    if not isinstance(values, dict):
+    if not (text.strip() and isinstance(values, dict)):
         raise ValueError(f"-f: {file} must hold lines such as `seq_lens: [128, 257]`.")
     return values
 

@@ -69,7 +69,9 @@ def load_results(*runs: str | Path | Iterable[str | Path]) -> pd.DataFrame:
     files = []
     for path in paths:
         found = (
-            [file for file in sorted(path.glob("*.csv")) if _find_header(read_text(file))] if path.is_dir() else [path]
+            [file for file in sorted(path.glob("*.csv")) if _find_header(read_text(file, guess=True))]
+            if path.is_dir()
+            else [path]
         )
         if not found or not path.exists():
             raise ValueError(f"There are no results at {path}.")
@@ -86,12 +88,14 @@ def load_results(*runs: str | Path | Iterable[str | Path]) -> pd.DataFrame:
     return to_table(rows, "run", "notebook")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, *, guess: bool = False) -> str:
     """A text file in the encodings that editors and spreadsheets save, with plain line ends."""
     data = path.read_bytes()
     try:
         text = data.decode("utf-16" if data[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE) else "utf-8-sig")
     except UnicodeDecodeError:
+        if not guess and re.search(rb"[\x80-\xff]{4}", data):  # Western text has no such runs
+            raise ValueError(f"{path} is in an encoding that cannot be told, such as GBK. Save it as UTF-8.") from None
         text = data.decode("cp1252", errors="replace")
     return re.sub(r"\r+\n|\r", "\n", text)
 
