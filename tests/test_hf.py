@@ -1,5 +1,7 @@
 """Tiny randomly initialised models, sharded, against themselves unsharded."""
 
+import copy
+
 import pytest
 import torch
 import transformers
@@ -128,6 +130,7 @@ def test_the_loss_is_the_mean_over_all_counted_tokens(ranks, world_size, losses,
         ("mamba", "AutoModelForCausalLM", {}, "tokens outside attention"),
         ("llama", "AutoModelForSequenceClassification", {}, "tokens outside attention"),
         ("llama", "AutoModelForCausalLM", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
+        ("llama4_text", "AutoModel", {"attention_chunk_size": None, "num_local_experts": 2}, "temperature tuning"),
         ("roberta", "AutoModel", {}, "positions from 0"),
     ],
 )
@@ -168,6 +171,35 @@ def test_calls_that_would_be_wrong_are_refused(ranks):
             refused(lambda: model(**batch.inputs, labels=batch.labels), "batch.loss")
             refused(lambda: model(tokens()), "shard_batch")
             refused(lambda: hf.parallelize(model), "already")
+
+    on(ranks, 4, fn)
+
+
+@pytest.mark.parametrize("implementation", ["sdpa", "eager"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bert"])
+def test_a_shard_is_refused_by_a_model_that_is_not_parallelized(kind, implementation):
+    model, batch = tiny(kind, "AutoModel", attn_pdrop=0, **NO_DROPOUT), hf.shard_batch(tokens())
+    model.set_attn_implementation(implementation)
+    model.gradient_checkpointing_enable()
+    refused(lambda: model(**batch.inputs), "not parallelized")
+    with hf.parallelize(model):
+        states = model(**batch.inputs)[0]
+    refused(lambda: model(**batch.inputs), "not parallelized")
+    refused(states.sum().backward, "not parallelized")  # which runs the layers again
+
+
+def test_other_ways_to_call_a_model(ranks):
+    def fn(rank, group):
+        model, batch = tiny("llama"), hf.shard_batch(tokens())
+        with hf.parallelize(model):
+            logits = (output := model(**batch.inputs)).logits
+            exactly(model.forward(**batch.inputs).logits, logits)
+            exactly(model.lm_head(model.model(**batch.inputs).last_hidden_state), logits)
+            exactly(copy.deepcopy(model)(**batch.inputs).logits, logits)
+            refused(lambda: model.forward(**batch.inputs, labels=batch.labels), "batch.loss")
+            refused(lambda: batch.loss(output), "logits must be a tensor")
+        refused(lambda: hf.shard_batch([[1, 2]]), "input_ids must be a tensor")
+        refused(lambda: hf.parallelize(torch.nn.Sequential(model)), "Unwrap it")
 
     on(ranks, 4, fn)
 

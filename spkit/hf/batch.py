@@ -1,7 +1,7 @@
 """A batch's tokens, positions and labels, sharded so that a training step equals the unsharded one."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -13,6 +13,26 @@ from spkit.ops.collectives import all_gather, all_reduce
 from spkit.ops.transport import Group, place, sum_dtype
 
 IGNORE = -100
+
+
+class NotParallelized(ValueError, AttributeError):
+    """An AttributeError too, so that `hasattr` on a `StandIn` is just false."""
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """Goes where transformers expects a mask. Any attention but spkit's would see one shard, and trips over this."""
+
+    window: int | None = None  # some models give their window to the mask, and not to the attention call
+
+    def _trip(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NotParallelized(
+            "A shard reached a model that is not parallelized, so it would attend within that shard only. Run both "
+            "forward and backward inside `with spkit.hf.parallelize(model):`."
+        )
+
+    __getattr__ = __getitem__ = _trip
+    __torch_function__ = classmethod(_trip)  # type: ignore[var-annotated]
 
 
 @dataclass(frozen=True)
@@ -37,6 +57,7 @@ class Batch:
 
     def loss(self, logits: Tensor) -> Tensor:
         """Next-token cross-entropy, as the mean over all ranks' counted tokens."""
+        _require_tensor("logits", logits, "model(**batch.inputs).logits")
         logits = logits.flatten(0, -2).to(sum_dtype(logits.dtype))
         return self.mean(cross_entropy(logits, self.labels.flatten(), ignore_index=IGNORE, reduction="none"))
 
@@ -70,6 +91,7 @@ def shard_batch(
     document. `labels`, by default the inputs, are shifted here, before sharding, so none is lost at a shard's edge; a
     document's last token has none. For labels that belong to their own token, pass `shift_labels=False`.
     """
+    _require_tensor("input_ids", input_ids, 'tokenizer(text, return_tensors="pt").input_ids')
     if input_ids.ndim != 2:
         raise ValueError(f"input_ids must be [batch, seq], not {list(input_ids.shape)}.")
     if position_ids is None:
@@ -100,12 +122,17 @@ def shard_batch(
     # Pad rows get position 0: running on from S could pass the model's last position.
     inputs = {name: padding.shard(x[real], rank)[None] for name, x in columns.items() if x is not None}
     return Batch(
-        {**inputs, "use_cache": False, "spkit_layout": layout},
+        {**inputs, "attention_mask": StandIn(), "use_cache": False, "spkit_layout": layout},
         padding.shard(targets, rank, fill=IGNORE)[None],
         int((targets != IGNORE).sum()),
         layout,
         real,
     )
+
+
+def _require_tensor(name: str, x: object, example: str) -> None:
+    if not isinstance(x, Tensor):
+        raise ValueError(f"{name} must be a tensor, such as {example}, not a {type(x).__name__}.")
 
 
 def sum_gradients(model: torch.nn.Module, group: Group = None) -> None:

@@ -1,14 +1,15 @@
 """Swapping a transformers model's attention for spkit's, and refusing what that would get wrong."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial, update_wrapper
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from spkit.hf.batch import Layout
+from spkit.hf.batch import Layout, NotParallelized, StandIn
 from spkit.layout.cost import STRATEGIES
 from spkit.layout.errors import Unsupported, one_of
 from spkit.ops.attention import attention
@@ -17,6 +18,7 @@ _NAME, _PROBE = "spkit", "spkit_probe"
 _REFUSED_SETTINGS = {
     "attn_logit_softcapping": "attention soft-capping",
     "attention_chunk_size": "chunked attention",
+    "attn_temperature_tuning": "attention temperature tuning, which would count positions within each shard",
     "is_encoder_decoder": "cross-attention",
     "add_cross_attention": "cross-attention",
     "alibi": "ALiBi position bias",
@@ -46,17 +48,10 @@ def _is_set(value: Any) -> bool:
     return value is not None and not (isinstance(value, int) and not value)
 
 
-@dataclass(frozen=True)
-class _Mask:
-    """Stands in for the mask tensor, since some models give their window to the mask and not to the attention call."""
-
-    window: int | None
-
-
-def _describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> _Mask:
+def _describe_mask(local_size: int | None = None, use_vmap: bool = False, **_: Any) -> StandIn:
     if use_vmap:
         _refuse("a model's own mask function")
-    return _Mask(local_size)
+    return StandIn(local_size)
 
 
 def _attend(
@@ -70,11 +65,13 @@ def _attend(
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """[batch, heads, seq/P, dim] -> [batch, seq/P, heads, dim]"""
+    if "spkit_options" not in kwargs:
+        _refuse("calling a part of the model alone, other than its base_model, or another model with the same config")
     layout, options = kwargs["spkit_layout"], kwargs["spkit_options"]
     if dropout:
         _refuse(f"attention dropout, here {dropout}. Set it to 0 in the config, or call model.eval()")
     causal = getattr(module, "is_causal", True) if kwargs.get("is_causal") is None else kwargs["is_causal"]
-    window = mask.window if isinstance(mask, _Mask) else None
+    window = mask.window if isinstance(mask, StandIn) else None
     if window and layout.has_holes:
         _refuse("a sliding window over a row whose attention_mask has gaps")
     out = attention(
@@ -95,7 +92,7 @@ def _attend_to_self(module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, *ar
     """For the probe: mixes no tokens, yet depends on q and k, and so on the positions in them."""
     if "spkit_layout" not in kwargs:
         _refuse(f"{type(module).__name__}, which is not handed the keywords of the model's forward")
-    if not isinstance(mask, _Mask | None):
+    if not isinstance(mask, StandIn | None):
         _refuse(f"the mask that {type(module).__name__} builds for itself")
     for name, what in _REFUSED_IN_ATTENTION.items():
         if kwargs.get(name) is not None:
@@ -115,17 +112,20 @@ class Parallelized:
 
     def __init__(self, model: Any, options: dict[str, Any]) -> None:
         self._model, self._options, self._before = model, options, model.config._attn_implementation
-        self._hooks = [
-            model.register_forward_pre_hook(self._check_call, with_kwargs=True),
-            model.register_forward_hook(self._drop_pooled),
-        ]
+        # Not hooks, which a direct call of `forward` skips. The base model is called alone for a loss in chunks.
+        self._forwards = {module: vars(module).get("forward") for module in (model, model.base_model)}
+        for module in self._forwards:
+            module.forward = update_wrapper(partial(self._forward, module.forward), module.forward)
         model.set_attn_implementation(_NAME)
 
     def undo(self) -> None:
-        if self._hooks:
+        if self._forwards:
             self._model.set_attn_implementation(self._before)
-        while self._hooks:
-            self._hooks.pop().remove()
+        while self._forwards:
+            module, forward = self._forwards.popitem()
+            del module.forward
+            if forward:
+                module.forward = forward
 
     def __enter__(self) -> "Parallelized":
         return self
@@ -133,25 +133,27 @@ class Parallelized:
     def __exit__(self, *exception: object) -> None:
         self.undo()
 
-    def _check_call(self, model: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _forward(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if "spkit_options" in kwargs:  # the base model, called by its head
+            return forward(*args, **kwargs)
+        if isinstance(kwargs.get("attention_mask"), StandIn):
+            del kwargs["attention_mask"]
         for name, what in _REFUSED_IN_FORWARD.items():
             if _is_set(kwargs.get(name)):
                 _refuse(what)
         if not isinstance(kwargs.get("spkit_layout"), Layout) or args:
             raise ValueError("A parallelized model takes a shard: model(**spkit.hf.shard_batch(input_ids).inputs).")
-        return args, {**kwargs, "spkit_options": self._options, "return_dict": True}
-
-    @staticmethod
-    def _drop_pooled(model: Any, args: Any, output: Any) -> Any:
-        """A pooler reads a row's first token, which on a shard is just some token."""
-        if "pooler_output" in output:
+        output = forward(**kwargs | {"spkit_options": self._options, "return_dict": True})
+        if "pooler_output" in output:  # a pooler reads a row's first token, which on a shard is just some token
             return type(output)(**{name: value for name, value in output.items() if name != "pooler_output"})
-        return None
+        return output
 
 
 def parallelize(model: Any, *, strategy: str = "ulysses", head_ranks: int | None = None) -> Parallelized:
     """Make `model` sequence-parallel, in place. From then on it takes the `inputs` of `shard_batch`."""
     one_of("strategy", strategy, STRATEGIES)
+    if not hasattr(model, "set_attn_implementation"):
+        raise ValueError(f"parallelize takes a transformers model, not a {type(model).__name__}. Unwrap it first.")
     if model.config._attn_implementation == _NAME:
         raise ValueError("This model, or one that shares its config, is parallelized already. Undo that first.")
     _refuse_by_config(model)
@@ -172,6 +174,8 @@ def _refuse_by_config(model: Any) -> None:
         _refuse(
             f"{name}, whose head mixes tokens outside attention. Parallelize its base model, and pool batch.gather()"
         )
+    if not hasattr(config, "vocab_size"):
+        _refuse(f"{name}, which does not take token ids")
     if not model._can_set_attn_implementation():
         _refuse(f"{name}: it mixes tokens outside attention, or does not use transformers' attention registry")
 
@@ -195,6 +199,8 @@ def _refuse_by_probe(model: Any) -> None:
     try:
         whole = run(tokens, position_ids=positions)
         half, unnumbered = run(tokens[:, 4:], position_ids=positions[:, 4:]), run(tokens)
+    except NotParallelized:
+        _refuse(f"{name}, which uses its attention mask outside the attention registry")
     except (AttributeError, TypeError) as error:
         _refuse(f"{name}, which does not run through the attention registry alone ({error})")
     finally:
