@@ -69,7 +69,11 @@ def test_finding_a_chip():
         "a3",
     ]
     assert find_chip("Ascend310P") is CHIPS["310p"]
+    parts = {"Ascend310P3": "310p", "910B4-1": "a2", "910b2c": "a2", "910C": "a3", "Ascend910_9391": "a3"}
+    assert {part: find_chip(part).name for part in parts} == parts
     with pytest.raises(ValueError, match="chip must be one of"):
+        find_chip("310b")
+    with pytest.raises(ValueError, match="names two chips"):
         find_chip("910b")
     with pytest.raises(UnsupportedCollective, match="one server"):
         CHIPS["310p"].require_servers(2)

@@ -1,6 +1,7 @@
 """What HCCL can do on each Ascend chip, by its API reference for CANN 9.2. `spkit doctor` can overrule it."""
 
 import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -114,6 +115,7 @@ CHIPS = {
     "a3": Chip("a3", _A2, fused_attention=True),
 }
 _SOC_VERSIONS = {"910a": range(100, 105), "310p": range(200, 206), "a2": range(220, 226), "a3": range(250, 257)}
+_PART_NAMES = {"310p": r"310p\d\w*", "a2": r"910b\d[\w-]*", "a3": r"910c|910_93\d*"}
 
 
 def from_soc_version(version: int) -> Chip | None:
@@ -127,7 +129,14 @@ def find_chip(chip: "str | Path | Chip") -> Chip:
         return chip
     path = Path(str(chip).strip()).expanduser()
     if path.suffix != ".json" and not path.is_file():
-        return CHIPS[one_of("chip", str(chip).lower().replace("ascend", "").strip(" _-"), CHIPS)]
+        name = str(chip).lower().replace("ascend", "").strip(" _-")
+        if name == "910b":
+            raise ValueError(
+                'chip: "910b" names two chips. Pass a2 for a 910B1 to 910B4, or 910a for the older card that reports '
+                'itself as a bare "Ascend910B".'
+            )
+        name = next((family for family, parts in _PART_NAMES.items() if re.fullmatch(parts, name)), name)
+        return CHIPS[one_of("chip", name, CHIPS)]
     try:
         saved = json.loads(path.read_bytes())
         worked, failed = (frozenset((a, b, c) for a, b, c in saved[key]) for key in ("worked", "failed"))
