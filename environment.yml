@@ -19,6 +19,7 @@ dependencies:
   - psutil
   - pyyaml
   - tqdm
+  - traitlets
   - pip
   - pip:
       - -e .

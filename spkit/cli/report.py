@@ -12,6 +12,7 @@ from typing import Any
 
 import papermill
 import yaml
+from traitlets.config import Config
 
 from spkit.cli import notebooks as shipped_notebooks
 from spkit.cli.page import Section, render
@@ -48,7 +49,8 @@ def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]],
         page.write_text(render(sections, folder), encoding="utf-8")
     unlock(folder / ".report.lock")
     for section in sections:
-        print(f"{'ok    ' if section.ok else 'FAILED'} {section.name}")
+        counts = [line for run in section.runs if run["verdict"] for line in run["verdict"]["lines"][:1]]
+        print("ok    " if section.ok else "FAILED", section.name, *counts if section.ok else ())
         if section.error:
             print("       " + section.error.replace("\n", "\n       "))
     print(f"Report: {page}")
@@ -80,12 +82,12 @@ def _read_parameters(file: Path) -> dict[str, Any]:
     return values
 
 
-def _run(path: Path, folder: Path, values: dict[str, Any], kernel: str) -> Section:
+def _run(path: Path, folder: Path, values: dict[str, Any], kernel: dict[str, Any]) -> Section:
     before, start, error = _stamps(folder), time.monotonic(), ""
     running = folder / f"{path.stem}.unfinished.ipynb"
     try:
         progress = {"desc": path.stem, "unit": "cell"}
-        papermill.execute_notebook(path, running, values, kernel_name=kernel, progress_bar=progress)
+        papermill.execute_notebook(path, running, values, progress_bar=progress, **kernel)
     except papermill.PapermillExecutionError as failure:
         error = f"{failure.ename}: {failure.evalue}"
     except (RuntimeError, OSError) as failure:  # the kernel died, or the notebook could not be saved
@@ -118,15 +120,17 @@ def _environment(name: str, value: str) -> Iterator[None]:
 
 
 @contextmanager
-def _own_kernel() -> Iterator[str]:
-    """A kernel of this very Python, whatever "python3" has been registered to mean."""
+def _own_kernel() -> Iterator[dict[str, Any]]:
+    """papermill's arguments for a kernel of this very Python, whatever "python3" has been registered to mean."""
     with tempfile.TemporaryDirectory() as folder:
         spec = Path(folder, "kernels", "spkit", "kernel.json")
         spec.parent.mkdir(parents=True)
         argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
         spec.write_text(json.dumps({"argv": argv, "display_name": "spkit", "language": "python"}))
         with _environment("JUPYTER_PATH", os.pathsep.join(filter(None, [folder, os.environ.get("JUPYTER_PATH")]))):
-            yield "spkit"
+            # Socket files in a private folder keep other users out, where the path is short enough for them.
+            link = {"transport": "ipc", "ip": f"{folder}/kernel"} if len(os.fsencode(folder)) < 90 else {}
+            yield {"kernel_name": "spkit", "config": Config(KernelManager=link)}
 
 
 @contextmanager
