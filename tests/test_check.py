@@ -5,13 +5,14 @@ import sys
 from dataclasses import replace
 from functools import partial
 
+import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import spkit
-from spkit import compat
+from spkit import compat, studies
 from spkit.lab.cases import Case, cases
 from spkit.lab.reference import AttentionCase
 
@@ -88,6 +89,14 @@ def not_differentiable(q, k, v, **rest):
     return spkit.attention(q, k, v, **rest).detach()
 
 
+def unscaled(q, k, v, **rest):
+    return spkit.attention(q, k, v, scale=1, **rest)
+
+
+def half_inside(q, k, v, **rest):
+    return spkit.attention(q.half(), k.half(), v.half(), **rest).float()
+
+
 def keys_not_differentiable(q, k, v, **rest):
     return spkit.attention(q, k.detach(), v.detach(), **rest)
 
@@ -153,6 +162,8 @@ def named_cases_only(monkeypatch):
         (averaged_gradient, "wrong", "0.25 times"),
         (not_differentiable, "wrong", "not differentiable"),
         (keys_not_differentiable, "wrong", "not differentiable"),
+        (unscaled, "wrong", "1 / sqrt(d)"),
+        (half_inside, "wrong", 'dtype="float16"'),
         (trusts_pad_rows, "wrong", "pad rows are not zero"),
         (output_unpadded, "wrong", "keep the shard's length"),
         (global_rank, "wrong", "Only in a subgroup"),
@@ -164,7 +175,7 @@ def named_cases_only(monkeypatch):
 )
 def test_broken_implementations_are_caught(gloo, named_cases_only, fn, status, cause):
     verdict = spkit.check(fn, gloo, timeout=2 if status == "hung" else 30)
-    assert not verdict.ok and any(f.status == status and cause in f.cause for f in verdict.failures), verdict
+    assert not verdict and any(f.status == status and cause in f.cause for f in verdict.failures), verdict
 
 
 def test_a_failure_gives_the_smallest_input_and_both_values(gloo, named_cases_only):
@@ -184,11 +195,33 @@ def test_a_refusal_before_communication_is_no_failure_unless_nothing_runs(gloo, 
     assert "shows little" not in verdict.headline
 
     def causal_only(q, k, v, **rest):
-        assert rest["causal"]
+        assert rest["causal"] or [][0]
         return spkit.attention(q, k, v, **rest)
 
     verdict = spkit.check(causal_only, gloo)
-    assert verdict.ok and "shows little" in verdict.headline
+    assert verdict.ok and "shows little" in verdict.headline and "more like a bug" in verdict.headline
+
+
+def test_inference_code_is_checked_forward_only(gloo, new_run, named_cases_only):
+    verdict = spkit.check(not_differentiable, gloo, backward=False)
+    assert verdict and "forward only" in verdict.headline and not spkit.check(never_causal, gloo, backward=False)
+    (row,) = new_run(seq_lens=5).sweep([studies.attention.method(not_differentiable, backward=False)]).itertuples()
+    assert row.status == "ok" and pd.isna(row.grad_error)
+
+
+def test_slips_in_the_arguments_are_named(gloo, new_run):
+    for call, message in [
+        (lambda: spkit.check(pad_keys, 4), "must be a spkit.Ranks"),
+        (lambda: spkit.check(pad_keys, gloo, timeout=0), "seconds above 0"),
+        (lambda: new_run().sweep([pad_keys]), "sweep takes methods"),
+        (lambda: studies.attention.methods("ulyses"), "Did you mean 'ulysses'"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+    with pytest.raises(spkit.RankError, match="ValueError: group must be a process group"):
+        gloo.run(lambda: spkit.attention(*torch.ones(3, 1, 1, 1, 1), group=[0, 1]))
+    with pytest.warns(UserWarning, match="do not reach it"):
+        spkit.attention(*torch.ones(3, 1, 1, 1, 1), window=2, local_attn=lambda q, k, v: v)
     verdict = spkit.check(lambda q, k, v: q, gloo)
     assert not verdict.ok and not verdict.failures and "seq_len" in repr(verdict)
 

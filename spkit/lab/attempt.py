@@ -23,6 +23,17 @@ _SHOWN = 8
 
 
 @dataclass(frozen=True)
+class Setting:
+    """What all the cases of one check share."""
+
+    dtype: str
+    chip: Chip | None
+    emulated: bool
+    seed: int
+    backward: bool
+
+
+@dataclass(frozen=True)
 class Attempt:
     status: str  # ok, unsupported, wrong, hung or crashed
     message: str = ""
@@ -31,24 +42,24 @@ class Attempt:
     got: tuple[float, ...] = ()
     factor: float | None = None  # where all of that part is one multiple of the right answer
     bytes_sent: int | None = None
+    relative_error: float = float("inf")  # of that part, over its largest right value
 
 
-def attempt(
-    ranks: Ranks, fn: Attention, case: Case, dtype: str, chip: Chip | None, emulated: bool, seed: int
-) -> Attempt:
+def attempt(ranks: Ranks, fn: Attention, case: Case, setting: Setting) -> Attempt:
     try:
-        found = [result for result in ranks.run(_on_rank, fn, case, dtype, chip, emulated, seed) if result]
+        found = [result for result in ranks.run(_on_rank, fn, case, setting) if result]
     except RankError as error:
         if message := refusal_of(error, case.members):
             return Attempt("unsupported", message)
         summary = error.summary.replace("raised Refused: ", "raised ")
+        summary += " It may have waited for a rank that skipped a collective." * ("past the deadline" in summary)
         return Attempt("hung" if error.kind == "stuck" else "crashed", f"Rank {error.rank} {summary}"[:600])
     sent = sum(result["bytes_sent"] for result in found)
     if wrong_shape := next((result["wrong_shape"] for result in found if "wrong_shape" in result), None):
         return Attempt("wrong", wrong_shape, "shape", bytes_sent=sent)
-    for index, part in enumerate(_PARTS):
+    for index, part in enumerate(_PARTS if setting.backward else _PARTS[:1]):
         if any(len(result["got"]) <= index for result in found):
-            return Attempt("wrong", "The output has no gradient.", "no gradient", bytes_sent=sent)
+            return Attempt("wrong", "The output is right, but has no gradient.", "no gradient", bytes_sent=sent)
         got, expected = (torch.cat([result[side][index] for result in found], 1) for side in ("got", "expected"))
         limit = max(result["tolerances"][index > 0] for result in found)
         if distance([got], [expected]) > limit:
@@ -65,14 +76,15 @@ def _difference(part: str, got: Tensor, expected: Tensor, limit: float, sent: in
     scaled = distance([got], [factor * expected]) <= limit * max(factor, 1)
     where = f"{part}[{row}, {tokens.start}:{tokens.stop}, {head}, {channel}]"
     message = f"{where} is off by up to {gap.max():.3g}, and the tolerance is {limit:.3g}."
-    return Attempt("wrong", message, part, shown[0], shown[1], factor if scaled else None, sent)
+    relative = float(gap.max() / expected.abs().max())
+    return Attempt("wrong", message, part, shown[0], shown[1], factor if scaled else None, sent, relative)
 
 
-def _on_rank(fn: Attention, case: Case, dtype: str, chip: Chip | None, emulated: bool, seed: int) -> Any:
+def _on_rank(fn: Attention, case: Case, setting: Setting) -> Any:
     group = devices.subgroup(case.members)
     if dist.get_rank() not in case.members:
         return None
-    rank = case.members.index(dist.get_rank())
+    rank, dtype, chip = case.members.index(dist.get_rank()), setting.dtype, setting.chip
 
     def call(case: Case, inputs: list[Tensor]) -> Tensor:
         # Copies, as a model's activations are, so that writing to them is allowed.
@@ -80,9 +92,9 @@ def _on_rank(fn: Attention, case: Case, dtype: str, chip: Chip | None, emulated:
             *(x.clone() for x in inputs), seq_len=case.seq_len, group=group or dist.group.WORLD, causal=case.causal
         )
 
-    data = AttentionCase(case.problem(dtype, chip), seed, case.values, any_kernel=True)
+    data = AttentionCase(case.problem(dtype, chip), setting.seed, case.values, any_kernel=True)
     inputs, upstream, truth = data.shards(rank, DIRT if case.dirty else 0), data.upstream(rank), data.truth(rank)
-    with on_chip(chip, emulated):
+    with on_chip(chip, setting.emulated), torch.set_grad_enabled(setting.backward):
         if case.second:
             with metered((Exception,)):
                 call(case.earlier, AttentionCase(case.earlier.problem(dtype, chip)).shards(rank, 0))
@@ -96,7 +108,7 @@ def _on_rank(fn: Attention, case: Case, dtype: str, chip: Chip | None, emulated:
         if devices.largest("wrong_shape" in result, group):
             return result
         parts = [out]
-        if not devices.largest(not out.requires_grad, group):
+        if setting.backward and not devices.largest(not out.requires_grad, group):
             parts += torch.autograd.grad(out, inputs, upstream.to(out.dtype), materialize_grads=True)
     got = [x.detach().cpu().double()[:, : len(truth.rows)] for x in parts]
     return {**result, "got": got, "expected": [truth.out, *truth.grads]}

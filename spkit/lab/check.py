@@ -1,8 +1,9 @@
 """A verdict on someone's own sequence-parallel attention."""
 
+import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from html import escape
@@ -10,18 +11,20 @@ from html import escape
 import pandas as pd
 
 from spkit.lab import parameters
-from spkit.lab.attempt import Attempt, Attention, attempt
+from spkit.lab.attempt import Attempt, Attention, Setting, attempt
 from spkit.lab.cases import Case, cases
+from spkit.lab.diagnosis import likely_cause, shrink
 from spkit.lab.measure import is_emulated
 from spkit.layout.chips import CHIPS, Chip, find_chip
 from spkit.layout.cost import predict
 from spkit.layout.display import count_text, html_table
-from spkit.layout.errors import Unsupported
+from spkit.layout.errors import Unsupported, seconds
 from spkit.runtime.ranks import Ranks
 
 _FAILING = ("wrong", "hung", "crashed")
 _SHRINK_S = 20  # in all, for finding smaller failing inputs
 _LEAST_DEADLINE_S = 2
+_SLIP = re.compile(r"(Name|UnboundLocal|Attribute|Type|Index|Key|ZeroDivision|Runtime)Error: ")
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,9 @@ class Check:
         """False where a case was wrong, hung or crashed, or where none ran."""
         return not self.failures and bool((self.table.status == "ok").any())
 
+    def __bool__(self) -> bool:
+        return self.ok
+
     @property
     def bytes_ratio(self) -> float | None:
         """Forward bytes as a multiple of spkit's Ulysses, over the cases that were right."""
@@ -60,6 +66,8 @@ class Check:
         ratio = f" Where right, it sent {self.bytes_ratio:.2f} times spkit's bytes." if self.bytes_ratio else ""
         thin = self.ok and (self.table.status == "ok").mean() < 0.5
         caveat = " Most cases did not run, so this shows little." if thin else ""
+        if slips := sum(bool(_SLIP.match(message)) for message in self.table.message):
+            caveat += f" What it raised in {count_text(slips, 'unsupported case')} looks more like a bug than a limit."
         return f"{'Passed' if self.ok else 'Failed'} on {self.setting}: {counts}.{caveat}{ratio}"
 
     def _findings(self) -> Iterator[tuple[str, int, object, str, str]]:
@@ -68,7 +76,9 @@ class Check:
             yield failure.status, count, failure.smallest, failure.message + values, failure.cause
         refused = self.table[self.table.status == "unsupported"]
         for _, rows in refused.groupby(refused.message.str.replace(r"\d+", "", regex=True), sort=False):
-            yield "unsupported", len(rows), rows.input.iloc[0], rows.message.iloc[0], ""
+            message = rows.message.iloc[0]
+            cause = "This may be a bug. A limit is usually a ValueError." if _SLIP.match(message) else ""
+            yield "unsupported", len(rows), rows.input.iloc[0], message, cause
 
     def __repr__(self) -> str:
         lines = (
@@ -96,18 +106,23 @@ def check(
     dtype: object = "float32",
     seed: int = 0,
     timeout: float = 10,
+    backward: bool = True,
 ) -> Check:
     """Put `fn(q, k, v, *, seq_len, group, causal)` through awkward inputs, forward and backward.
 
     `fn` gets padded contiguous shards, [batch, seq/P, heads, dim], and returns one. Its pad rows may hold anything.
     An exception that every rank raises before any communication makes a case unsupported, which is no failure.
     `chip` adds that chip's limits, and `timeout` is the seconds after which a case counts as hung.
+    `backward=False` is for inference code, and checks outputs only.
     """
     if not callable(fn):
         raise ValueError(f"check takes a function fn(q, k, v, *, seq_len, group, causal), not {fn!r}.")
+    if not isinstance(ranks, Ranks):
+        raise ValueError(f"ranks must be a spkit.Ranks, such as spkit.Ranks(4), not {ranks!r}.")
+    timeout = seconds("timeout", timeout)
     limits, precision = find_chip(chip) if chip else CHIPS.get(ranks.chip), parameters.dtype("dtype", dtype)
     emulated, tried = is_emulated(limits, ranks), dict[Case, Attempt]()
-    slowest_s = 0.0
+    setting, slowest_s = Setting(precision, limits, emulated, seed, backward), 0.0
 
     def run(case: Case) -> Attempt:
         nonlocal slowest_s
@@ -117,7 +132,7 @@ def check(
             impatient = any(earlier.status == "hung" for earlier in tried.values())
             start = time.monotonic()
             with ranks.deadline(min(timeout, max(_LEAST_DEADLINE_S, 5 * slowest_s)) if impatient else timeout):
-                tried[case] = attempt(ranks, fn, case, precision, limits, emulated, seed)
+                tried[case] = attempt(ranks, fn, case, setting)
             if tried[case].status in ("ok", "wrong"):
                 slowest_s = max(slowest_s, time.monotonic() - start)
         return tried[case]
@@ -140,74 +155,8 @@ def check(
     failures = []
     for case in listed:
         if tried[case].status in _FAILING:
-            smallest = _shrink(case, tried[case], run_in_time)
-            found, cause = tried[smallest], _cause(smallest, tried[smallest], run_in_time)
+            smallest = shrink(case, tried[case], run_in_time)
+            found, cause = tried[smallest], likely_cause(smallest, tried[smallest], run_in_time, precision)
             failures.append(Failure(case, found.status, smallest, found.message, found.expected, found.got, cause))
-    on = f", emulating a {limits.name.upper()}" if limits and emulated else ""
+    on = (f", emulating the {limits.name.upper()}" if limits and emulated else "") + ", forward only" * (not backward)
     return Check(table, failures, f"{count_text(ranks.world_size, f'{ranks.device} rank')} in {precision}{on}")
-
-
-def _shrink(case: Case, found: Attempt, run: Callable[[Case], Attempt | None]) -> Case:
-    seen = {case}
-    while True:
-        for simpler in case.simpler():
-            if simpler not in seen:
-                seen.add(simpler)
-                if (again := run(simpler)) and (again.status, again.part) == (found.status, found.part):
-                    case = simpler
-                    break
-        else:
-            return case
-
-
-def _cause(case: Case, found: Attempt, run: Callable[[Case], Attempt | None]) -> str:
-    """By experiment: which one change to the smallest failing input makes it pass?"""
-
-    def cured(**changes: object) -> bool:
-        other = replace(case, **changes)  # type: ignore[arg-type]
-        if other == case:
-            return False
-        again = run(replace(other, values="random"))
-        return again is not None and again.status == "ok"
-
-    p = case.world_size
-    even = p * -(-case.seq_len // p)
-    if found.part == "no gradient" or (found.part != "output" and found.factor == 0):
-        return "The exchange is not differentiable: torch.distributed's own calls are invisible to autograd."
-    if cured(second=False):
-        return "Only after another geometry: state from the first call is being reused."
-    if case.subgroup and cured(subgroup=False, world_size=p + 1, seq_len=2 * p + 2, heads=p + 1, kv_heads=p + 1):
-        return "Only in a subgroup: the default group, or a global rank, is used in place of the group's."
-    if cured(dirty=False):
-        return "Only where pad rows are not zero: their contents reach real rows."
-    if cured(batch=1):
-        return "Only where B > 1: a reshape mixes the batch with another dimension."
-    if cured(narrow_v=False):
-        return "Only where dv differs from d, which also changes the kernel and its output's strides."
-    if case.kv_heads < case.heads and cured(kv_heads=case.heads):
-        return "Only with fewer K/V heads than query heads: query head h must use K/V head h // (H / K)."
-    if case.heads % p and cured(heads=p, kv_heads=p):
-        return "Only where P does not divide H: the heads are split as if it did."
-    if case.padded and cured(seq_len=even):
-        if found.status != "wrong":
-            return "Only where P does not divide S: ranks with pad rows take another path than the rest."
-        if found.part == "shape":
-            return "Only where P does not divide S: the output must keep the shard's length, pad rows included."
-        if not case.causal and cured(causal=True):
-            return "Non-causal only, and only where P does not divide S: pad keys are being attended."
-        return "Only where P does not divide S: the last tokens are dropped or misplaced."
-    if found.status != "wrong" or found.part == "shape":
-        return ""
-    if found.bytes_sent == 0 and p > 1:
-        return "Nothing was sent: each rank attends within its own shard."
-    if found.part != "output":
-        if found.factor is not None:
-            return f"{found.part} is {found.factor:.3g} times the right one: ranks' losses add, not average."
-        return "The output is right, so backward is not the transpose of the forward exchange."
-    if cured(causal=not case.causal):
-        if case.causal:
-            return "Causal only: the mask is missing, or goes by positions within the shard."
-        return "Non-causal only: a causal mask is applied regardless."
-    if cured(heads=p, kv_heads=p):
-        return "Only with several heads a rank: heads come back in another order than they left."
-    return ""

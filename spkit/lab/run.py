@@ -117,6 +117,11 @@ class Run:
 
     def sweep(self, methods: Sequence[Method], **changes: Any) -> pd.DataFrame:
         """Measure each method at each point, saving rows as they come, and return those rows."""
+        if strays := [method for method in methods if not isinstance(method, Method)]:
+            raise ValueError(
+                f"sweep takes methods, not {strays[0]!r}. Make them with studies.attention.methods([strategy, ...]) "
+                "or studies.attention.method(fn)."
+            )
         named = [(method.name, method.fixed.get("chip", "")) for method in methods]
         if repeated := [name for name, chip in named if named.count((name, chip)) > 1]:
             raise ValueError(f"Two methods are named {repeated[0]!r}. Give each a name of its own.")

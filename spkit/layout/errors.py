@@ -22,6 +22,12 @@ def whole(name: str, value: Any, least: int = 1) -> int:
     return value if isinstance(value, int) or type(value).__name__ == "SymInt" else operator.index(value)
 
 
+def seconds(name: str, value: Any) -> float:
+    if not isinstance(value, int | float) or not value > 0:
+        raise ValueError(f"{name} must be a number of seconds above 0, not {value!r}.")
+    return value
+
+
 def suggestion(word: object, known: Collection[str], cutoff: float = 0.6) -> str:
     close = difflib.get_close_matches(str(word), known, n=1, cutoff=cutoff)
     return f" Did you mean {close[0]!r}?" if close else ""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
+from warnings import warn
 
 import torch
 from torch import Tensor
@@ -61,6 +62,11 @@ def attention(
         strategy = "ulysses" if strategy == "auto" else strategy
         if strategy in ("gather_kv", "hybrid"):
             raise ValueError(f'local_attn needs whole sequences, which "{strategy}" does not give. Use "ulysses".')
+        if causal or any(setting is not None for setting in (scale, cu_seqlens, window)):
+            warn(
+                "local_attn owns masks and scale, so causal, scale, cu_seqlens and window do not reach it.",
+                stacklevel=2,
+            )
     rank, world_size = place(group)
     if cu_seqlens is not None:
         cu_seqlens = tuple(cu_seqlens.tolist() if isinstance(cu_seqlens, Tensor) else cu_seqlens)

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from spkit.layout.chips import DEVICES
-from spkit.layout.errors import one_of, whole
+from spkit.layout.errors import one_of, seconds, whole
 from spkit.runtime.link import dumps
 from spkit.runtime.pool import Pool
 
@@ -22,9 +22,7 @@ class Ranks:
     """
 
     def __init__(self, world_size: int, device: str = "cpu", *, timeout: float = 600) -> None:
-        if not isinstance(timeout, int | float) or not timeout > 0:
-            raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
-        self.world_size, self.timeout = whole("world_size", world_size), timeout
+        self.world_size, self.timeout = whole("world_size", world_size), seconds("timeout", timeout)
         self._pool = Pool(self.world_size, one_of("device", device, DEVICES))
         self._busy = threading.Lock()
         self._finalizer = weakref.finalize(self, self._pool.close)
@@ -47,9 +45,9 @@ class Ranks:
             return self._pool.ask("call", (sys.path, payload), self.timeout)
 
     @contextmanager
-    def deadline(self, seconds: float) -> Iterator[None]:
+    def deadline(self, timeout: float) -> Iterator[None]:
         """Another timeout for the calls within the block."""
-        before, self.timeout = self.timeout, seconds
+        before, self.timeout = self.timeout, seconds("timeout", timeout)
         try:
             yield
         finally:

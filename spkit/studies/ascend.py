@@ -111,8 +111,8 @@ def savings(table: pd.DataFrame) -> Iterator[str]:
     """What the lean route saves, at the most ranks and the longest length."""
     right = table[table.status == "ok"].sort_values(["world_size", "seq_len"]).groupby("method").last()
     return (
-        f"On {right.world_size[lean]} ranks, the lean {name} sends "
-        f"{right.bytes_metered[gather] / right.bytes_metered[lean]:.2f} times fewer bytes than the gather route."
+        f"On {right.world_size[lean]} ranks, {name} by the gather route sends "
+        f"{right.bytes_metered[gather] / right.bytes_metered[lean]:.2f} times the bytes of the lean one."
         for name in ("broadcast", "all_reduce")
         if (lean := f"{name}: lean") in right.index
         and (gather := f"{name}: gather") in right.index

@@ -12,8 +12,8 @@ from torch import Tensor
 from spkit.lab.measure import Method, Point, Trial
 from spkit.lab.reference import solved
 from spkit.lab.results import Row
-from spkit.layout.cost import Cost, divisors, predict
-from spkit.layout.errors import Unsupported
+from spkit.layout.cost import STRATEGIES, Cost, divisors, predict
+from spkit.layout.errors import Unsupported, one_of
 from spkit.layout.padding import Padding, extend
 from spkit.ops.attention import attention
 from spkit.ops.kernel import attend
@@ -22,7 +22,7 @@ from spkit.ops.transport import Group
 Call = Callable[[Tensor, Tensor, Tensor, Point, Group], Tensor]
 
 
-def _prepare(call: Call, point: Point, group: Group) -> Trial:
+def _prepare(call: Call, point: Point, group: Group, with_backward: bool = True) -> Trial:
     rank = dist.get_rank(group)
     case, truth = solved(point.problem, point.seed, rank)
     (q, k, v), upstream = case.shards(rank), case.upstream(rank)
@@ -30,7 +30,7 @@ def _prepare(call: Call, point: Point, group: Group) -> Trial:
     def backward(out: Tensor) -> tuple[Tensor, ...]:
         return torch.autograd.grad(out, (q, k, v), upstream, materialize_grads=True)
 
-    return Trial(lambda: call(q, k, v, point, group), truth.judge, backward)
+    return Trial(lambda: call(q, k, v, point, group), truth.judge, backward if with_backward else None)
 
 
 def head_ranks(strategy: str, world_size: int) -> int | None:
@@ -55,10 +55,15 @@ def _strategy(strategy: str, q: Tensor, k: Tensor, v: Tensor, point: Point, grou
 
 
 def methods(strategies: Iterable[str] = ("ulysses",)) -> list[Method]:
-    return [Method(name, partial(_prepare, partial(_strategy, name)), partial(predicted, name)) for name in strategies]
+    names = [
+        one_of("strategy", name, STRATEGIES) for name in ([strategies] if isinstance(strategies, str) else strategies)
+    ]
+    return [Method(name, partial(_prepare, partial(_strategy, name)), partial(predicted, name)) for name in names]
 
 
-def method(fn: Callable[..., Tensor], name: str | None = None, *, control: bool = False) -> Method:
+def method(
+    fn: Callable[..., Tensor], name: str | None = None, *, control: bool = False, backward: bool = True
+) -> Method:
     """Your own `fn(q, k, v, *, seq_len, group, causal)`, as `spkit.check` takes it, as a method of a sweep."""
 
     def call(q: Tensor, k: Tensor, v: Tensor, point: Point, group: Group) -> Tensor:
@@ -68,7 +73,7 @@ def method(fn: Callable[..., Tensor], name: str | None = None, *, control: bool 
 
     return Method(
         name or str(getattr(fn, "__name__", "yours")),
-        partial(_prepare, call),
+        partial(_prepare, call, with_backward=backward),
         control=control,
         fixed={"order": "contiguous"},
         refusals=(ValueError, AssertionError, NotImplementedError),
