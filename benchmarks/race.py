@@ -59,7 +59,7 @@ def time_exchange(problem: spkit.Problem) -> dict[str, dict[str, Any]]:
     laps = {name: lambda fn=fn: lap(fn) for name, fn in entrants(problem, lambda q, k, v: q)}
     with torch.no_grad():
         take_turns(laps, 0, least=2)
-        results = take_turns(laps, 2, least=15)
+        results = take_turns(laps, 5, least=15)
     return {name: {"exchange": [s for s, _ in r], "bytes_wire": r[-1][1]} for name, r in results.items()}
 
 

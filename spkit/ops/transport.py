@@ -1,7 +1,5 @@
 """Process groups, the chip under them, and the two plain calls that move all of spkit's data."""
 
-import ctypes
-import mmap
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,8 +13,6 @@ from spkit.layout.chips import Chip, find_chip, from_soc_version
 
 Group = dist.ProcessGroup | None
 
-_HUGE_PAGE = 2 << 20
-_madvise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 _assumed: list[tuple[Chip, bool]] = []  # for the process, not the thread: backward has threads of its own
 
 
@@ -72,16 +68,8 @@ def named(name: str) -> Group:
 
 
 def fresh(like: Tensor, rows: int) -> Tensor:
-    """An empty buffer like that one, with another row count.
-
-    In a large CPU buffer, the first touch of each page costs more than the copy, so Linux is asked for huge pages.
-    """
-    out = like.new_empty((rows, *like.shape[1:]))
-    if _madvise and out.nbytes >= 2 * _HUGE_PAGE and out.is_cpu and type(out) is Tensor:
-        skip = -out.data_ptr() % _HUGE_PAGE
-        length = (out.nbytes - skip) // _HUGE_PAGE * _HUGE_PAGE
-        _madvise(ctypes.c_void_p(out.data_ptr() + skip), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-    return out
+    """An empty buffer like that one, with another row count."""
+    return like.new_empty((rows, *like.shape[1:]))
 
 
 def all_to_all(x: Tensor, group: Group, send: Sequence[int] = (), receive: Sequence[int] = ()) -> Tensor:
