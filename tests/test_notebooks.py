@@ -29,12 +29,13 @@ def test_notebooks_are_clean_and_list_every_parameter(path):
     assert {"seq_lens", "world_size", "model", "dtype", "device", "chip", "out_dir"} <= set(listed)
 
 
-def test_the_report(tmp_path, device):
+def test_the_report(tmp_path, device, capsys):
     (tmp_path / "tiny.yaml").write_text(
         "seq_lens: 3, 8\nworld_size: 2\nplanned_world_sizes: 2 8\ntraced_world_sizes: 2\n"
     )
     arguments = ["-f", str(tmp_path / "tiny.yaml"), "-p", "dtype", "FP32", "-p", "device", device]
     assert main(["report", "--out", str(tmp_path), *arguments]) == 0
+    assert re.search(r"emulated points: .*unsupported", capsys.readouterr().out)
     page, table = (tmp_path / "report.html").read_text(), spkit.load_results(tmp_path)
     names = [path.stem for path in shipped() if path.stem != "05_real_model"]
     assert list(table.notebook.unique()) == names and set(table.source) >= {"measured", "traced", "predicted"}

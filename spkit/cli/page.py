@@ -1,6 +1,7 @@
 """The report as one self-contained page."""
 
 import base64
+import re
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,6 +19,12 @@ class Section(NamedTuple):
     def refused(self) -> bool:
         """It stopped before it touched any results, as when the folder holds another run's."""
         return bool(self.error) and not self.runs
+
+    @property
+    def counts(self) -> list[str]:
+        """The verdicts' first lines, which count the points by status."""
+        lines = (line for run in self.runs if run["verdict"] for line in run["verdict"]["lines"])
+        return [line for line in lines if re.match(r"\d+ \w+ points?:", line)]
 
     @property
     def ok(self) -> bool:

@@ -49,10 +49,9 @@ def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]],
         page.write_text(render(sections, folder), encoding="utf-8")
     unlock(folder / ".report.lock")
     for section in sections:
-        counts = [line for run in section.runs if run["verdict"] for line in run["verdict"]["lines"][:1]]
-        print("ok    " if section.ok else "FAILED", section.name, *counts if section.ok else ())
-        if section.error:
-            print("       " + section.error.replace("\n", "\n       "))
+        print("ok    " if section.ok else "FAILED", section.name)
+        for line in section.error.splitlines() or section.counts:
+            print(f"       {line}")
     print(f"Report: {page}")
     return int(not all(section.ok for section in sections))
 
