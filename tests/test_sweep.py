@@ -59,6 +59,13 @@ def test_the_padding_study(new_run):
     assert (rows.pad_rows_routed["without mc2_mask", 5], rows.pad_rows_routed["with mc2_mask", 5]) == (3, 0)
 
 
+@pytest.mark.parametrize(("flashcomm_ms", "said"), [([5, 11, 8, 7], "from S = 3 on"), ([5, 11, 8, 9.9], "no clear")])
+def test_a_crossover_needs_a_clear_and_lasting_lead(flashcomm_ms, said):
+    table = pd.DataFrame({"method": ["all-reduce"] * 4 + ["FlashComm"] * 4, "time_ms": [10] * 4 + flashcomm_ms})
+    table = table.assign(seq_len=[1, 2, 3, 4] * 2, model="gpt2", world_size=2, dtype="float32", device="cpu")
+    assert said in next(studies.padding.crossover(table))
+
+
 def test_the_float64_tolerance_follows_float64s_own_rounding():
     x, y = torch.randn(2, 64, 4096, generator=torch.Generator().manual_seed(0), dtype=torch.float64) / 3
 

@@ -23,6 +23,7 @@ from spkit.ops.transport import Group, current_device, stack_ranks, sum_dtype
 
 BLOCKS = 2
 EXPERTS = 8
+_CLEAR_LEAD = 0.1  # a smaller one comes and goes between runs
 _PREFILL = SimpleNamespace(is_only_prefill=True)
 
 Block = tuple[Tensor, Tensor, Tensor]  # the norm's gain, the column-parallel weight and the row-parallel weight
@@ -217,8 +218,8 @@ def crossover(table: pd.DataFrame) -> Iterator[str]:
         times = rows.pivot_table(index="seq_len", columns="method", values="time_ms").dropna()
         if times.shape[1] == 2 and len(times):
             speed = times["all-reduce"] / times["FlashComm"]
-            ahead = (speed > 1)[::-1].cummin()[::-1]
-            result = f"is faster from S = {ahead.idxmax()} on" if ahead.any() else "has no crossover in these lengths"
+            ahead = (speed > 1 + _CLEAR_LEAD)[::-1].cummin()[::-1]
+            result = f"is faster from S = {ahead.idxmax()} on" if ahead.any() else "has no clear crossover here"
             yield (
                 f"For {model} on {ranks} {device} ranks in {dtype}, FlashComm {result}: at S = {speed.index[-1]} it "
                 f"runs at {speed.iloc[-1]:.2f} times the all-reduce's speed."
