@@ -50,7 +50,7 @@ def place(group: Group) -> tuple[int, int]:
     """This process's rank in the group, and the group's size. With no process group, (0, 1)."""
     if not dist.is_initialized():
         return 0, 1
-    if isinstance(group, list | tuple | range):
+    if isinstance(group, (list, tuple, range)):  # torch 2.7 cannot compile a union of types
         raise ValueError(f"group must be a process group, not ranks. Make one with dist.new_group({list(group)}).")
     rank = dist.get_rank(group)
     if rank < 0:
