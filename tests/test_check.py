@@ -200,6 +200,8 @@ def test_a_refusal_before_communication_is_no_failure_unless_nothing_runs(gloo, 
 
     verdict = spkit.check(causal_only, gloo)
     assert verdict.ok and "shows little" in verdict.headline and "more like a bug" in verdict.headline
+    verdict = spkit.check(lambda q, k, v: q, gloo)
+    assert not verdict.ok and not verdict.failures and "seq_len" in repr(verdict)
 
 
 def test_inference_code_is_checked_forward_only(gloo, new_run, named_cases_only):
@@ -222,8 +224,6 @@ def test_slips_in_the_arguments_are_named(gloo, new_run):
         gloo.run(lambda: spkit.attention(*torch.ones(3, 1, 1, 1, 1), group=[0, 1]))
     with pytest.warns(UserWarning, match="do not reach it"):
         spkit.attention(*torch.ones(3, 1, 1, 1, 1), window=2, local_attn=lambda q, k, v: v)
-    verdict = spkit.check(lambda q, k, v: q, gloo)
-    assert not verdict.ok and not verdict.failures and "seq_len" in repr(verdict)
 
 
 def test_a_chips_limits(gloo, named_cases_only):

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from spkit.compat.context import current
 from spkit.layout.padding import Padding
-from spkit.ops.collectives import all_gather_op, all_reduce_op, differentiate, reduce_scatter_op, with_rows
-from spkit.ops.transport import name_of, place
+from spkit.ops.collectives import all_gather_op, all_reduce_op, differentiate, reduce_scatter_op
+from spkit.ops.transport import name_of, place, with_rows
 
 
 def maybe_chunk_residual(x: Tensor, residual: Tensor) -> Tensor:

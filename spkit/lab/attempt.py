@@ -11,7 +11,7 @@ from torch import Tensor
 from spkit.lab.cases import Case
 from spkit.lab.measure import metered, on_chip, refusal_of
 from spkit.lab.reference import DIRT, AttentionCase
-from spkit.lab.verdict import distance
+from spkit.lab.verdict import distance, in_float64
 from spkit.layout.chips import Chip
 from spkit.runtime import devices
 from spkit.runtime.blame import RankError
@@ -110,5 +110,5 @@ def _on_rank(fn: Attention, case: Case, setting: Setting) -> Any:
         parts = [out]
         if setting.backward and not devices.largest(not out.requires_grad, group):
             parts += torch.autograd.grad(out, inputs, upstream.to(out.dtype), materialize_grads=True)
-    got = [x.detach().cpu().double()[:, : len(truth.rows)] for x in parts]
+    got = [in_float64(x.detach())[:, : len(truth.rows)] for x in parts]
     return {**result, "got": got, "expected": [truth.out, *truth.grads]}

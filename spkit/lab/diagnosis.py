@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import replace
 from math import isclose
+from typing import Any
 
 import torch
 
 from spkit.lab.attempt import Attempt
 from spkit.lab.cases import Case
 from spkit.lab.verdict import SLACK
+from spkit.layout.padding import Padding
 
 
 def shrink(case: Case, found: Attempt, run: Callable[[Case], Attempt | None]) -> Case:
@@ -27,15 +29,13 @@ def shrink(case: Case, found: Attempt, run: Callable[[Case], Attempt | None]) ->
 def likely_cause(case: Case, found: Attempt, run: Callable[[Case], Attempt | None], dtype: str) -> str:
     """By experiment: which one change to the smallest failing input makes it pass?"""
 
-    def cured(**changes: object) -> bool:
-        other = replace(case, **changes)  # type: ignore[arg-type]
-        if other == case:
+    def cured(**changes: Any) -> bool:
+        if replace(case, **changes) == case:
             return False
-        again = run(other if "values" in changes else replace(other, values="random"))
+        again = run(replace(replace(case, values="random"), **changes))
         return again is not None and again.status == "ok"
 
     p = case.world_size
-    even = p * -(-case.seq_len // p)
     if found.part == "no gradient" or (found.part != "output" and found.factor == 0):
         return (
             "It is not differentiable: torch.distributed's own calls are invisible to autograd. For code that only "
@@ -55,7 +55,7 @@ def likely_cause(case: Case, found: Attempt, run: Callable[[Case], Attempt | Non
         return "Only with fewer K/V heads than query heads: query head h must use K/V head h // (H / K)."
     if case.heads % p and cured(heads=p, kv_heads=p):
         return "Only where P does not divide H: the heads are split as if it did."
-    if case.padded and cured(seq_len=even):
+    if case.padded and cured(seq_len=Padding(case.seq_len, p).padded_len):
         if found.status != "wrong":
             return "Only where P does not divide S: ranks with pad rows take another path than the rest."
         if found.part == "shape":

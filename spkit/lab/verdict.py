@@ -39,8 +39,8 @@ def distance(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     for a, b in zip(got, expected, strict=True):
         if a.shape != b.shape:
             return float("inf")
-        if a.numel():  # to the CPU first, since an NPU's float64 is float32
-            gap = (a.detach().cpu().double() - b).abs().nan_to_num(torch.inf, torch.inf)
+        if a.numel():
+            gap = (in_float64(a.detach()) - b).abs().nan_to_num(torch.inf, torch.inf)
             worst = max(worst, gap.max().item())
     return worst
 
@@ -50,7 +50,7 @@ def largest(tensors: Sequence[Tensor]) -> float:
 
 
 def in_float64(x: Tensor) -> Tensor:
-    return x.cpu().double()
+    return x.cpu().double()  # to the CPU first, since an NPU's float64 is float32
 
 
 def yardstick(solve: Callable[[Convert], Sequence[Tensor]], dtype: torch.dtype, device: torch.device) -> list[Tensor]:

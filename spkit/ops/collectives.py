@@ -12,7 +12,7 @@ from torch import Tensor
 
 from spkit.layout.chips import first_supported
 from spkit.layout.padding import Padding
-from spkit.ops.transport import Group, all_to_all, chip_of, name_of, named, place, stack_ranks, sum_dtype
+from spkit.ops.transport import Group, all_to_all, chip_of, name_of, named, place, stack_ranks, sum_dtype, with_rows
 
 
 def reduce_scatter(x: Tensor, *, group: Group = None, dim: int = 0, order: str = "contiguous") -> Tensor:
@@ -29,13 +29,6 @@ def all_gather(x: Tensor, seq_len: int, *, group: Group = None, dim: int = 0, or
 def all_reduce(x: Tensor, *, group: Group = None) -> Tensor:
     """The sum of x over the ranks, as a new tensor."""
     return all_reduce_op(x, place(group)[1], name_of(group))
-
-
-def with_rows(x: Tensor, rows: int, dim: int = 0) -> Tensor:
-    """An empty tensor like x with another row count: all that tracing needs to know of a result."""
-    shape = list(x.shape)
-    shape[dim] = rows
-    return x.new_empty(shape)
 
 
 def _sum_ranks(stacked: Tensor) -> Tensor:

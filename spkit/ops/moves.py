@@ -19,7 +19,7 @@ from spkit.layout.mask import overlap
 from spkit.layout.padding import extend
 from spkit.layout.plan import Plan, Share
 from spkit.ops.selection import Block, Selection
-from spkit.ops.transport import Group, fresh, stack_ranks
+from spkit.ops.transport import Group, stack_ranks, with_rows
 
 # Up to this size, the number of calls and operators decides the time. Above it, copies and fresh buffers do.
 SMALL_BYTES = 1 << 20
@@ -104,7 +104,7 @@ def _start(cells: Tensor, source: _End, target: _End, group: Group) -> Callable[
         arrived = gathered.take(everyone)
         return lambda: target.cells.put(arrived)
 
-    arrived = inbox = fresh(cells, target.cells.size)
+    arrived = inbox = with_rows(cells, target.cells.size)
     send, receive, rank = list(source.splits), list(target.splits), source.rank
     before, after = sum(receive[:rank]), sum(receive[rank + 1 :])
     # The piece that a rank keeps is better packed straight into place. An all-to-all cannot leave a gap for it, so

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spkit.ops.transport import fresh, sum_dtype
+from spkit.ops.transport import sum_dtype, with_rows
 
 
 class Block(NamedTuple):
@@ -46,7 +46,7 @@ class Selection:
         return total.to(cells.dtype)
 
     def _pick(self, cells: Tensor, index: Tensor, out: Tensor | None) -> Tensor:
-        out = fresh(cells, self.size) if out is None else out
+        out = with_rows(cells, self.size) if out is None else out
         torch.index_select(self._grains(cells), 0, index, out=self._grains(out))
         return out
 

@@ -67,14 +67,16 @@ def named(name: str) -> Group:
     return dist.distributed_c10d._resolve_process_group(name) if name else None  # type: ignore[arg-type]
 
 
-def fresh(like: Tensor, rows: int) -> Tensor:
-    """An empty buffer like that one, with another row count."""
-    return like.new_empty((rows, *like.shape[1:]))
+def with_rows(x: Tensor, rows: int, dim: int = 0) -> Tensor:
+    """An empty tensor like x with another row count: a buffer, or all that tracing needs to know of a result."""
+    shape = list(x.shape)
+    shape[dim] = rows
+    return x.new_empty(shape)
 
 
 def all_to_all(x: Tensor, group: Group, send: Sequence[int] = (), receive: Sequence[int] = ()) -> Tensor:
     """`send[r]` rows of x go to rank r, and `receive[r]` rows come from it. Without them, equal parts."""
-    out = fresh(x, sum(receive) if receive else len(x))
+    out = with_rows(x, sum(receive) if receive else len(x))
     dist.all_to_all_single(out, x.contiguous(), list(receive) or None, list(send) or None, group=group)
     return out
 

@@ -140,7 +140,7 @@ def _prepare_stack(wire: Callable[[Tensor], Wiring], point: Point, group: Group)
         errors = (distance([out], data.reference[:1]), data.limits[0])
         if grad is None:
             return Errors(*errors)
-        total = stack_ranks(grad, group).cpu().double().sum(0)  # every rank holds x, so its gradient is their sum
+        total = in_float64(stack_ranks(grad, group)).sum(0)  # every rank holds x, so its gradient is their sum
         return Errors(*errors, distance([total], data.reference[1:]), data.limits[1])
 
     # Every rank has the whole output, and the loss counts it once.
