@@ -19,7 +19,7 @@ from peers import CONTENDERS, Attention, kernel
 
 import spkit
 from spkit.lab.reference import AttentionCase
-from spkit.runtime.wire import bytes_written
+from spkit.meter.wire import bytes_written
 
 MODELS = ["gpt2", "smollm2-135m", "qwen2.5-0.5b", "llama-3.1-8b"]
 

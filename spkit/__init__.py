@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from spkit import hf as hf
     from spkit import plots as plots
     from spkit import studies as studies
-    from spkit.lab.check import check as check
+    from spkit.checks.attention import check as check
+    from spkit.lab.dry_run import dry_run as dry_run
     from spkit.lab.results import load_results as load_results
     from spkit.lab.run import Run as Run
     from spkit.layout.cost import predict as predict
@@ -22,30 +23,29 @@ if TYPE_CHECKING:
     from spkit.layout.models import Geometry as Geometry
     from spkit.layout.padding import Padding as Padding
     from spkit.layout.problem import Problem as Problem
+    from spkit.meter.meter import Meter as Meter
     from spkit.ops.attention import attention as attention
     from spkit.ops.collectives import all_gather as all_gather
     from spkit.ops.collectives import reduce_scatter as reduce_scatter
     from spkit.ops.transport import current_device as current_device
-    from spkit.runtime.blame import RankError as RankError
-    from spkit.runtime.meter import Meter as Meter
-    from spkit.runtime.ranks import Ranks as Ranks
-    from spkit.runtime.trace import dry_run as dry_run
+    from spkit.ranks.blame import RankError as RankError
+    from spkit.ranks.ranks import Ranks as Ranks
 
 _SUBMODULES = ("ascend", "compat", "hf", "plots", "studies")
 _HOMES = {
     "Geometry": "layout.models",
-    "Meter": "runtime.meter",
+    "Meter": "meter.meter",
     "Padding": "layout.padding",
     "Problem": "layout.problem",
-    "RankError": "runtime.blame",
-    "Ranks": "runtime.ranks",
+    "RankError": "ranks.blame",
+    "Ranks": "ranks.ranks",
     "Run": "lab.run",
     "Unsupported": "layout.errors",
     "all_gather": "ops.collectives",
     "attention": "ops.attention",
-    "check": "lab.check",
+    "check": "checks.attention",
     "current_device": "ops.transport",
-    "dry_run": "runtime.trace",
+    "dry_run": "lab.dry_run",
     "load_results": "lab.results",
     "predict": "layout.cost",
     "reduce_scatter": "ops.collectives",

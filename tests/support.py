@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spkit
-from spkit.runtime.devices import subgroup
+from spkit.ranks.devices import subgroup
 
 SUBGROUP = range(1, 4)  # without rank 0, so that a global rank cannot pass for a group's
 exactly = partial(torch.testing.assert_close, rtol=0, atol=0, check_device=False)

@@ -17,10 +17,10 @@ from support import SUBGROUP, on, refused
 import spkit
 from spkit import compat
 from spkit.ascend import CHIPS, UnsupportedCollective, emulate, find_chip, shims
+from spkit.checks import doctor
 from spkit.cli import main
-from spkit.lab import doctor
 from spkit.layout.chips import can, from_soc_version
-from spkit.runtime.devices import subgroup
+from spkit.ranks.devices import subgroup
 
 needs_reduce_op_under_a_mode = pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7 hides it from a mode")
 OPS = ("SUM", "MAX", "MIN", "PRODUCT")

@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 import spkit
 from spkit import Geometry, Padding, Problem
+from spkit.lab.dry_run import fake_rank
 from spkit.lab.reference import AttentionCase
 from spkit.layout.cost import divisors
 from spkit.ops import moves
 from spkit.ops.transport import chip_of
-from spkit.runtime.trace import fake_rank
 
 HEADS = [(1, 1), (4, 4), (7, 1), (8, 2), (9, 3), (14, 2), (6, 6)]
 

@@ -13,7 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import spkit
 from spkit import compat, studies
-from spkit.lab.cases import Case, cases
+from spkit.checks.cases import Case, cases
 from spkit.lab.reference import AttentionCase
 
 

@@ -17,7 +17,7 @@ from support import eventually
 from torch.distributed import TCPStore
 
 import spkit
-from spkit.runtime.link import read_key
+from spkit.ranks.link import read_key
 
 HOSTS = ("192.0.2.1", "192.0.2.2")  # reserved for documentation, and only ever inside the two namespaces
 

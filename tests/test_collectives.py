@@ -8,7 +8,7 @@ import torch.distributed as dist
 from support import SUBGROUP, draw, exactly, on, refused
 
 import spkit
-from spkit.runtime.wire import bytes_written
+from spkit.meter.wire import bytes_written
 
 
 def _both_ways(rank, group, order):
@@ -64,7 +64,7 @@ def test_reduce_scatter_puts_the_ideal_bytes_on_the_wire(gloo):
 
 def test_a_wrong_row_count_or_group_is_refused(ranks):
     def fn():
-        from spkit.runtime.devices import subgroup
+        from spkit.ranks.devices import subgroup
 
         refused(lambda: spkit.all_gather(draw(3), 7), "3 rows.*7 tokens.*2 rows")
         others = subgroup(SUBGROUP)

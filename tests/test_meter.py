@@ -5,8 +5,8 @@ import torch.distributed._functional_collectives as functional
 from support import SUBGROUP, on
 
 import spkit
-from spkit.runtime.watch import UnknownCollective
-from spkit.runtime.wire import bytes_written
+from spkit.meter.watch import UnknownCollective
+from spkit.meter.wire import bytes_written
 
 N = 4 * 12 * 2**15  # bytes of the tensor that each call gets
 

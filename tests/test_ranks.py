@@ -14,8 +14,8 @@ import torch.distributed as dist
 from support import SUBGROUP, eventually, has_ended
 
 import spkit
-from spkit.runtime.devices import subgroup
-from spkit.runtime.link import Link, WrongKey
+from spkit.ranks.devices import subgroup
+from spkit.ranks.link import Link, WrongKey
 
 
 def count():

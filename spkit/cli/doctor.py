@@ -5,13 +5,13 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from spkit.checks.doctor import ENTRIES, Probe, as_found, survey
 from spkit.lab import parameters
-from spkit.lab.doctor import ENTRIES, Probe, as_found, survey
 from spkit.lab.measure import is_emulated
 from spkit.lab.run import installed_versions
 from spkit.layout.chips import CHIPS, DTYPE_BYTES
 from spkit.layout.display import text_table
-from spkit.runtime.ranks import Ranks
+from spkit.ranks.ranks import Ranks
 
 
 def doctor(world_size: str, save: Path | None, **rest: str) -> int:

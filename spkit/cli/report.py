@@ -19,8 +19,8 @@ from spkit.cli.page import Section, render
 from spkit.lab import parameters
 from spkit.lab.results import read_description, read_text
 from spkit.lab.store import lock, new_folder, unlock, writing
-from spkit.runtime.hosts import on_cluster
-from spkit.runtime.ranks import Ranks
+from spkit.ranks.hosts import on_cluster
+from spkit.ranks.ranks import Ranks
 
 
 def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]], files: list[Path]) -> int:

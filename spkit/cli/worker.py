@@ -1,7 +1,7 @@
 """`spkit worker`"""
 
-from spkit.runtime.link import silence_timeout_s
-from spkit.runtime.worker import main
+from spkit.ranks.link import silence_timeout_s
+from spkit.ranks.worker import main
 
 
 def worker() -> int:

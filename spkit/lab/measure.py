@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spkit.ascend.emulation import emulate
+from spkit.ascend.stand_ins import shims
 from spkit.lab.results import Row
 from spkit.lab.verdict import Errors
 from spkit.layout.chips import Chip, first_supported
@@ -19,13 +21,12 @@ from spkit.layout.errors import Unsupported
 from spkit.layout.models import Geometry
 from spkit.layout.padding import Padding
 from spkit.layout.problem import Problem
-from spkit.ops.shims import shims
+from spkit.meter import wire
+from spkit.meter.meter import Meter
 from spkit.ops.transport import Group, assume
-from spkit.runtime import devices, wire
-from spkit.runtime.blame import RankError
-from spkit.runtime.emulation import emulate
-from spkit.runtime.meter import Meter
-from spkit.runtime.ranks import Ranks
+from spkit.ranks import devices
+from spkit.ranks.blame import RankError
+from spkit.ranks.ranks import Ranks
 
 # A quick point is repeated beyond `repeats` until it has had this long, since its laps are the noisy ones.
 _QUICK_S, _MOST_LAPS = 0.1, 25

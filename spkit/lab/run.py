@@ -23,8 +23,8 @@ from spkit.lab.summary import Verdict
 from spkit.layout.chips import CHIPS
 from spkit.layout.display import bytes_text, html_table
 from spkit.layout.limits import MAX_POINTS
-from spkit.runtime.hosts import on_cluster, require_local_limit
-from spkit.runtime.ranks import Ranks
+from spkit.ranks.hosts import on_cluster, require_local_limit
+from spkit.ranks.ranks import Ranks
 
 _DEFAULTS = {
     "seq_lens": [128], "world_size": 4, "model": "qwen2.5-0.5b", "dtype": "float32", "causal": False,

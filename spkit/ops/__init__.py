@@ -1,4 +1,4 @@
-"""What would go into a model: collectives, attention and the 310P shims."""
+"""What would go into a model: collectives and attention."""
 
 import gc
 import sys

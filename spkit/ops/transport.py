@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -92,3 +93,8 @@ def stack_ranks(x: Tensor, group: Group) -> Tensor:
 def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     """Local sums of low-precision tensors are made in fp32."""
     return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+
+
+def op_name(op: Any) -> str:
+    """'sum', 'max', ... for a ReduceOp or its type."""
+    return str(getattr(op, "op", op).name).lower()

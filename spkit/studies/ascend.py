@@ -10,15 +10,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spkit.ascend.emulation import emulate
+from spkit.ascend.stand_ins import shims
 from spkit.lab.measure import Method, Point, Trial
 from spkit.lab.results import Row
 from spkit.lab.verdict import Errors
 from spkit.layout.chips import can, first_supported
 from spkit.layout.errors import Unsupported
 from spkit.layout.routes import ROUTES, broadcast_way, int64_reduce_way
-from spkit.ops.shims import shims
 from spkit.ops.transport import Group, current_device, stack_ranks
-from spkit.runtime.emulation import emulate
 from spkit.studies import attention
 
 Call = Callable[[Tensor, Point, Group], Tensor]

@@ -6,14 +6,14 @@ from functools import partial
 import pandas as pd
 import torch
 
+from spkit.lab.dry_run import dry_run, fake_rank
 from spkit.lab.measure import Point
 from spkit.lab.results import Row
 from spkit.layout.cost import predict
 from spkit.layout.errors import Unsupported
 from spkit.layout.problem import Problem
+from spkit.meter.meter import Meter
 from spkit.ops.collectives import all_gather, all_reduce, reduce_scatter
-from spkit.runtime.meter import Meter
-from spkit.runtime.trace import dry_run, fake_rank
 from spkit.studies.attention import head_ranks, predicted
 
 Job = tuple[Row, Callable[[], Row]]

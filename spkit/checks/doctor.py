@@ -8,12 +8,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spkit.ascend.stand_ins import LOCAL_REDUCTIONS, shims
 from spkit.lab.measure import is_emulated, on_chip
 from spkit.layout.chips import DTYPE_BYTES, MOVES, REDUCE_OPS, REDUCTIONS, Chip, Entry, can
-from spkit.ops.shims import LOCAL_REDUCTIONS, shims
 from spkit.ops.transport import current_device
-from spkit.runtime.blame import RankError
-from spkit.runtime.ranks import Ranks
+from spkit.ranks.blame import RankError
+from spkit.ranks.ranks import Ranks
 
 ENTRIES: list[Entry] = [
     *((collective, dtype, "") for collective in MOVES for dtype in DTYPE_BYTES),

@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from spkit.layout.chips import dtype_name
 from spkit.layout.display import bytes_text, html_table
-from spkit.runtime.watch import Collective, Watch
+from spkit.meter.watch import Collective, Watch
 
 
 @dataclass(frozen=True)

@@ -10,16 +10,16 @@ from html import escape
 
 import pandas as pd
 
+from spkit.checks.attempt import Attempt, Attention, Setting, attempt
+from spkit.checks.cases import Case, cases
+from spkit.checks.diagnosis import likely_cause, shrink
 from spkit.lab import parameters
-from spkit.lab.attempt import Attempt, Attention, Setting, attempt
-from spkit.lab.cases import Case, cases
-from spkit.lab.diagnosis import likely_cause, shrink
 from spkit.lab.measure import is_emulated
 from spkit.layout.chips import CHIPS, Chip, find_chip
 from spkit.layout.cost import predict
 from spkit.layout.display import count_text, html_table
 from spkit.layout.errors import Unsupported, seconds
-from spkit.runtime.ranks import Ranks
+from spkit.ranks.ranks import Ranks
 
 _FAILING = ("wrong", "hung", "crashed")
 _SHRINK_S = 20  # in all, for finding smaller failing inputs

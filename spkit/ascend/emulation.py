@@ -6,8 +6,8 @@ from pathlib import Path
 
 from spkit.layout.chips import Chip, find_chip
 from spkit.layout.errors import UnsupportedCollective
+from spkit.meter.watch import Collective, Watch
 from spkit.ops.transport import assume
-from spkit.runtime.watch import Collective, Watch
 
 
 @contextmanager

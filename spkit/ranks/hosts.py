@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from spkit.layout.limits import MAX_LOCAL_RANKS
-from spkit.runtime.link import Link, read_address, read_key, silence_timeout_s
+from spkit.ranks.link import Link, read_address, read_key, silence_timeout_s
 
 
 def on_cluster() -> bool:
@@ -62,7 +62,7 @@ class Local:
         environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         log = tempfile.TemporaryFile()  # noqa: SIM115  (`follow` closes it)
         self._nursery = subprocess.Popen(
-            [sys.executable, "-m", "spkit.runtime.nursery", str(self._folder), self.device],
+            [sys.executable, "-m", "spkit.ranks.nursery", str(self._folder), self.device],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

@@ -1,4 +1,4 @@
-"""The parent of local ranks: `python -m spkit.runtime.nursery FOLDER DEVICE`.
+"""The parent of local ranks: `python -m spkit.ranks.nursery FOLDER DEVICE`.
 
 It starts and kills ranks on orders from standard input, and reports their exits on standard output. When the
 kernel ends, however it does, this kills them all and removes its folder.
@@ -32,7 +32,7 @@ def main(folder: Path, device: str) -> None:
             import torch
         on_cpu = device == "cpu" or (device == "auto" and not torch.version.cuda and not find_spec("torch_npu"))
         if on_cpu:
-            import_module("spkit.runtime.worker")
+            import_module("spkit.ranks.worker")
         with open(0, "rb", buffering=0) as orders:
             while os.getppid() == kernel:
                 if select.select([orders], [], [], 0.05)[0]:
@@ -63,7 +63,7 @@ def _spawn(log: Path, environment: dict[str, str], on_cpu: bool, reports: int) -
     os.dup2(1, 2)
     os.environ.update(environment)
     if not on_cpu:
-        os.execv(sys.executable, [sys.executable, "-c", "from spkit.runtime.worker import main; main(None)"])
+        os.execv(sys.executable, [sys.executable, "-c", "from spkit.ranks.worker import main; main(None)"])
     _work()
 
 
@@ -71,7 +71,7 @@ def _work() -> NoReturn:
     try:
         import_module("torch").seed()  # or every fork would draw the same numbers
         import_module("numpy.random").seed()
-        import_module("spkit.runtime.worker").main(None)
+        import_module("spkit.ranks.worker").main(None)
     except BaseException:
         traceback.print_exc()
     os._exit(1)

@@ -13,9 +13,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from spkit.runtime.blame import Outcome, Raised, RankError
-from spkit.runtime.hosts import Cluster, Local, listen, on_cluster, tell
-from spkit.runtime.link import Link, WrongKey, join_timeout_s, versions
+from spkit.ranks.blame import Outcome, Raised, RankError
+from spkit.ranks.hosts import Cluster, Local, listen, on_cluster, tell
+from spkit.ranks.link import Link, WrongKey, join_timeout_s, versions
 
 _DISMISS_S = 30  # how long to wait for restarting workers, only to tell them to stop
 _GRACE_S = 2.0  # how long after a failure the other ranks have to say what they saw

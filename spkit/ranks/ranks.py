@@ -9,8 +9,8 @@ from typing import Any
 
 from spkit.layout.chips import DEVICES
 from spkit.layout.errors import one_of, seconds, whole
-from spkit.runtime.link import dumps
-from spkit.runtime.pool import Pool
+from spkit.ranks.link import dumps
+from spkit.ranks.pool import Pool
 
 
 class Ranks:

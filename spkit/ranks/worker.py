@@ -19,8 +19,9 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 import spkit.compat  # registers torch.ops.spkit, which a cell's function may name
-from spkit.runtime import devices, wire
-from spkit.runtime.link import Link, WrongKey, dumps, join_timeout_s, read_address, read_key, versions
+from spkit.meter import wire
+from spkit.ranks import devices
+from spkit.ranks.link import Link, WrongKey, dumps, join_timeout_s, read_address, read_key, versions
 
 _INSTALLED = (
     sysconfig.get_path("stdlib"),

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from spkit.lab.attempt import Attempt
-from spkit.lab.cases import Case
+from spkit.checks.attempt import Attempt
+from spkit.checks.cases import Case
 from spkit.lab.verdict import SLACK
 from spkit.layout.padding import Padding
 

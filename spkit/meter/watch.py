@@ -15,7 +15,7 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from spkit.ops.shims import op_name
+from spkit.ops.transport import op_name
 
 _COLLECTIVES = {
     "_allgather_base_": "all_gather",

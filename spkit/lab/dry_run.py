@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
+from spkit.ascend.emulation import emulate
 from spkit.layout.limits import MAX_TRACED_RANKS
 from spkit.layout.problem import Problem
+from spkit.meter.meter import Meter
 from spkit.ops.attention import attention
-from spkit.runtime.emulation import emulate
-from spkit.runtime.meter import Meter
 
 
 class _EmptyCollectives(TorchDispatchMode):

@@ -8,14 +8,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spkit.lab.cases import Case
+from spkit.checks.cases import Case
 from spkit.lab.measure import metered, on_chip, refusal_of
 from spkit.lab.reference import DIRT, AttentionCase
 from spkit.lab.verdict import distance, in_float64
 from spkit.layout.chips import Chip
-from spkit.runtime import devices
-from spkit.runtime.blame import RankError
-from spkit.runtime.ranks import Ranks
+from spkit.ranks import devices
+from spkit.ranks.blame import RankError
+from spkit.ranks.ranks import Ranks
 
 Attention = Callable[..., Tensor]
 _PARTS = ("output", "dq", "dk", "dv")

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from spkit.ascend.stand_ins import set_route
 from spkit.layout.errors import missing_cann
-from spkit.ops.shims import set_route
 from spkit.ops.transport import chip_of, current_device
 
 BACKENDS = {"cpu": "gloo", "npu": "cpu:gloo,npu:hccl", "cuda": "cpu:gloo,cuda:nccl"}

@@ -1,0 +1,1 @@
+"""Verdicts on what users bring: their attention function, their sharded module, and their cards."""

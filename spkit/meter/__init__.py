@@ -1,0 +1,1 @@
+"""Watching collectives from outside: what a rank hands to torch.distributed, and what its sockets carry."""

@@ -1,1 +1,0 @@
-"""Warm ranks, and ways of watching what they send."""
