@@ -18,7 +18,7 @@ import torch.distributed as dist
 from peers import CONTENDERS, Attention, kernel
 
 import spkit
-from spkit.lab.reference import AttentionCase
+from spkit.lab.attention_case import AttentionCase
 from spkit.meter.wire import bytes_written
 
 MODELS = ["gpt2", "smollm2-135m", "qwen2.5-0.5b", "llama-3.1-8b"]
@@ -66,7 +66,7 @@ def time_exchange(problem: spkit.Problem) -> dict[str, dict[str, Any]]:
 def time_whole_call(problem: spkit.Problem) -> dict[str, dict[str, Any]]:
     """Forward, then backward. Every lap's output and gradients are checked against the float64 reference."""
     case, rank = AttentionCase(problem), dist.get_rank()
-    inputs, upstream, truth = case.shards(rank), case.upstream(rank), case.truth(rank)
+    inputs, upstream = case.shards(rank), case.upstream(rank)
 
     def lap(fn: Attention) -> tuple[float, float, bool]:
         start = time.perf_counter()
@@ -75,7 +75,7 @@ def time_whole_call(problem: spkit.Problem) -> dict[str, dict[str, Any]]:
         grads = torch.autograd.grad(out, inputs, upstream)
         both = time.perf_counter() - start
         dist.barrier()  # or checking would take a core from a rank that is still being timed
-        return forward, both, truth.judge(out, grads).ok
+        return forward, both, case.judge(out, grads).ok
 
     results = take_turns({name: lambda fn=fn: lap(fn) for name, fn in entrants(problem, kernel)}, 5, least=3)
     return {name: dict(zip(("forward", "both", "right"), zip(*laps))) for name, laps in results.items()}

@@ -1,9 +1,10 @@
-"""`spkit.check` on xtuner and yunchang, each wrapped as plainly as its interface allows."""
+"""`spkit.check` on other people's attention, each wrapped as plainly as its interface allows."""
 
 import time
 from functools import partial
 
 import peers
+import rings
 import torch.distributed as dist
 from torch import Tensor
 
@@ -25,15 +26,19 @@ def yunchang(q: Tensor, k: Tensor, v: Tensor, *, seq_len: int, group: dist.Proce
 
 def main() -> None:
     entrants = {
-        "xtuner": partial(xtuner, fresh=False),
-        "xtuner, loaded afresh for each head count": partial(xtuner, fresh=True),
-        "yunchang": yunchang,
-        "spkit": spkit.attention,
+        "xtuner": (partial(xtuner, fresh=False), {}),
+        "xtuner, loaded afresh for each head count": (partial(xtuner, fresh=True), {}),
+        "yunchang's Ulysses": (yunchang, {}),
+        "yunchang's ring": (rings.yunchang_ring, {"backward": False}),
+        "ring-attention-pytorch": (rings.ring_attention_pytorch, {}),
+        "torch's ring": (rings.torch_ring, {}),
+        "torch's ring, zigzag": (rings.torch_ring, {"order": "zigzag"}),
+        "spkit": (spkit.attention, {}),
     }
-    for name, fn in entrants.items():
+    for name, (fn, settings) in entrants.items():
         with spkit.Ranks(4) as ranks:
             start = time.perf_counter()
-            verdict = spkit.check(fn, ranks)
+            verdict = spkit.check(fn, ranks, **settings)
             print(f"\n== {name} ({time.perf_counter() - start:.0f} s)\n{verdict}")
 
 

@@ -6,7 +6,7 @@ Names load on first use, so `import spkit` is instant and the planner works with
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 if TYPE_CHECKING:
     from spkit import ascend as ascend
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from spkit import plots as plots
     from spkit import studies as studies
     from spkit.checks.attention import check as check
+    from spkit.checks.module import check_module as check_module
     from spkit.lab.dry_run import dry_run as dry_run
     from spkit.lab.results import load_results as load_results
     from spkit.lab.run import Run as Run
@@ -44,6 +45,7 @@ _HOMES = {
     "all_gather": "ops.collectives",
     "attention": "ops.attention",
     "check": "checks.attention",
+    "check_module": "checks.module",
     "current_device": "ops.transport",
     "dry_run": "lab.dry_run",
     "load_results": "lab.results",

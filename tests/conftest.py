@@ -9,6 +9,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "npu", "cuda"], help="where the shared ranks run")
+    parser.addoption("--whole-zoo", action="store_true", help="give the zoo every case and length, and more seeds")
+
+
+@pytest.fixture(scope="session")
+def whole_zoo(request):
+    return request.config.getoption("--whole-zoo")
 
 
 @pytest.fixture(scope="session")
@@ -42,6 +48,11 @@ def eight(device):
 def gloo(device, request):
     """Four CPU ranks, for what is about gloo or about emulation."""
     yield from [request.getfixturevalue("ranks")] if device == "cpu" else _pool(4, "cpu")
+
+
+@pytest.fixture(scope="session")
+def gloo3():
+    yield from _pool(3, "cpu")
 
 
 @pytest.fixture(scope="session")

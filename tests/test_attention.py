@@ -12,8 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import spkit
 from spkit import Geometry, Padding, Problem
+from spkit.lab.attention_case import AttentionCase
 from spkit.lab.dry_run import fake_rank
-from spkit.lab.reference import AttentionCase
 from spkit.layout.cost import divisors
 from spkit.ops import moves
 from spkit.ops.transport import chip_of
@@ -46,7 +46,7 @@ def verify(rank, group, problem, strategy, head_ranks=None, fill=float("nan")):
         with spkit.Meter() as backward:
             grads = torch.autograd.grad(out, inputs, upstream)
     where = f"{strategy} {head_ranks} {problem}"
-    assert not case.truth(rank).judge(out, grads).faults, where
+    assert not case.judge(out, grads, group).faults, where
     assert out.dtype == inputs[0].dtype and out.is_contiguous() and out.shape == upstream.shape, where
     assert not any(x[:, real:].any() for x in (out, *grads)), where
     if problem.chip or not chip_of(out.device.type):
@@ -162,7 +162,7 @@ def test_local_attn(ranks, world_size, strategy, heads_seen):
 
         inputs = case.shards(rank)
         out = spkit.attention(*inputs, seq_len=7, group=group, strategy=strategy, local_attn=kernel)
-        assert case.truth(rank).judge(out, torch.autograd.grad(out, inputs, case.upstream(rank))).ok
+        assert case.judge(out, torch.autograd.grad(out, inputs, case.upstream(rank)), group).ok
         return seen[-1]
 
     assert on(ranks, world_size, fn) == heads_seen

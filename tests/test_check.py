@@ -1,195 +1,158 @@
-"""`spkit.check` both ways: every strategy passes, and broken implementations are each caught."""
+"""`spkit.check` both ways: right code passes however it rounds, and wrong code is caught and explained."""
 
 import os
 import sys
-from dataclasses import replace
+import time
 from functools import partial
 
 import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
-from torch.nn.functional import scaled_dot_product_attention as sdpa
+from support import needs_compile_under_a_mode
+from zoo import attention as zoo
+from zoo.parts import ring
 
 import spkit
 from spkit import compat, studies
-from spkit.checks.cases import Case, cases
-from spkit.lab.reference import AttentionCase
+from spkit.checks.cases import cases
 
-
-@pytest.mark.parametrize("strategy", ["ulysses", "inner", "gather_kv", "hybrid", "auto"])
-def test_every_strategy_passes(ranks, strategy):
-    verdict = spkit.check(partial(spkit.attention, strategy=strategy), ranks)
-    assert verdict.ok and set(verdict.table.status) == {"ok"}, verdict
-    assert strategy != "ulysses" or verdict.bytes_ratio == 1
-
-
-def textbook_kernel(softmax):
-    def kernel(q, k, v, causal):
-        q, k, v = (x.repeat_interleave(q.size(2) // x.size(2), 2).transpose(1, 2) for x in (q, k, v))
-        scores = q @ k.mT * q.size(-1) ** -0.5
-        future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
-        return (softmax(scores.masked_fill(future & causal, -torch.inf)) @ v).transpose(1, 2)
-
-    return kernel
-
-
-@pytest.mark.parametrize(
-    ("kernel", "dtype", "case"),
-    [
-        (textbook_kernel(lambda s: s.softmax(-1)), "bfloat16", Case(1, 131, 14, 2)),
-        (textbook_kernel(lambda s: (s - s.logsumexp(-1, True)).exp()), "float32", Case(1, 12, 24, 2, values="heads")),
-        (lambda q, k, v, causal: spkit.attention(q, k, v), "float64", Case(1, 5, 10, 2, values="heads")),
-    ],
-)
-def test_a_right_kernel_that_rounds_otherwise_is_within_tolerance(kernel, dtype, case):
-    problem = replace(case, world_size=3).problem(dtype, None)
-    data = AttentionCase(replace(problem, padding=spkit.Padding(case.seq_len, 1)), 0, case.values, any_kernel=True)
-    inputs = data.shards(0)
-    out = kernel(*inputs, False)
-    errors = data.truth(0).judge(out, torch.autograd.grad(out, inputs, data.upstream(0)))
-    assert errors.ok and errors.tolerance < 40 * torch.finfo(out.dtype).eps
-
-
-def plain(q, k, v, causal):
-    return sdpa(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=causal, enable_gqa=True).transpose(1, 2)
-
-
-def pad_keys(q, k, v, *, seq_len, **rest):
-    return spkit.attention(q, k, v, **rest)
-
-
-def local_only(q, k, v, *, seq_len, group, causal):
-    return plain(q, k, v, causal)
-
-
-def dropped_tail(q, k, v, *, seq_len, group, causal):
-    kept = seq_len - seq_len % dist.get_world_size(group)
-    return spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal, cu_seqlens=[0, kept, seq_len])
-
-
-def never_causal(q, k, v, *, causal, **rest):
-    return spkit.attention(q, k, v, **rest)
-
-
-def kv_heads_tiled(q, k, v, **rest):
-    return spkit.attention(q, *(x.repeat(1, 1, q.size(2) // x.size(2), 1) for x in (k, v)), **rest)
-
-
-def batch_mixed(q, k, v, **rest):
-    return spkit.attention(q, k, v, **rest).flip(0)
-
-
-def averaged_gradient(q, k, v, **rest):
-    out = spkit.attention(q, k, v, **rest)
-    return out.detach() + (out - out.detach()) / dist.get_world_size(rest["group"])
-
-
-def not_differentiable(q, k, v, **rest):
-    return spkit.attention(q, k, v, **rest).detach()
-
-
-def unscaled(q, k, v, **rest):
-    return spkit.attention(q, k, v, scale=1, **rest)
-
-
-def half_inside(q, k, v, **rest):
-    return spkit.attention(q.half(), k.half(), v.half(), **rest).float()
-
-
-def keys_not_differentiable(q, k, v, **rest):
-    return spkit.attention(q, k.detach(), v.detach(), **rest)
-
-
-def trusts_pad_rows(q, k, v, **rest):
-    padding = spkit.Padding(rest["seq_len"], dist.get_world_size(rest["group"]))
-    out = spkit.attention(q, k, v, **rest)
-    return out + v.detach()[:, padding.real_len(dist.get_rank(rest["group"])) :].sum()
-
-
-def output_unpadded(q, k, v, **rest):
-    padding = spkit.Padding(rest["seq_len"], dist.get_world_size(rest["group"]))
-    return spkit.attention(q, k, v, **rest)[:, : padding.real_len(dist.get_rank(rest["group"]))]
-
-
-def global_rank(q, k, v, **rest):
-    return spkit.attention(q, k, v, **rest).roll(dist.get_rank() - dist.get_rank(rest["group"]), 1)
-
-
-def remembers_heads():
-    first = []
-
-    def fn(q, k, v, **rest):
-        first.append(q.size(2))
-        return spkit.attention(q, k, v, scale=(q.size(3) * first[0] / q.size(2)) ** -0.5, **rest)
-
-    return fn
-
-
-def waits_without_tokens(q, k, v, **rest):
-    if rest["seq_len"] == 1 and dist.get_rank() == 3:
-        dist.recv(torch.empty(1), 0)
-    return spkit.attention(q, k, v, **rest)
-
-
-def dies_without_tokens(q, k, v, **rest):
-    if dist.get_rank(rest["group"]) >= rest["seq_len"]:
-        os._exit(1)
-    return spkit.attention(q, k, v, **rest)
-
-
-def raises_on_one_rank(q, k, v, **rest):
-    assert q.size(0) == 1 or dist.get_rank() != 2
-    return spkit.attention(q, k, v, **rest)
+DTYPES = ["float64", "float32", "float16", "bfloat16"]
 
 
 @pytest.fixture
-def named_cases_only(monkeypatch):
-    """The grid adds time, and these faults must show without it."""
-    module = sys.modules[spkit.check.__module__]
-    monkeypatch.setattr(module, "cases", lambda *args: [case for case in cases(*args) if case.name != "grid"])
+def only(monkeypatch):
+    """Cuts the check down to the named cases, to save time."""
+
+    def keep(*names):
+        module = sys.modules[spkit.check.__module__]
+        monkeypatch.setattr(module, "cases", lambda *args: [case for case in cases(*args) if case.name in names])
+
+    return keep
 
 
 @pytest.mark.parametrize(
-    ("fn", "status", "cause"),
+    ("strategy", "order"),
+    [("ulysses", "contiguous"), ("inner", "contiguous"), ("gather_kv", "zigzag"), ("auto", "contiguous")],
+)
+def test_every_strategy_passes(ranks, strategy, order):
+    verdict = spkit.check(partial(spkit.attention, strategy=strategy), ranks, order=order)
+    assert verdict.ok and set(verdict.table.status) == {"ok"} and not verdict.not_tried, verdict
+    assert verdict.longest > max(2048, 256 * 4) and (strategy != "ulysses" or verdict.bytes_ratio == 1)
+
+
+@pytest.mark.parametrize(
+    "name",
     [
-        (pad_keys, "wrong", "pad keys are being attended"),
-        (local_only, "wrong", "within its own shard"),
-        (dropped_tail, "wrong", "last tokens are dropped"),
-        (never_causal, "wrong", "Causal only"),
-        (kv_heads_tiled, "wrong", "h // (H / K)"),
-        (batch_mixed, "wrong", "B > 1"),
-        (averaged_gradient, "wrong", "0.25 times"),
-        (not_differentiable, "wrong", "not differentiable"),
-        (keys_not_differentiable, "wrong", "not differentiable"),
-        (unscaled, "wrong", "1 / sqrt(d)"),
-        (half_inside, "wrong", 'dtype="float16"'),
-        (trusts_pad_rows, "wrong", "pad rows are not zero"),
-        (output_unpadded, "wrong", "keep the shard's length"),
-        (global_rank, "wrong", "Only in a subgroup"),
-        (remembers_heads(), "wrong", "state from the first call"),
-        (waits_without_tokens, "hung", "P does not divide S"),
-        (dies_without_tokens, "crashed", "P does not divide S"),
-        (raises_on_one_rank, "crashed", "B > 1"),
+        pytest.param(name, marks=needs_compile_under_a_mode) if name in ("flex_attention", "torch.cond") else name
+        for name in zoo.RIGHT
     ],
 )
-def test_broken_implementations_are_caught(gloo, named_cases_only, fn, status, cause):
-    verdict = spkit.check(fn, gloo, timeout=2 if status == "hung" else 30)
-    assert not verdict and any(f.status == status and cause in f.cause for f in verdict.failures), verdict
+def test_right_code_passes_in_every_dtype(gloo, only, whole_zoo, record_property, name):
+    fn, settings = zoo.RIGHT[name]
+    compiles = name in ("flex_attention", "torch.cond", "compiled")  # anew for each case, which takes seconds
+    for dtype in DTYPES:
+        for seed in range(1 if compiles else 3):
+            if not whole_zoo:
+                more = [] if compiles else ["one token", "large scores", "packed documents, padded"]
+                only("dirty pad rows, causal", *more)
+            verdict = spkit.check(fn, gloo, dtype=dtype, seed=seed, **settings)
+            record_property(f"{dtype}, seed {seed}", float(verdict.table.excess.max()))
+            assert set(verdict.table.status) == {"ok"}, verdict
 
 
-def test_a_failure_gives_the_smallest_input_and_both_values(gloo, named_cases_only):
-    verdict = spkit.check(pad_keys, gloo)
+@pytest.mark.parametrize("name", zoo.WRONG)
+def test_wrong_code_is_caught_and_explained(gloo, only, whole_zoo, name):
+    wrong = zoo.WRONG[name]
+    if not whole_zoo:
+        only("plain", wrong.case)
+    verdict = spkit.check(wrong.fn, gloo, **wrong.settings)
+    if name == "cached in a module":
+        gloo.restart()
+    (failure,) = (failure for failure in verdict.failures if failure.case.name == wrong.case)
+    assert not verdict and failure.status == wrong.status and wrong.cause in failure.cause, verdict
+    assert not wrong.place or (failure.smallest.seq_len, failure.row, failure.rank) == wrong.place, verdict
+    assert "backward=False" not in repr(verdict)
+
+
+def test_the_zoo_is_as_large_as_the_docs_say():
+    from zoo import modules
+
+    assert (len(zoo.WRONG), len(modules.WRONG), len(zoo.RIGHT), len(modules.RIGHT)) == (41, 18, 12, 6)
+
+
+def test_a_failure_gives_the_smallest_input_and_both_values(gloo, only):
+    only("pad keys take no weight")
+    verdict = spkit.check(zoo.pad_keys, gloo)
     failure = verdict.failures[0]
     assert (failure.case.seq_len, failure.smallest.seq_len, failure.expected, failure.got) == (3, 1, (1,), (0.25,))
-    assert "Expected [1.0], got [0.25]" in verdict._repr_html_()
+    assert "Expected [1.0], got [0.25]" in verdict._repr_html_() and "row 0 on rank 0" in failure.message
 
 
-def test_a_refusal_before_communication_is_no_failure_unless_nothing_runs(gloo, named_cases_only):
+def test_one_fault_gets_one_cause(gloo, only):
+    only("plain", "fewer K/V heads than ranks", "two heads a rank", "dirty pad rows")
+    assert repr(spkit.check(zoo.always_causal, gloo)).count("Likely cause") == 1
+
+
+def test_what_a_process_remembers_is_not_blamed_on_the_input(gloo, only):
+    only("plain", "output keeps its length", "new values in a shape already seen")
+    verdict = spkit.check(zoo.WRONG["cached in a module"].fn, gloo)
+    gloo.restart()
+    assert len(verdict.failures) == 2 and all("state from" in failure.cause for failure in verdict.failures), verdict
+
+
+def test_a_zigzag_ring_is_billed_for_its_own_bytes(gloo, only):
+    only("plain, causal")
+    shard_bytes = 2 * 4 * 16 * 4
+    assert list(spkit.check(ring(), gloo, order="zigzag").table.bytes_sent) == [4 * 3 * 2 * shard_bytes]
+
+
+def test_the_verdict_says_what_was_not_tried(gloo, only):
+    def windowed(q, k, v, *, window, **rest):
+        assert "cu_seqlens" not in rest and "order" not in rest
+        return spkit.attention(q, k, v, window=window, **rest)
+
+    only("plain", "a window", "a scale", "packed documents")
+    verdict = spkit.check(windowed, gloo)
+    assert verdict and list(verdict.table.case) == ["plain", "a window"]
+    assert "Not tried: lengths above 24; cu_seqlens, scale, which the function does not name." in repr(verdict)
+
+
+def test_a_keyword_that_partial_has_fixed_is_not_overruled(gloo, only):
+    only("plain, causal")
+    assert not spkit.check(partial(spkit.attention, order="zigzag"), gloo)
+
+
+def test_one_hang_makes_no_others(gloo, only):
+    def slow_to_start(q, k, v, **rest):
+        if not os.environ.get("HAS_STARTED"):
+            os.environ["HAS_STARTED"] = "1"
+            time.sleep(3)
+        time.sleep(60 if q.size(0) > 1 else 0)
+        return spkit.attention(q, k, v, **rest)
+
+    only("plain", "a batch", "narrow values", "a subgroup")
+    assert list(spkit.check(slow_to_start, gloo, timeout=2).table.status) == ["ok", "hung", "ok", "ok"]
+
+
+def test_cases_like_those_that_hung_are_left_out_in_the_end(gloo, only, monkeypatch):
+    monkeypatch.setattr("spkit.checks.bench._HANGS_S", 0)
+    only("plain", "plain, causal", "two heads a rank", "a scale, causal")
+
+    def hangs_if_causal(q, k, v, *, scale=None, **rest):
+        time.sleep(60 if rest["causal"] else 0)
+        return spkit.attention(q, k, v, scale=scale, **rest)
+
+    verdict = spkit.check(hangs_if_causal, gloo, timeout=1)
+    assert list(verdict.table.status) == ["ok", "hung", "ok"] and "1 case like those that hung" in verdict.not_tried
+
+
+def test_a_refusal_before_communication_is_no_failure_unless_nothing_runs(gloo, only):
     def xtuner(q, k, v, *, seq_len, group, causal):
         with compat.forward_context(group=group, num_tokens=seq_len):
-            return compat.sequence_parallel_wrapper(plain)(q, k, v, causal)
+            return compat.sequence_parallel_wrapper(zoo.plain)(q, k, v, causal)
 
+    only("plain", "plain, causal", "the tail is kept", "grouped heads", "a batch")
     verdict = spkit.check(xtuner, gloo)
     assert verdict.ok and "unsupported" in verdict.headline and "Repeat K" in repr(verdict)
     assert "shows little" not in verdict.headline
@@ -204,18 +167,41 @@ def test_a_refusal_before_communication_is_no_failure_unless_nothing_runs(gloo, 
     assert not verdict.ok and not verdict.failures and "seq_len" in repr(verdict)
 
 
-def test_inference_code_is_checked_forward_only(gloo, new_run, named_cases_only):
-    verdict = spkit.check(not_differentiable, gloo, backward=False)
-    assert verdict and "forward only" in verdict.headline and not spkit.check(never_causal, gloo, backward=False)
-    (row,) = new_run(seq_lens=5).sweep([studies.attention.method(not_differentiable, backward=False)]).itertuples()
+def test_a_refusal_after_uneven_sends_or_from_a_slow_rank_is_still_a_refusal(gloo, only):
+    def fn(q, k, v, **rest):
+        if q.size(0) > 1:
+            time.sleep(2.5 if dist.get_rank() == 0 else 0)
+            raise ValueError("no batches")
+        if dist.get_rank() < 2:
+            dist.send(torch.ones(1), 0) if dist.get_rank() else dist.recv(torch.ones(1), 1)
+        return spkit.attention(q, k, v, **rest)
+
+    only("plain", "a batch", "narrow values")
+    gloo.run(int)
+    starts = gloo.starts
+    assert list(spkit.check(fn, gloo).table.status) == ["ok", "unsupported", "ok"] and gloo.starts == starts
+
+
+def test_inference_code_is_checked_forward_only(gloo, new_run, only):
+    only("plain, causal")
+    verdict = spkit.check(zoo.not_differentiable, gloo, backward=False)
+    assert verdict and "forward only" in verdict.headline and not spkit.check(zoo.never_causal, gloo, backward=False)
+    (row,) = new_run(seq_lens=5).sweep([studies.attention.method(zoo.not_differentiable, backward=False)]).itertuples()
     assert row.status == "ok" and pd.isna(row.grad_error)
+
+
+def test_a_method_takes_an_order(gloo, new_run):
+    table = new_run(on=gloo, causal=True, dtype="bf16").sweep([studies.attention.method(ring(), order="zigzag")])
+    assert set(table.status) == {"ok"} and set(table.order) == {"zigzag"}
 
 
 def test_slips_in_the_arguments_are_named(gloo, new_run):
     for call, message in [
-        (lambda: spkit.check(pad_keys, 4), "must be a spkit.Ranks"),
-        (lambda: spkit.check(pad_keys, gloo, timeout=0), "seconds above 0"),
-        (lambda: new_run().sweep([pad_keys]), "sweep takes methods"),
+        (lambda: spkit.check(zoo.pad_keys, 4), "must be a spkit.Ranks"),
+        (lambda: spkit.check(None, gloo), "Pass a function"),
+        (lambda: spkit.check(zoo.pad_keys, gloo, timeout=0), "seconds above 0"),
+        (lambda: spkit.check(zoo.pad_keys, gloo, order="zigzig"), "Did you mean 'zigzag'"),
+        (lambda: new_run().sweep([zoo.pad_keys]), "sweep takes methods"),
         (lambda: studies.attention.methods("ulyses"), "Did you mean 'ulysses'"),
     ]:
         with pytest.raises(ValueError, match=message):
@@ -226,7 +212,7 @@ def test_slips_in_the_arguments_are_named(gloo, new_run):
         spkit.attention(*torch.ones(3, 1, 1, 1, 1), window=2, local_attn=lambda q, k, v: v)
 
 
-def test_a_chips_limits(gloo, named_cases_only):
+def test_a_chips_limits(gloo, only):
     def with_reduce(q, k, v, **rest):
         out = spkit.attention(q, k, v, **rest)
         dist.reduce(torch.ones(1), group_dst=0, group=rest["group"])
@@ -235,5 +221,6 @@ def test_a_chips_limits(gloo, named_cases_only):
     def widened(*qkv, **rest):
         return spkit.attention(*(x.float() for x in qkv), **rest).bfloat16()
 
+    only("plain", "the tail is kept", "a subgroup")
     assert spkit.check(widened, gloo, chip="310p", dtype="bf16").ok
     assert "has no reduce" in spkit.check(with_reduce, gloo, chip="310p").failures[0].message

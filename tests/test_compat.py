@@ -14,7 +14,7 @@ from spkit import Geometry, Padding, Problem, compat
 from spkit.compat import post_process_for_sequence_parallel_attn as post_process
 from spkit.compat import pre_process_for_sequence_parallel_attn as pre_process
 from spkit.compat.context import current
-from spkit.lab.reference import AttentionCase
+from spkit.lab.attention_case import AttentionCase
 
 PREFILL = SimpleNamespace(is_only_prefill=True)
 SHAPES = [(1, 2), (2, 2), (3,), (4, 2), (7, 2, 3)]
@@ -158,7 +158,7 @@ def test_the_wrapper_over_several_head_counts_with_pad_keys(ranks):
             inputs = case.shards(rank)
             with compat.forward_context(num_tokens=7):
                 out = wrapped(*inputs, causal=False)
-            assert case.truth(rank).judge(out, torch.autograd.grad(out, inputs, case.upstream(rank))).ok
+            assert case.judge(out, torch.autograd.grad(out, inputs, case.upstream(rank)), group).ok
         with spkit.Meter() as meter:
             wrapped(*inputs, True, training=False)
         assert not meter.calls

@@ -1,3 +1,5 @@
+import threading
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -63,7 +65,7 @@ def _count(name):
     with spkit.Meter() as outer, spkit.Meter() as meter:
         CALLS[name][0](x)
     dist.barrier()
-    assert outer.calls == meter.calls and meter.calls
+    assert outer.calls == meter.calls and meter.calls and meter.complete
     return meter.bytes_sent, bytes_written() - before
 
 
@@ -95,6 +97,61 @@ def test_traffic_is_by_global_rank_and_remainders_go_low(gloo):
     meters, reduced = zip(*on(gloo, SUBGROUP, fn))
     assert [meter.bytes_to for meter in meters] == [{2: 4, 3: 8}, {3: 8}, {2: 4}]
     assert reduced == (6, 5, 5)
+
+
+def test_collectives_in_callbacks_and_other_threads_are_counted(gloo):
+    def fn():
+        x, native = torch.ones(N // 4), vars(dist.ProcessGroup)["allreduce"]
+        with spkit.Meter() as outer, spkit.Meter() as meter:
+            first = dist.all_reduce(x, async_op=True).get_future()
+            first.then(lambda _: dist.all_reduce(x, async_op=True)).wait().wait()
+            thread = threading.Thread(target=dist.all_reduce, args=(x,))
+            thread.start()
+            thread.join()
+        assert vars(dist.ProcessGroup)["allreduce"] is native and meter.complete
+        return outer.bytes_sent, meter.bytes_sent
+
+    assert gloo.run(fn) == [(4.5 * N, 4.5 * N)] * 4
+
+
+def test_powersgd_is_counted_as_the_sockets_count_it(gloo):
+    def fn():
+        from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook as hooks
+
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1024, 1024))
+        model.register_comm_hook(hooks.PowerSGDState(None, 64, start_powerSGD_iter=2), hooks.powerSGD_hook)
+        for _ in range(4):
+            dist.barrier()
+            before = bytes_written()
+            with spkit.Meter() as meter:
+                model(torch.randn(4, 1024)).sum().backward()
+        dist.barrier()
+        return meter.bytes_sent, bytes_written() - before
+
+    metered, wire = map(sum, zip(*gloo.run(fn)))
+    assert metered == 6 * 4 * (2 * 1024 * 64 + 1024) == pytest.approx(wire, rel=0.02)
+
+
+def test_a_call_that_the_meter_cannot_see_makes_its_count_incomplete(gloo):
+    def fn():
+        thread = threading.Thread(target=lambda: functional.all_reduce(torch.ones(4), "sum", dist.group.WORLD) + 0)
+        with pytest.warns(RuntimeWarning, match="incomplete: 1 call"), spkit.Meter() as meter:
+            dist.reduce_scatter(torch.ones(4), [torch.ones(4)] * 4)  # seen, and numbered more than once by gloo
+            thread.start()
+            thread.join()
+        return meter
+
+    meter = gloo.run(fn)[0]
+    assert not meter.complete and meter.calls_missed == 1 and "incomplete" in repr(meter) + meter._repr_html_()
+
+
+def test_a_parameter_is_a_plain_tensor_and_a_sparse_one_is_named(gloo):
+    def fn():
+        with spkit.Meter(), pytest.raises(UnknownCollective, match="sparse"):
+            torch.nn.Parameter(torch.ones(1)).detach()
+            dist.all_reduce(torch.eye(2).to_sparse())
+
+    gloo.run(fn)
 
 
 def test_an_unknown_collective_is_an_error():

@@ -163,3 +163,30 @@ def test_ranks_close_while_a_fork_of_the_kernel_lives():
         "with multiprocessing.get_context('fork').Pool(1): ranks.close()\n"
     )
     subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+
+
+def test_a_class_from_a_cell_can_be_compiled(gloo):
+    cell = {"__name__": "__main__"}
+    source = """
+import torch
+class Inner(torch.nn.Module):
+    def forward(self, x):
+        return torch.relu(x)
+def fn():
+    return torch.compile(torch.nn.Sequential(Inner()), backend="eager", fullgraph=True)(torch.tensor(-1.0)).item()
+"""
+    exec(source, cell)
+    assert gloo.run(cell["fn"]) == [0] * 4
+
+
+def test_a_deadline_is_extended_for_ranks_that_compute_and_not_for_ranks_that_wait(gloo):
+    def compute(seconds):
+        stop = time.monotonic() + seconds
+        while time.monotonic() < stop:
+            pass
+
+    gloo.run(int)
+    with gloo.deadline(1, extensions=9):
+        assert gloo.run(compute, 2) == [None] * 4
+        with pytest.raises(spkit.RankError, match="deadline of 1 s"):
+            gloo.run(time.sleep, 60)

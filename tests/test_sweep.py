@@ -1,5 +1,6 @@
 import json
 import os
+import socket
 import time
 from dataclasses import replace
 
@@ -10,13 +11,16 @@ import torch.distributed as dist
 
 import spkit
 from spkit import plots, studies
-from spkit.lab.reference import AttentionCase
-from spkit.lab.verdict import distance, in_float64, tolerance, yardstick
 
 
 def caught(table):
     wrong = table[table.control & (table.status == "wrong")]
     return {method: list(rows.seq_len) for method, rows in wrong.groupby("method")}
+
+
+def only_backward_is_wrong(table, method):
+    rows = table[table.method == method]
+    return (rows.row_error <= rows.row_tolerance).all() and (rows.grad_row_error > rows.grad_row_tolerance).all()
 
 
 def test_attention_is_right_its_controls_are_caught_and_the_three_counts_agree(new_run):
@@ -29,7 +33,9 @@ def test_attention_is_right_its_controls_are_caught_and_the_three_counts_agree(n
         "zero-padded keys": [1, 5, 401],
         "dropped tail": [1, 5, 401],
         "local shard only": [5, 8, 401],
+        "averaged K/V gradients": [1, 5, 8, 401],
     }
+    assert only_backward_is_wrong(table, "averaged K/V gradients")
     for row in real[real.seq_len == 401].itertuples():
         assert row.busbw_gb_s == pytest.approx(row.bytes_metered / 4 / row.time_ms / 1e6)
         assert (
@@ -37,7 +43,8 @@ def test_attention_is_right_its_controls_are_caught_and_the_three_counts_agree(n
             if row.device == "cpu"
             else row.bytes_wire is pd.NA
         )
-    assert run.finish().ok
+    verdict = run.finish()
+    assert verdict.ok and "contradict" not in str(verdict)
     pd.testing.assert_frame_equal(spkit.load_results(run.folder).drop(columns=["run", "notebook"]), table)
     description = json.loads((run.folder / "study.json").read_text())
     assert (description["format_version"], description["seed"], description["hardware"][0]["ranks"]) == (1, 0, 4)
@@ -52,8 +59,10 @@ def test_the_padding_study(new_run):
         "pad rows in a mean": [5],
         "residual cut twice": [5, 8],
         "wrong mask polarity": [5, 8],
+        "gather's gradient not summed": [5, 8],
         "without mc2_mask": [5],
     }
+    assert only_backward_is_wrong(table, "gather's gradient not summed")
     rows = table.set_index(["method", "seq_len"])
     assert rows.bytes_metered["FlashComm", 5] == rows.bytes_metered["all-reduce", 8] == 2 * 2 * 3 * 8 * 576 * 4
     assert (rows.pad_rows_routed["without mc2_mask", 5], rows.pad_rows_routed["with mc2_mask", 5]) == (3, 0)
@@ -64,17 +73,6 @@ def test_a_crossover_needs_a_clear_and_lasting_lead(flashcomm_ms, said):
     table = pd.DataFrame({"method": ["all-reduce"] * 4 + ["FlashComm"] * 4, "time_ms": [10] * 4 + flashcomm_ms})
     table = table.assign(seq_len=[1, 2, 3, 4] * 2, model="gpt2", world_size=2, dtype="float32", device="cpu")
     assert said in next(studies.padding.crossover(table))
-
-
-def test_the_float64_tolerance_follows_float64s_own_rounding():
-    x, y = torch.randn(2, 64, 4096, generator=torch.Generator().manual_seed(0), dtype=torch.float64) / 3
-
-    def dot_products(convert):
-        return [sum((convert(x) * convert(y)).unbind(1))]  # one term at a time, which loses the most
-
-    reference = dot_products(in_float64)
-    limit = tolerance(yardstick(dot_products, torch.float64, "cpu"), reference, torch.float64)
-    assert limit / 20 < distance([(x * y).sum(1)], reference) < limit / 2
 
 
 def test_every_study_on_an_emulated_310p(new_run, gloo8):
@@ -129,11 +127,24 @@ def test_a_wrong_prediction_is_a_wrong_row(new_run):
     assert new_run().sweep([method]).reason.str.endswith("and 1 predicted").all()
 
 
-def test_the_sample_of_a_long_sequence_holds_every_edge():
-    problem = spkit.Problem.of("gpt2", 10_001, 4, order="zigzag")
-    rows = set(AttentionCase(problem).rows.tolist())
-    assert {0, 1250, 1251, 8756, 8757, 10_000} <= rows and len(rows) <= 80
+def test_a_row_whose_wire_bytes_contradict_the_meter_is_pointed_out(new_run, gloo):
+    def smuggles(q, k, v, **rest):
+        dist.group.WORLD._get_backend(torch.device("cpu")).allreduce([torch.ones(2**17)]).wait()
+        return spkit.attention(q, k, v, **rest)
 
+    def own_socket(q, k, v, **rest):
+        if not hasattr(dist, "_test_sockets"):
+            server = socket.create_server(("127.0.0.1", 0))
+            dist._test_sockets = socket.create_connection(server.getsockname()), server.accept()[0]
+        for _ in range(64):
+            dist._test_sockets[0].sendall(bytes(4096))
+            dist._test_sockets[1].recv(4096, socket.MSG_WAITALL)
+        return spkit.attention(q, k, v, **rest)
 
-def test_nan_is_never_near():
-    assert distance([torch.tensor([torch.nan])], [torch.zeros(1)]) == float("inf")
+    run = new_run(on=gloo, seq_lens=8)
+    methods = [*map(studies.attention.method, (smuggles, own_socket)), *studies.attention.methods()]
+    unseen, _, _ = run.sweep(methods).itertuples()
+    gloo.restart()
+    assert unseen.bytes_metered is pd.NA and unseen.calls_missed == 4 and "incomplete" in unseen.reason
+    remarks = [line for line in run.finish().lines if "incomplete" in line or "contradict" in line]
+    assert [line.partition(":")[0] for line in remarks] == ["smuggles", "own_socket"]

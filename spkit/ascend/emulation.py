@@ -1,9 +1,10 @@
 """A chip's limits, imposed on ranks that do not have them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+from spkit.ascend.stand_ins import shims
 from spkit.layout.chips import Chip, find_chip
 from spkit.layout.errors import UnsupportedCollective
 from spkit.meter.watch import Collective, Watch
@@ -19,6 +20,17 @@ def emulate(chip: str | Path | Chip) -> Iterator[Chip]:
     chip = find_chip(chip)
     with assume(chip, on_cpu=True), _Refuse(chip):
         yield chip
+
+
+@contextmanager
+def on_chip(chip: Chip | None, emulated: bool) -> Iterator[None]:
+    """Ranks as they would be on that chip: with its limits, and on a 310P with the shims."""
+    with ExitStack() as stack:
+        if chip:
+            stack.enter_context(emulate(chip) if emulated else assume(chip))
+        if chip and chip.name == "310p":
+            stack.enter_context(shims())
+        yield
 
 
 class _Refuse(Watch):

@@ -1,107 +1,61 @@
-"""A verdict on someone's own sequence-parallel attention."""
+"""`spkit.check`: a verdict on someone's own sequence-parallel attention."""
 
-import re
-import time
-from collections import Counter
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from html import escape
+from functools import lru_cache, partial
 
-import pandas as pd
+from torch import Tensor
 
-from spkit.checks.attempt import Attempt, Attention, Setting, attempt
+from spkit.checks.bench import Bench
+from spkit.checks.calling import OwnAttention
 from spkit.checks.cases import Case, cases
-from spkit.checks.diagnosis import likely_cause, shrink
-from spkit.lab import parameters
-from spkit.lab.measure import is_emulated
-from spkit.layout.chips import CHIPS, Chip, find_chip
+from spkit.checks.diagnosis import Failure, diagnose
+from spkit.checks.verdict import Finding, Verdict, case_row, cases_table
+from spkit.lab.attention_case import DIRT, AttentionCase
+from spkit.lab.harness import Attempt, Trial
+from spkit.layout.chips import Chip
 from spkit.layout.cost import predict
-from spkit.layout.display import count_text, html_table
-from spkit.layout.errors import Unsupported, seconds
+from spkit.layout.display import count_text
+from spkit.layout.errors import Unsupported
+from spkit.ops.transport import Group, place
 from spkit.ranks.ranks import Ranks
 
-_FAILING = ("wrong", "hung", "crashed")
-_SHRINK_S = 20  # in all, for finding smaller failing inputs
-_LEAST_DEADLINE_S = 2
-_SLIP = re.compile(r"(Name|UnboundLocal|Attribute|Type|Index|Key|ZeroDivision|Runtime)Error: ")
-
-
-@dataclass(frozen=True)
-class Failure:
-    """`message`, `expected` and `got` are those of `smallest`, the simplest input found that fails as `case` does."""
-
-    case: Case
-    status: str
-    smallest: Case
-    message: str
-    expected: tuple[float, ...]
-    got: tuple[float, ...]
-    cause: str  # empty where the evidence points to none
+_MOST_SCORES = 2**25  # on four ranks, every row of every case then has a float64 answer
 
 
 @dataclass(frozen=True, repr=False)
-class Check:
-    table: pd.DataFrame  # a row for each case
+class Check(Verdict):
+    """`table` has a row for each case."""
+
     failures: list[Failure]
-    setting: str
-
-    @property
-    def ok(self) -> bool:
-        """False where a case was wrong, hung or crashed, or where none ran."""
-        return not self.failures and bool((self.table.status == "ok").any())
-
-    def __bool__(self) -> bool:
-        return self.ok
 
     @property
     def bytes_ratio(self) -> float | None:
         """Forward bytes as a multiple of spkit's Ulysses, over the cases that were right."""
-        right = self.table[self.table.status == "ok"].dropna()
+        right = self.table[self.table.status == "ok"].dropna(subset=["bytes_sent", "bytes_spkit"])
         return float(right.bytes_sent.sum() / right.bytes_spkit.sum()) if right.bytes_spkit.sum() else None
 
-    @property
-    def headline(self) -> str:
-        counts = ", ".join(f"{count} {status}" for status, count in Counter(self.table.status).most_common())
-        ratio = f" Where right, it sent {self.bytes_ratio:.2f} times spkit's bytes." if self.bytes_ratio else ""
-        thin = self.ok and (self.table.status == "ok").mean() < 0.5
-        caveat = " Most cases did not run, so this shows little." if thin else ""
-        if slips := sum(bool(_SLIP.match(message)) for message in self.table.message):
-            caveat += f" What it raised in {count_text(slips, 'unsupported case')} looks more like a bug than a limit."
-        return f"{'Passed' if self.ok else 'Failed'} on {self.setting}: {counts}.{caveat}{ratio}"
+    def _remarks(self) -> Iterator[str]:
+        if self.bytes_ratio:
+            yield f"Where right, it sent {self.bytes_ratio:.2f} times spkit's bytes."
 
-    def _findings(self) -> Iterator[tuple[str, int, object, str, str]]:
-        for failure, count in Counter(replace(failure, case=failure.smallest) for failure in self.failures).items():
-            values = f" Expected {list(failure.expected)}, got {list(failure.got)}." if failure.expected else ""
-            yield failure.status, count, failure.smallest, failure.message + values, failure.cause
-        refused = self.table[self.table.status == "unsupported"]
-        for _, rows in refused.groupby(refused.message.str.replace(r"\d+", "", regex=True), sort=False):
-            message = rows.message.iloc[0]
-            cause = "This may be a bug. A limit is usually a ValueError." if _SLIP.match(message) else ""
-            yield "unsupported", len(rows), rows.input.iloc[0], message, cause
-
-    def __repr__(self) -> str:
-        lines = (
-            f"- {status} in {count_text(count, 'case')}, such as {case}\n  {what}"
-            + (f"\n  Likely cause: {cause}" if cause else "")
-            for status, count, case, what, cause in self._findings()
-        )
-        return "\n".join([self.headline, *lines])
-
-    def _repr_html_(self) -> str:
-        header, findings = (
-            ("status", "cases", "smallest input", "what happened", "likely cause"),
-            list(self._findings()),
-        )
-        top = html_table(self.headline, header, findings) if findings else f"<p>{escape(self.headline)}</p>"
-        every = html_table("", list(self.table), self.table.astype(object).fillna("").itertuples(index=False))
-        return f"{top}<details><summary>Every case</summary>{every}</details>"
+    def _faults(self) -> Iterator[Finding]:
+        alike = defaultdict(list)
+        for failure in self.failures:
+            alike[failure.status, failure.cause or failure.part].append(failure)
+        for failures in alike.values():
+            first = min(failures, key=lambda failure: failure.smallest.seq_len)
+            values = f" Expected {list(first.expected)}, got {list(first.got)}." if first.expected else ""
+            yield Finding(first.status, len(failures), str(first.smallest), first.message + values, first.cause)
 
 
 def check(
-    fn: Attention,
+    fn: Callable[..., Tensor],
     ranks: Ranks,
     *,
+    order: str = "contiguous",
     chip: str | Chip | None = None,
     dtype: object = "float32",
     seed: int = 0,
@@ -110,53 +64,68 @@ def check(
 ) -> Check:
     """Put `fn(q, k, v, *, seq_len, group, causal)` through awkward inputs, forward and backward.
 
-    `fn` gets padded contiguous shards, [batch, seq/P, heads, dim], and returns one. Its pad rows may hold anything.
+    `fn` gets padded shards, [batch, seq/P, heads, dim], and returns one, whose pad rows may hold anything. Where it
+    also names `cu_seqlens`, `window` or `scale`, it gets cases with those, and where it names `order` it is told that.
     An exception that every rank raises before any communication makes a case unsupported, which is no failure.
-    `chip` adds that chip's limits, and `timeout` is the seconds after which a case counts as hung.
-    `backward=False` is for inference code, and checks outputs only.
-    """
-    if not callable(fn):
-        raise ValueError(f"check takes a function fn(q, k, v, *, seq_len, group, causal), not {fn!r}.")
-    if not isinstance(ranks, Ranks):
-        raise ValueError(f"ranks must be a spkit.Ranks, such as spkit.Ranks(4), not {ranks!r}.")
-    timeout = seconds("timeout", timeout)
-    limits, precision = find_chip(chip) if chip else CHIPS.get(ranks.chip), parameters.dtype("dtype", dtype)
-    emulated, tried = is_emulated(limits, ranks), dict[Case, Attempt]()
-    setting, slowest_s = Setting(precision, limits, emulated, seed, backward), 0.0
 
-    def run(case: Case) -> Attempt:
-        nonlocal slowest_s
+    Args:
+        order: How the shards are cut: "contiguous" or "zigzag".
+        chip: Adds that chip's limits.
+        timeout: The seconds after which a case whose ranks are only waiting counts as hung.
+        backward: False for inference code, which is judged by its outputs alone.
+    """
+    own = OwnAttention(fn)
+    bench = Bench(ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, backward=backward)
+    ranks.run(callable, fn)  # a function that cannot be loaded there is an error, and no verdict
+    tried: dict[Case, Attempt | None] = {}
+
+    def prepare(case: Case) -> Callable[[Group], Trial]:
+        return partial(_prepare, own, case, bench.dtype, bench.chip, bench.seed, bench.backward)
+
+    def run(case: Case) -> Attempt | None:
         if case not in tried:
-            ranks.run(callable, fn)  # restarts and imports are not the case's time
-            # Once one case has hung, waiting as long for each of its like would only make the check slow.
-            impatient = any(earlier.status == "hung" for earlier in tried.values())
-            start = time.monotonic()
-            with ranks.deadline(min(timeout, max(_LEAST_DEADLINE_S, 5 * slowest_s)) if impatient else timeout):
-                tried[case] = attempt(ranks, fn, case, setting)
-            if tried[case].status in ("ok", "wrong"):
-                slowest_s = max(slowest_s, time.monotonic() - start)
+            traits = {*case.traits, f"S={case.seq_len}", *(["padded"] if case.padded else [])}
+            tried[case] = bench.run(prepare(case), case.members, traits)
         return tried[case]
 
-    rows, listed = [], cases(ranks.world_size, seed)
-    for case in listed:
-        found = run(case)
-        ours = None
-        with suppress(Unsupported):  # `fn` may cast its way round a limit that stops spkit
-            ours = predict(case.problem(precision, limits)).bytes_total
-        rows.append((case.name, str(case), found.status, found.message, found.bytes_sent, ours))
-    table = pd.DataFrame(rows, columns=["case", "input", "status", "message", "bytes_sent", "bytes_spkit"])
-    table = table.astype({"bytes_sent": "Int64", "bytes_spkit": "Int64"})
+    listed = [case for case in cases(ranks.world_size, bench.seed, bench.order) if all(map(own.names, case.needs))]
+    results = {case: found for case in listed if (found := run(case))}
+    failures = diagnose(results, run, lambda case: bench.run_afresh(prepare(case), case.members), bench.dtype)
 
-    stop = time.monotonic() + _SHRINK_S
+    table = cases_table(
+        [
+            {"case": case.name, **case_row(str(case), case.seq_len, found), "bytes_spkit": _our_bytes(case, bench)}
+            for case, found in results.items()
+        ]
+    )
+    not_tried = bench.not_tried
+    if unnamed := [name for name in ("cu_seqlens", "window", "scale") if not own.names(name)]:
+        not_tried.append(f"{', '.join(unnamed)}, which the function does not name")
+    if skipped := len(listed) - len(results):
+        not_tried.append(f"{count_text(skipped, 'case')} like those that hung")
+    return Check(table, failures, str(bench), table, not_tried)
 
-    def run_in_time(case: Case) -> Attempt | None:
-        return run(case) if time.monotonic() < stop else tried.get(case)
 
-    failures = []
-    for case in listed:
-        if tried[case].status in _FAILING:
-            smallest = shrink(case, tried[case], run_in_time)
-            found, cause = tried[smallest], likely_cause(smallest, tried[smallest], run_in_time, precision)
-            failures.append(Failure(case, found.status, smallest, found.message, found.expected, found.got, cause))
-    on = (f", emulating the {limits.name.upper()}" if limits and emulated else "") + ", forward only" * (not backward)
-    return Check(table, failures, f"{count_text(ranks.world_size, f'{ranks.device} rank')} in {precision}{on}")
+def _our_bytes(case: Case, bench: Bench) -> int | None:
+    with suppress(Unsupported):  # the function may cast its way round a limit that stops spkit
+        return predict(case.problem(bench.dtype, bench.chip)).bytes_total
+    return None
+
+
+@lru_cache(maxsize=256)
+def _data(case: Case, dtype: str, chip: Chip | None, seed: int) -> AttentionCase:
+    """Kept on the ranks with its right answers, since a function is usually checked again after each edit."""
+    seed += int(case.again)  # values that no earlier case has had
+    return AttentionCase(case.problem(dtype, chip), seed, case.values, True, case.scale, _MOST_SCORES)
+
+
+def _prepare(
+    own: OwnAttention, case: Case, dtype: str, chip: Chip | None, seed: int, backward: bool, group: Group
+) -> Trial:
+    data = _data(case, dtype, chip, seed)
+    trial = data.trial(own.bound_to(data, group), group, backward=backward, fill=DIRT if case.dirty else 0)
+    if not case.earlier:
+        return trial
+    earlier = _data(case.earlier, dtype, chip, seed)
+    inputs = [x.requires_grad_(backward) for x in earlier.shards(place(group)[0], fill=0)]
+    return replace(trial, setup=partial(own.bound_to(earlier, group), *inputs))

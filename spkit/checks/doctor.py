@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spkit.ascend.emulation import on_chip
 from spkit.ascend.stand_ins import LOCAL_REDUCTIONS, shims
-from spkit.lab.measure import is_emulated, on_chip
+from spkit.lab.harness import is_emulated
 from spkit.layout.chips import DTYPE_BYTES, MOVES, REDUCE_OPS, REDUCTIONS, Chip, Entry, can
 from spkit.ops.transport import current_device
 from spkit.ranks.blame import RankError

@@ -7,7 +7,7 @@ from tqdm.auto import tqdm
 
 from spkit.checks.doctor import ENTRIES, Probe, as_found, survey
 from spkit.lab import parameters
-from spkit.lab.measure import is_emulated
+from spkit.lab.harness import is_emulated
 from spkit.lab.run import installed_versions
 from spkit.layout.chips import CHIPS, DTYPE_BYTES
 from spkit.layout.display import text_table

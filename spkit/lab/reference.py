@@ -1,136 +1,132 @@
-"""Seeded attention inputs and their right answer: unsharded, float64, on the CPU, in memory linear in S.
+"""Unsharded attention, for the oracle, in memory that is linear in S. It shares no code with the library's."""
 
-The reference shares no code with the library's kernel or masks.
-"""
-
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-from spkit.lab.verdict import Convert, Truth, in_float64, largest, tolerance, yardstick
+from spkit.lab.comparison import OUTPUT, Part
+from spkit.lab.oracle import Convert, Results
 from spkit.layout.problem import Problem
-from spkit.ops.transport import current_device
+from spkit.ops.transport import current_device, sum_dtype
 
-ALL_ROWS_UP_TO = 256
-SAMPLED_ROWS = 64
-DIRT = 1000.0  # what pad rows hold: large, so that a leak shows, and finite, since some chips turn NaN into 0
+DQ, DK, DV = (Part("gradient", name) for name in "qkv")
+_SCORES_AT_ONCE = 2**20
+_BLOCK_ROWS = 256
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]  # q, k, v, which keys are visible, and the scale
 
 
 @dataclass(frozen=True)
-class AttentionCase:
-    """`values` is "random", or a probe with Q = K = 0, where V is each token's number or each K/V head's.
-
-    `any_kernel` is for code whose kernel is unknown, and may keep its scores in the inputs' dtype as torch's does not.
-    """
-
+class Reference:
     problem: Problem
-    seed: int = 0
-    values: str = "random"
-    any_kernel: bool = False
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor]  # the whole q, k and v, and the upstream gradient of `rows`
+    rows: Tensor  # the sampled queries
+    scale: float
 
-    @cached_property
-    def rows(self) -> Tensor:
-        """The query rows that are checked: all, or a seeded sample with each shard's edges and the last token."""
-        padding = self.problem.padding
-        if padding.seq_len <= ALL_ROWS_UP_TO:
-            return torch.arange(padding.seq_len)
-        edges = [at for rank in range(padding.world_size) for span in padding.spans(rank) for at in (span[0], span[-1])]
-        sample = torch.randint(padding.seq_len, (SAMPLED_ROWS,), generator=torch.Generator().manual_seed(self.seed))
-        return torch.cat([torch.tensor(edges), sample]).unique()
-
-    @cached_property
-    def tensors(self) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The whole q, k and v, and the upstream gradient of the checked rows.
-
-        The other rows' upstream gradient is zero, which makes every entry of dq, dk and dv checkable.
-        """
-        problem, generator = self.problem, torch.Generator().manual_seed(self.seed)
-        geometry, seq_len = problem.geometry, problem.padding.seq_len
-        q, k, v = (torch.randn(problem.batch, seq_len, *shape, generator=generator) for shape in geometry.shapes)
-        upstream = torch.randn(problem.batch, len(self.rows), geometry.heads, geometry.v_dim, generator=generator)
-        if self.values != "random":
-            numbers = torch.arange(1, seq_len + 1)[:, None] if self.values == "tokens" else torch.arange(v.size(2))
-            q, k, v, upstream = q * 0, k * 0, v * 0 + numbers[..., None], upstream * 0 + 1
-        dtype = getattr(torch, problem.dtype)
-        return q.to(dtype), k.to(dtype), v.to(dtype), upstream.to(dtype)
-
-    def shards(self, rank: int, fill: float = DIRT) -> list[Tensor]:
-        shards = (self.problem.padding.shard(x, rank, dim=1, fill=fill) for x in self.tensors[:3])
-        return [x.to(current_device()).requires_grad_() for x in shards]
-
-    def upstream(self, rank: int) -> Tensor:
-        padding, sampled = self.problem.padding, self.tensors[3]
-        shard = sampled.new_zeros(sampled.size(0), padding.shard_len, *sampled.shape[2:])
-        in_shard, in_sample = self._checked_on(rank)
-        shard[:, in_shard] = sampled[:, in_sample]
-        return shard.to(current_device())
-
-    def truth(self, rank: int) -> Truth:
-        padding, answer = self.problem.padding, self._solve(_by_definition, in_float64)
-        out, *grads = answer
-        in_shard, in_sample = self._checked_on(rank)
-        real = padding.positions(rank)[: padding.real_len(rank)]
-        sampled_dq, dq = grads[0], grads[0].new_zeros(grads[0].size(0), len(real), *grads[0].shape[2:])
-        dq[:, in_shard] = sampled_dq[:, in_sample]
-        expected = [dq, grads[1][:, real], grads[2][:, real]]
-        return Truth(in_shard, out[:, in_sample], expected, *self._tolerances(answer))
-
-    def _tolerances(self, answer: list[Tensor]) -> list[float]:
-        """For the output, and for the gradients."""
-        parts, dtype = (slice(1), slice(1, None)), self.tensors[0].dtype
-        if self.values != "random":  # a probe's few values may happen to round exactly, so it goes by random ones
-            twin = replace(self, values="random")
-            theirs = twin._solve(_by_definition, in_float64)
-            limits = zip(twin._tolerances(theirs), parts)
-            return [limit * largest(answer[part]) / largest(theirs[part]) for limit, part in limits]
-        kernels = [_by_torch, _by_definition] if self.any_kernel else [_by_torch]
-        plain = [yardstick(partial(self._solve, kernel), dtype, current_device()) for kernel in kernels]
-        return [max(tolerance(result[part], answer[part], dtype) for result in plain) for part in parts]
-
-    def _checked_on(self, rank: int) -> tuple[Tensor, Tensor]:
-        """The checked rows that this rank holds, as rows of its shard and of the sample."""
-        positions = self.problem.padding.positions(rank)
-        in_shard = torch.isin(positions, self.rows).nonzero()[:, 0]
-        return in_shard, torch.searchsorted(self.rows, positions[in_shard])
-
-    def _solve(self, attend: Callable[..., Tensor], convert: Convert) -> list[Tensor]:
-        """The checked rows' output and dq, and the whole dk and dv. One head at a time, to bound the scores."""
-        mask, (q, k, v, upstream) = self.problem.mask, self.tensors
-        i, j = self.rows[:, None], torch.arange(k.size(1))
-        bounds = torch.tensor(mask.bounds)
+    def _visible(self, queries: Tensor, keys: Tensor) -> Tensor:
+        mask, bounds = self.problem.mask, torch.tensor(self.problem.mask.bounds)
+        i, j = queries[:, None], keys
         visible = torch.bucketize(i, bounds, right=True) == torch.bucketize(j, bounds, right=True)
-        visible &= ((j <= i) | (not mask.causal)) & ((i - j).abs() < (mask.window or k.size(1)))
+        if mask.causal:
+            visible &= j <= i
+        if mask.window:
+            visible &= (i - mask.window < j) & (j < i + mask.window)
+        return visible
 
-        q, k, v, upstream = (convert(x.detach()) for x in (q[:, self.rows], k, v, upstream))
-        out, dq, dk, dv = (torch.zeros_like(x) for x in (upstream, q, k, v))
-        per_kv = q.size(2) // k.size(2)
-        for head in range(q.size(2)):
-            kv = head // per_kv
-            inputs = [x.clone().requires_grad_() for x in (q[:, :, head], k[:, :, kv], v[:, :, kv])]
+    def _pieces(self) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        """Few enough scores at a time: sampled rows, query heads, their K/V heads, and the keys that the rows see."""
+        geometry, keys = self.problem.geometry, torch.arange(self.problem.padding.seq_len)
+        rows = min(max(_SCORES_AT_ONCE // (self.problem.batch * len(keys)), 1), len(self.rows))
+        heads = max(_SCORES_AT_ONCE // (self.problem.batch * len(keys) * rows), 1)
+        for start in range(0, len(self.rows), rows):
+            visible = self._visible(self.rows[start : start + rows], keys)
+            for some in torch.arange(geometry.heads).split(heads):
+                yield slice(start, start + rows), some, some // (geometry.heads // geometry.kv_heads), visible
+
+    def _by_head(self) -> list[Tensor]:
+        """The sampled rows' q, all of k and v, and the upstream gradient, as [batch, heads, rows, dim]."""
+        q, k, v, upstream = self.tensors
+        return [x.transpose(1, 2) for x in (q[:, self.rows], k, v, upstream)]
+
+    def solve(self, attend: Kernel, convert: Convert) -> Results:
+        """The sampled rows' output and dq, and the whole dk and dv."""
+        q, k, v, upstream = map(convert, self._by_head())
+        out, dq = torch.zeros_like(upstream), torch.zeros_like(q)
+        dk, dv = (torch.zeros_like(x, dtype=sum_dtype(x.dtype)) for x in (k, v))
+        for rows, heads, kv_heads, visible in self._pieces():
+            inputs = [x.requires_grad_() for x in (q[:, heads, rows], k[:, kv_heads], v[:, kv_heads])]
             with torch.enable_grad():
-                result = attend(*inputs, visible.to(q.device))
-            grads = torch.autograd.grad(result, inputs, upstream[:, :, head])
-            out[:, :, head], dq[:, :, head] = result.detach(), grads[0]
-            dk[:, :, kv] += grads[1]
-            dv[:, :, kv] += grads[2]
-        return [out, dq, dk, dv]
+                result = attend(inputs[0], inputs[1], inputs[2], visible.to(q.device), self.scale)
+            grads = torch.autograd.grad(result, inputs, upstream[:, heads, rows])
+            out[:, heads, rows], dq[:, heads, rows] = result.detach(), grads[0]
+            for total, grad in ((dk, grads[1]), (dv, grads[2])):
+                total.index_add_(1, kv_heads.to(q.device), grad.to(total.dtype))
+        return {part: x.to(q.dtype).movedim(2, 0) for part, x in zip((OUTPUT, DQ, DK, DV), (out, dq, dk, dv))}
+
+    def sizes_of_terms(self) -> dict[Part, Tensor]:
+        """By row, the size that each gradient would have if none of its terms cancelled: their root sum of squares.
+
+        The terms of dq and dk are differences, which come to nothing wherever one key takes all the weight.
+        """
+        q, k, v, upstream = (x.float() for x in self._by_head())
+        q2, k2, v2, upstream2 = (x.square().mean(-1, keepdim=True) for x in (q, k, v, upstream))
+        score_gain = self.scale**2 * v.size(-1)
+        dq2, dk2, dv2 = torch.zeros_like(q2), torch.zeros_like(k2), torch.zeros_like(v2)
+        for rows, heads, kv_heads, visible in self._pieces():
+            scores = q[:, heads, rows] @ k[:, kv_heads].mT * self.scale
+            weights2, g2 = scores.masked_fill_(~visible, -torch.inf).softmax(-1).square_(), upstream2[:, heads, rows]
+            dq2[:, heads, rows] = score_gain * g2 * (weights2 @ (v2 * k2)[:, kv_heads])
+            dk2.index_add_(1, kv_heads, score_gain * v2[:, kv_heads] * (weights2.mT @ (g2 * q2[:, heads, rows])))
+            dv2.index_add_(1, kv_heads, weights2.mT @ g2)
+        return {part: x.mean((0, 1, 3)).sqrt().double() for part, x in ((DQ, dq2), (DK, dk2), (DV, dv2))}
+
+    def shard_output(self, rank: int) -> Tensor:
+        """Every row of `rank`'s shard, [batch, seq/P, heads, dim], by torch's kernel in float32 on this device."""
+        padding, wide, device = self.problem.padding, sum_dtype(self.tensors[0].dtype), current_device()
+        q = padding.shard(self.tensors[0], rank, dim=1).to(device, wide).transpose(1, 2)
+        k, v = (x.to(device, wide).transpose(1, 2) for x in self.tensors[1:3])
+        out, per_kv = q.new_zeros((*q.shape[:3], v.size(3))), q.size(1) // k.size(1)
+        positions = padding.positions(rank)[: padding.real_len(rank)]
+        for start in range(0, len(positions), _BLOCK_ROWS):
+            queries = positions[start : start + _BLOCK_ROWS]
+            keys = torch.arange(int(queries[-1]) + 1 if self.problem.mask.causal else padding.seq_len)
+            hidden = ~self._visible(queries, keys).to(device)
+            bias = q.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(wide).min / 2)  # a 310P has no infinity
+            for kv_head in range(k.size(1)):
+                block = slice(None), slice(kv_head * per_kv, (kv_head + 1) * per_kv), slice(start, start + len(queries))
+                seen = [x[:, kv_head, None, : len(keys)].expand(-1, per_kv, -1, -1) for x in (k, v)]
+                out[block] = scaled_dot_product_attention(q[block], seen[0], seen[1], bias, scale=self.scale)
+        return out.transpose(1, 2).cpu()
 
 
-def _by_definition(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    scores = q @ k.mT / q.size(-1) ** 0.5
-    return scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1) @ v
+def by_definition(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
+    scores = _matmul(q, k.mT) * scale
+    return _matmul(scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1), v)
 
 
-def _by_torch(q: Tensor, k: Tensor, v: Tensor, visible: Tensor) -> Tensor:
-    return scaled_dot_product_attention(q[:, None], k[:, None], v[:, None], attn_mask=visible)[:, 0]
+def by_merging(blocks: int, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
+    """As a ring does it: blocks of keys merge by their log-sum-exp, whose rounding is large where the scores are."""
+    dtype, lowest = q.dtype, torch.finfo(sum_dtype(q.dtype)).min / 2
+    q, k, v = (x.to(sum_dtype(dtype)) for x in (q, k, v))
+    scores = (q @ k.mT * scale).masked_fill(~visible, lowest)
+    out, lse = q.new_zeros(()), q.new_full((), lowest)
+    for block, values in zip(scores.detach().chunk(blocks, -1), v.detach().chunk(blocks, -2)):
+        block_lse = block.logsumexp(-1, keepdim=True)
+        total = lse.logaddexp(block_lse)
+        out, lse = out * (lse - total).exp() + (block - block_lse).exp() @ values * (block_lse - total).exp(), total
+    # This is 0, and its gradient is flash attention's backward, which works from the merged output and log-sum-exp.
+    weights = (scores - lse).exp()
+    zero = weights @ v - weights.sum(-1, keepdim=True) * out
+    return (out + (zero - zero.detach())).to(dtype)
 
 
-@lru_cache(maxsize=1)
-def solved(problem: Problem, seed: int, rank: int) -> tuple[AttentionCase, Truth]:
-    """Kept from one method of a sweep to the next."""
-    case = AttentionCase(problem, seed)
-    return case, case.truth(rank)
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Summed in float32 and then rounded, as accelerators do. Most CPUs have no quick half-precision matmul."""
+    return (a.to(sum_dtype(a.dtype)) @ b.to(sum_dtype(b.dtype))).to(a.dtype)
+
+
+def by_torch(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
+    return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)

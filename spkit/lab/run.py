@@ -16,10 +16,11 @@ from tqdm.auto import tqdm
 
 import spkit
 from spkit.lab import parameters
-from spkit.lab.measure import Method, Point, is_emulated, measure
+from spkit.lab.harness import is_emulated
+from spkit.lab.measure import Method, Point, measure
 from spkit.lab.results import Row, to_table
 from spkit.lab.store import Store, key_of, new_folder, writing
-from spkit.lab.summary import Verdict
+from spkit.lab.verdict import Verdict
 from spkit.layout.chips import CHIPS
 from spkit.layout.display import bytes_text, html_table
 from spkit.layout.limits import MAX_POINTS

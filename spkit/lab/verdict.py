@@ -1,31 +1,67 @@
-"""A check that can fail: errors against a float64 reference, and a tolerance that is measured, not tuned."""
+"""Verdicts: on one point, from its errors, and on a notebook, from its table."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from html import escape
+from math import inf
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import pandas as pd
 
-SLACK = 4  # times the error of the same computation, unsharded, in the same dtype
-_NEAR, _FAR = 2**-40, 2**-34  # well above float64's epsilon, while their squares are well below
+from spkit.lab.comparison import Comparison
+from spkit.layout.display import bytes_text, count_text
 
-Convert = Callable[[Tensor], Tensor]
+WIRE_CHECKED_ABOVE = 2**20  # below, gloo's headers are a visible share
+# What a rank's sockets may carry beyond the payload: headers for each peer in each call, and a share of the payload.
+_HEADER_BYTES, _WIRE_SLACK = 1024, 0.02
 
 
 class Errors(NamedTuple):
+    """The worst errors of a point's outputs and of its gradients. An exact method needs only the first two."""
+
     max_abs_error: float
     tolerance: float
     grad_error: float | None = None
     grad_tolerance: float | None = None
+    row_error: float | None = None
+    row_tolerance: float | None = None
+    grad_row_error: float | None = None
+    grad_row_tolerance: float | None = None
+    comparisons: tuple[Comparison, ...] = ()  # what the numbers come from
+
+    @classmethod
+    def of(cls, comparisons: Iterable[Comparison]) -> "Errors":
+        comparisons = tuple(comparisons)
+        numbers: dict[str, float] = {}
+        for kind, names in _COLUMNS_OF.items():
+            if found := [c for c in comparisons if c.part.kind == kind]:
+                # Only float64's rows have an absolute error, but no row may be anything but finite.
+                error = max(c.error for c in found if c.tolerance is not None or c.error == inf)
+                tolerance = max(c.tolerance or 0.0 for c in found)
+                worst = max(found, key=lambda c: c.row_error / c.row_tolerance)
+                numbers |= dict(zip(names, (error, tolerance, worst.row_error, worst.row_tolerance)))
+        return cls(**numbers, comparisons=comparisons)
+
+    @property
+    def columns(self) -> dict[str, float | None]:
+        return {name: getattr(self, name) for names in _COLUMNS_OF.values() for name in names}
+
+    @property
+    def first_bad(self) -> Comparison | None:
+        """The first output that is wrong, or failing that the first gradient, at its first bad row."""
+        for kind in _COLUMNS_OF:
+            if bad := [c for c in self.comparisons if c.part.kind == kind and not c.ok]:
+                return min((c for c in bad if c.part == bad[0].part), key=lambda c: c.row or 0)
+        return None
 
     @property
     def faults(self) -> list[str]:
-        parts = {"output": self[:2], "gradient": self[2:]}
+        if self.comparisons:
+            return [str(self.first_bad)] if self.first_bad else []
+        parts = {"output": (self.max_abs_error, self.tolerance), "gradient": (self.grad_error, self.grad_tolerance)}
         return [
-            f"{part} error {error:.3g} is above the tolerance {limit:.3g}"
+            f"The {part} error {error:.3g} is above the tolerance {limit:.3g}."
             for part, (error, limit) in parts.items()
-            if error is not None and limit is not None and error > limit
+            if error is not None and limit is not None and not error <= limit
         ]
 
     @property
@@ -33,61 +69,74 @@ class Errors(NamedTuple):
         return not self.faults
 
 
-def distance(got: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """The largest absolute difference. NaN or a wrong shape is infinitely far."""
-    worst = 0.0
-    for a, b in zip(got, expected, strict=True):
-        if a.shape != b.shape:
-            return float("inf")
-        if a.numel():
-            gap = (in_float64(a.detach()) - b).abs().nan_to_num(torch.inf, torch.inf)
-            worst = max(worst, gap.max().item())
-    return worst
+_COLUMNS_OF = {
+    "output": ("max_abs_error", "tolerance", "row_error", "row_tolerance"),
+    "gradient": ("grad_error", "grad_tolerance", "grad_row_error", "grad_row_tolerance"),
+}
 
 
-def largest(tensors: Sequence[Tensor]) -> float:
-    return max(x.abs().max().item() for x in tensors)
+class Verdict(NamedTuple):
+    ok: bool
+    lines: list[str]
+
+    @classmethod
+    def of(cls, table: pd.DataFrame, findings: Iterable[str], ok: bool) -> "Verdict":
+        real = table[~table.control]
+        ok = bool(ok) and not real.status.isin(["wrong", "failed"]).any()
+        return cls(ok, [*_points(real), *_bytes(real), *_controls(table[table.control]), *filter(None, findings)])
+
+    def __str__(self) -> str:
+        return "\n".join(self.lines)
+
+    def _repr_html_(self) -> str:
+        return "<ul class='tex2jax_ignore'>" + "".join(f"<li>{escape(line)}</li>" for line in self.lines) + "</ul>"
 
 
-def in_float64(x: Tensor) -> Tensor:
-    return x.cpu().double()  # to the CPU first, since an NPU's float64 is float32
+def _points(real: pd.DataFrame) -> Iterator[str]:
+    for source, rows in real.groupby("source", sort=False):
+        counts = ", ".join(f"{count} {status}" for status, count in rows.status.value_counts().items())
+        yield f"{count_text(len(rows), f'{source} point')}: {counts}."
+    for status in ("wrong", "failed", "unsupported"):
+        for method, rows in real[real.status == status].groupby("method", sort=False):
+            first = rows.iloc[0]
+            where = f"S = {first.seq_len}, P = {first.world_size}, {first['dtype']}"
+            yield f"{method}: {status} at {count_text(len(rows), 'point')}, the first at {where}. {first.reason}"
+    if (real.status == "failed").any():
+        yield "A rerun keeps failed rows. To measure one again, delete its row from the CSV."
 
 
-def yardstick(solve: Callable[[Convert], Sequence[Tensor]], dtype: torch.dtype, device: torch.device) -> list[Tensor]:
-    """The unsharded result whose error sets the tolerance. `solve` passes each of its inputs through a `Convert`.
+def _bytes(real: pd.DataFrame) -> Iterator[str]:
+    both = real.dropna(subset=["bytes_predicted", "bytes_metered"])
+    if len(both):
+        equal = (both.bytes_predicted == both.bytes_metered).sum()
+        yield f"Metered bytes equal the prediction at {equal} of {count_text(len(both), 'point')}."
+    large = real[real.bytes_metered.fillna(0) > WIRE_CHECKED_ABOVE].dropna(subset="bytes_wire")
+    if len(large):
+        gap = (large.bytes_wire / large.bytes_metered - 1).abs().max()
+        yield f"Above 1 MiB, wire bytes are within {gap:.2%} of metered bytes ({count_text(len(large), 'point')})."
+    for method, rows in real[real.calls_missed.fillna(0) > 0].groupby("method", sort=False):
+        yield (
+            f"{method}: the meter's count is incomplete at {count_text(len(rows), 'point')}, and is left empty. Calls "
+            "reached the backend unseen, as a functional collective does from another thread."
+        )
+    counted = real.dropna(subset=["bytes_metered", "bytes_wire", "calls_metered"])
+    explained = _WIRE_SLACK * counted.bytes_metered + _HEADER_BYTES * (counted.calls_metered + 1) * counted.world_size
+    contradicted = counted[(counted.bytes_wire - counted.bytes_metered).abs() > explained]
+    for method, rows in contradicted.groupby("method", sort=False):
+        last = rows.iloc[-1]
+        yield (
+            f"{method}: wire bytes contradict metered bytes at {count_text(len(rows), 'point')}, such as "
+            f"{bytes_text(last.bytes_wire)} against {bytes_text(last.bytes_metered)} at S = {last.seq_len}, "
+            f"P = {last.world_size}. Something sends past the meter, or the backend's algorithm is not the ideal one."
+        )
 
-    In float64 a plain run would round just as the reference does, and show no error. So the inputs are nudged, which
-    makes the run round anew. A second run, nudged further, measures the nudge's own effect, and that is taken off.
-    """
 
-    if dtype != torch.float64:
-        return list(solve(lambda x: x.to(device)))
-    near, far = solve(lambda x: x.to(device) * (1 + _NEAR)), solve(lambda x: x.to(device) * (1 + _FAR))
-    return [a - (b - a) * _NEAR / (_FAR - _NEAR) for a, b in zip(near, far)]
-
-
-def tolerance(unsharded: Sequence[Tensor], reference: Sequence[Tensor], dtype: torch.dtype) -> float:
-    error = distance(unsharded, reference)
-    if error == float("inf"):
-        raise ArithmeticError(f"Even unsharded, the result is not finite in {dtype}. Use a wider dtype.")
-    return SLACK * error + torch.finfo(dtype).eps * largest(reference)
-
-
-@dataclass(frozen=True)
-class Truth:
-    """What one rank should get: `out` in `rows` of its output's dimension 1, and `grads` in its inputs' first rows."""
-
-    rows: Tensor
-    out: Tensor
-    grads: Sequence[Tensor]
-    tolerance: float
-    grad_tolerance: float
-
-    def judge(self, out: Tensor, grads: Sequence[Tensor] | None = None) -> Errors:
-        real_len = self.grads[0].size(1)
-        sound = out.ndim > 1 and out.size(1) >= real_len and out[:, :real_len].isfinite().all()  # unsampled rows too
-        error = distance([out.detach().cpu()[:, self.rows]], [self.out]) if sound else float("inf")
-        if grads is None:
-            return Errors(error, self.tolerance)
-        real = [grad[:, : expected.size(1)] for grad, expected in zip(grads, self.grads)]
-        return Errors(error, self.tolerance, distance(real, self.grads), self.grad_tolerance)
+def _controls(controls: pd.DataFrame) -> Iterator[str]:
+    for method, rows in controls.groupby("method", sort=False):
+        judged, caught = rows.status.isin(["ok", "wrong"]).sum(), (rows.status == "wrong").sum()
+        if not judged:
+            yield f'The control "{method}" did not run. {rows.reason.iloc[0]}'
+        elif caught:
+            yield f'The control "{method}" was caught at {caught} of {count_text(judged, "point")}.'
+        else:
+            yield f'The control "{method}" was not caught: these lengths and settings would hide that fault.'

@@ -62,6 +62,11 @@ class Padding:
     def real_len(self, rank: int) -> int:
         return sum(map(len, self.spans(rank)))
 
+    def holder(self, token: int) -> tuple[int, int]:
+        """The rank that holds a token, and its row in that rank's shard."""
+        chunk, offset = divmod(token, self._chunk_len)
+        return divmod(self._chunks_by_rank().index(chunk) * self._chunk_len + offset, self.shard_len)
+
     def positions(self, rank: int) -> Tensor:
         """The global index of each row of `rank`'s shard. Pad rows run on from `seq_len`."""
         import torch

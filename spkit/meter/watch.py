@@ -11,10 +11,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._ops import HigherOrderOperator
 from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from spkit.meter import threads
+from spkit.ops.internals import pushed
 from spkit.ops.transport import op_name
 
 _COLLECTIVES = {
@@ -82,7 +85,9 @@ class Collective:
 
 
 class Watch(TorchDispatchMode):
-    """Calls `before` and `after` around each collective that this thread, or its backward pass, makes."""
+    """Calls `before` and `after` around each collective that this process makes within the block."""
+
+    supports_higher_order_operators = True
 
     def before(self, collective: Collective) -> None: ...
 
@@ -92,11 +97,21 @@ class Watch(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         return True  # or the mode would turn torch.compile off
 
+    def __enter__(self) -> Any:
+        threads.share(self)
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        threads.unshare(self)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, HigherOrderOperator):  # flex_attention, cond and the like refuse to run under a mode
+            return func(*args, **kwargs)
         if FakeTensor in types:  # torch is working out shapes, and nothing moves
             return func(*args, **kwargs)
-        if any(kind is not Tensor for kind in types):
+        if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # a DTensor or the like unwraps itself first, and may communicate as it does
         if func.namespace in _NEVER_COMMUNICATE:
             return func(*args, **kwargs)
@@ -109,7 +124,7 @@ class Watch(TorchDispatchMode):
             return result
         if (func.namespace in ("c10d", "symm_mem") and name != "check_for_nan") or _HCCL_HANDLES.intersection(names):
             raise UnknownCollective(f"{func} communicates in a way that spkit cannot count or check.")
-        with self:  # a mode is switched off while it handles an operator, and would miss what is inside
+        with pushed(self):  # a mode is switched off while it handles an operator, and would miss what is inside
             return func.redispatch(_backend_keys(func, (args, kwargs)), *args, **kwargs)
 
 

@@ -1,6 +1,7 @@
 """Table in, Figure out. None of this needs ranks, so `load_results` is enough to redraw a run's figures."""
 
 from spkit.plots.curves import error, quality, sawtooth, time, volume
+from spkit.plots.depths import depth
 from spkit.plots.grids import cheapest, experts, support, traffic
 from spkit.plots.pictures import exchange, padding
 from spkit.plots.sliders import attention_sliders, padding_sliders
@@ -8,6 +9,7 @@ from spkit.plots.sliders import attention_sliders, padding_sliders
 __all__ = [
     "attention_sliders",
     "cheapest",
+    "depth",
     "error",
     "exchange",
     "experts",

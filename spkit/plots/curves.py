@@ -8,9 +8,24 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from spkit.layout.display import bytes_text
 from spkit.layout.padding import Padding
-from spkit.plots.style import GREY, canvas, facets, legend, length_axis, log_axis, named, numbers, series, setting
+from spkit.plots.style import (
+    GREY,
+    TOLERANCE,
+    canvas,
+    facets,
+    legend,
+    length_axis,
+    log_axis,
+    named,
+    numbers,
+    series,
+    setting,
+)
 
-_TOLERANCE: dict[str, Any] = {"color": "black", "linestyle": (0, (1, 1.5)), "linewidth": 1.4}
+_RULES = {  # the columns of an error and of its tolerance: absolute, and by row
+    "output": [("max_abs_error", "tolerance"), ("row_error", "row_tolerance")],
+    "gradient": [("grad_error", "grad_tolerance"), ("grad_row_error", "grad_row_tolerance")],
+}
 _COUNTS: dict[str, tuple[str, dict[str, Any]]] = {
     "metered": ("bytes_metered", {"marker": "o", "linestyle": "none", "markerfacecolor": "none"}),
     "traced": ("bytes_metered", {"marker": "s", "linestyle": "none", "markerfacecolor": "none"}),
@@ -24,23 +39,37 @@ def _marks(curve: pd.DataFrame) -> dict[str, object]:
     )
 
 
+def _excess(table: pd.DataFrame, *rules: tuple[str, str]) -> pd.Series:
+    """The error over its tolerance, by the strictest rule that the row was judged by. Where none is allowed, itself."""
+    ratios = [table[error] / table[limit].where(table[limit] > 0, 1) for error, limit in rules]
+    return pd.concat(ratios, axis=1).max(axis=1)
+
+
 def error(table: pd.DataFrame, title: str = "Error against the unsharded float64 reference") -> Figure:
-    """Outputs and gradients, with the tolerance. What lies above the tolerance is caught."""
-    table = table.dropna(subset="max_abs_error")
-    parts = (("output", "max_abs_error", "tolerance"), ("gradient", "grad_error", "grad_tolerance"))
-    panels = [(rows.dropna(subset=part[1]), *part) for rows in facets(table) for part in parts]
-    panels = [panel for panel in panels if len(panel[0])]
+    """Outputs and gradients, as a multiple of the tolerance. What lies above 1 is caught."""
+    table = table.assign(**{what: _excess(table, *rules) for what, rules in _RULES.items()})
+    panels = [(rows.dropna(subset=what), what) for rows in facets(table) for what in _RULES]
+    panels = [(rows, what) for rows, what in panels if len(rows)]
     figure, all_axes = canvas(title, len(panels))
-    for axes, (rows, what, column, limit) in zip(all_axes, panels):
-        place = log_axis(axes, [rows[column], rows[limit]], "largest absolute error")
+    for axes, (rows, what) in zip(all_axes, panels):
+        (_, absolute), (_, by_row) = _RULES[what]
+        is_exact = (rows[absolute] == 0).all()
+        limit = pd.Series([0.0 if is_exact else 1.0])
+        label = "largest absolute error" if is_exact else "worst error over its tolerance"
+        place = log_axis(axes, [rows[what], limit], label)
         for label, curve, style in series(rows, "seq_len", table):
-            axes.plot(numbers(curve.seq_len), place(curve[column]), **{**style, **_marks(curve)}, **named(label))
-        limits = rows.groupby("seq_len")[limit].max()
-        axes.plot(numbers(limits.index.to_series()), place(limits), marker="_", **_TOLERANCE)
+            axes.plot(numbers(curve.seq_len), place(curve[what]), **{**style, **_marks(curve)}, **named(label))
+        axes.axhline(place(limit)[0], **TOLERANCE)
         length_axis(axes, rows.seq_len)
-        axes.set_title(setting(rows, what=what), loc="left", fontsize=9.5)
-    legend(figure, [("tolerance", _TOLERANCE)])
+        allowed = rows[by_row][~rows.control].dropna()
+        note = f"\ntolerance: {_span(allowed)} of a row's size" if len(allowed) else ""
+        axes.set_title(setting(rows, what=what) + note, loc="left", fontsize=9.5)
+    legend(figure, [("tolerance", TOLERANCE)])
     return figure
+
+
+def _span(values: pd.Series) -> str:
+    return " to ".join(dict.fromkeys(f"{value:.1g}" for value in (values.min(), values.max())))
 
 
 def volume(table: pd.DataFrame, x: str = "seq_len", title: str = "Bytes sent in a forward pass") -> Figure:

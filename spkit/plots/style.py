@@ -27,9 +27,11 @@ _COLOURS = {
     RED: ("zero-padded keys", "pad rows in a mean", "not in place", "positions restart", "without mc2_mask"),
     WINE: ("dropped tail", "residual cut twice", "src as an index", "zigzag as contiguous"),
     GREY: ("local shard only", "wrong mask polarity", "no shim"),
+    OLIVE: ("averaged K/V gradients", "gather's gradient not summed", "gradients not summed", "averaged gradients"),
 }
 _BY_METHOD = {method: colour for colour, methods in _COLOURS.items() for method in methods}
-_SPARE = (SKY, OLIVE, "#44AA99", "#AA4499", "#117733", "#CC6677")
+_SPARE = (SKY, "#44AA99", "#AA4499", "#117733", "#CC6677")
+TOLERANCE: dict[str, Any] = {"color": "black", "linestyle": (0, (1, 1.5)), "linewidth": 1.4}
 _AXIS_LABELS = {"seq_len": "sequence length S (tokens)", "world_size": "ranks P"}
 
 

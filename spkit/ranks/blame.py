@@ -11,6 +11,12 @@ class Raised(NamedTuple):
     type: str
     message: str
     traceback: str
+    cause: str = ""  # the type of the exception that this one was raised from
+
+
+class State(NamedTuple):
+    entered: dict[str, int]  # how many collectives the rank has entered during this call, in each of its groups
+    stack: str  # where its main thread is
 
 
 class RankError(RuntimeError):
@@ -35,7 +41,8 @@ class Outcome:
     results: dict[int, bytes] = field(default_factory=dict)
     raised: dict[int, Raised] = field(default_factory=dict)
     lost: dict[int, str] = field(default_factory=dict)
-    states: dict[int, tuple[dict[str, int], str]] = field(default_factory=dict)  # collectives entered, and the stack
+    states: dict[int, State] = field(default_factory=dict)
+    cpu_seconds: dict[int, float] = field(default_factory=dict)
 
     @property
     def pending(self) -> list[int]:
@@ -43,12 +50,17 @@ class Outcome:
         return [rank for rank in range(self.world_size) if rank not in answered]
 
     @property
+    def decided(self) -> bool:
+        """All have answered, or one has failed."""
+        return not self.pending or bool(self.raised or self.lost)
+
+    @property
     def own_faults(self) -> list[int]:
         return [rank for rank, error in self.raised.items() if not _PEER_HAS_GONE.search(error.message)]
 
     def lead(self, rank: int) -> tuple[bool, bool]:
         """Whether the rank has entered more collectives than some peer, and whether fewer."""
-        entered = self.states[rank][0] if rank in self.states else {}
+        entered = self.states[rank].entered if rank in self.states else {}
         gaps = [
             n - theirs[group] for theirs, _ in self.states.values() for group, n in entered.items() if group in theirs
         ]
@@ -60,21 +72,21 @@ class Outcome:
             return RankError(rank, "died", how, last_words.get(rank, "")[-4000:], self.raised)
         if self.raised:
             rank = (self.own_faults or list(self.raised))[0]
-            kind, message, traceback = self.raised[rank]
-            return RankError(rank, "raised", f"raised {kind}: {message}", traceback, self.raised)
+            raised = self.raised[rank]
+            return RankError(rank, "raised", f"raised {raised.type}: {raised.message}", raised.traceback, self.raised)
         rank = min(range(self.world_size), key=self._innocence)
         if rank not in self.states:
             return RankError(rank, "stuck", f"was stuck past the deadline of {timeout_s:g} s, and does not answer.")
         if rank in self.pending:
             summary = f"was stuck past the deadline of {timeout_s:g} s."
-            return RankError(rank, "stuck", summary, "It was here:\n" + self.states[rank][1])
+            return RankError(rank, "stuck", summary, "It was here:\n" + self.states[rank].stack)
         waiting = self.pending[0]
         summary = f"returned without entering a collective in which rank {waiting} was stuck for {timeout_s:g} s."
-        return RankError(rank, "stuck", summary, f"Rank {waiting} was here:\n" + self.states[waiting][1])
+        return RankError(rank, "stuck", summary, f"Rank {waiting} was here:\n" + self.states[waiting].stack)
 
     def _innocence(self, rank: int) -> tuple[bool, ...]:
         """All ranks time out together. The culprit is silent, or behind the others, or not waiting for them."""
         if rank not in self.states:
             return (False,)
         ahead, behind = self.lead(rank)
-        return True, ahead, not behind, rank not in self.pending, "torch/distributed" in self.states[rank][1]
+        return True, ahead, not behind, rank not in self.pending, "torch/distributed" in self.states[rank].stack

@@ -1,22 +1,27 @@
 """What a rank needs to know of its device. Only ranks call this: asking about an NPU initialises it."""
 
 import os
+import pickle
 import platform
 import socket
+from collections.abc import Callable
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from spkit.ascend.stand_ins import set_route
 from spkit.layout.errors import missing_cann
-from spkit.ops.transport import chip_of, current_device
+from spkit.ops.transport import all_to_all, chip_of, current_device, place
 
 BACKENDS = {"cpu": "gloo", "npu": "cpu:gloo,npu:hccl", "cuda": "cpu:gloo,cuda:nccl"}
 GROUP_TIMEOUT = timedelta(days=1)  # the driver's deadline comes first, because it can tell who is at fault
+
+Result = TypeVar("Result")
 
 _subgroups: dict[tuple[int, ...], Any] = {}
 
@@ -102,6 +107,30 @@ def largest(value: float, group: Any) -> float:
     values = torch.tensor(value, dtype=torch.float32, device=current_device())
     dist.all_reduce(values, dist.ReduceOp.MAX, group=group)
     return values.item()
+
+
+def on_first_rank(decide: Callable[[list[Any]], Result], mine: Any, group: Any) -> Result:
+    """`decide` runs on the group's first rank, with what each rank brought, and every rank gets its result.
+
+    All of it travels between CPUs, so it works whatever the chip lacks.
+    """
+    rank, size = place(group)
+    if size == 1:
+        return decide([mine])
+    brought = _exchange({0: mine}, group)
+    return _exchange(dict.fromkeys(range(size), decide(brought)) if rank == 0 else {}, group)[0]
+
+
+def _exchange(values: dict[int, Any], group: Any) -> list[Any]:
+    """Sends each value to its rank, and returns those that came.
+
+    Unlike send and recv, an all-to-all keeps the ranks' counts of collectives equal, and blame goes by those.
+    """
+    data = [pickle.dumps(values[rank]) if rank in values else b"" for rank in range(dist.get_world_size(group))]
+    send = [len(piece) for piece in data]
+    receive = all_to_all(torch.tensor(send, device="cpu"), group).tolist()
+    outbox = torch.from_numpy(np.frombuffer(bytearray().join(data), np.uint8))
+    return [pickle.loads(x.numpy().data) for x in all_to_all(outbox, group, send, receive).split(receive) if len(x)]
 
 
 def take_peak_memory() -> int | None:

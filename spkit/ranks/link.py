@@ -18,7 +18,7 @@ import time
 from contextlib import suppress
 from importlib import import_module, metadata
 from pathlib import Path
-from types import ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -42,7 +42,12 @@ class _Pickler(cloudpickle.Pickler):
         torch = sys.modules.get("torch")
         if torch and isinstance(obj, torch.Tensor) and obj.device.type not in ("cpu", "meta"):
             return obj.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        return super().reducer_override(obj)
+        reduced = super().reducer_override(obj)
+        # torch.compile looks for a function's globals in the module that they name, and a rank's __main__ is not the
+        # notebook's. Where they name none, it reads the function's own.
+        if isinstance(obj, FunctionType) and obj.__globals__.get("__name__") == "__main__":
+            self.globals_ref.get(id(obj.__globals__), {}).pop("__name__", None)
+        return reduced
 
 
 def dumps(value: Any) -> bytes:

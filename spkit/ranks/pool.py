@@ -19,6 +19,8 @@ from spkit.ranks.link import Link, WrongKey, join_timeout_s, versions
 
 _DISMISS_S = 30  # how long to wait for restarting workers, only to tell them to stop
 _GRACE_S = 2.0  # how long after a failure the other ranks have to say what they saw
+_WATCH_S = 0.5  # how long ranks are watched, to tell work from waiting
+_WORKING_SHARE = 0.1  # of a core, over all ranks. Ranks that wait in a collective use next to none.
 
 
 class JoinError(ConnectionError):
@@ -33,11 +35,13 @@ class Pool:
         self.events: queue.SimpleQueue[tuple[str, int, Any]] = queue.SimpleQueue()
         self.imported: dict[str, int | None] = {}
         self.restarting = False
+        self.starts = 0
         self.listener: socket.socket | None = None
         self.unfinished_lines: dict[tuple[int, str], str] = defaultdict(str)
 
     def start(self) -> list[dict[str, Any]]:
         deadline = time.monotonic() + join_timeout_s()
+        self.starts += 1
         while True:
             token = secrets.token_hex(8)
             try:
@@ -45,14 +49,14 @@ class Pool:
                 settings = {"device": self.device, "world_size": self.world_size, "store_file": store_file}
                 return self.ask("start", {**settings, "token": token}, max(deadline - time.monotonic(), 10))
             except RankError as error:
-                self._abandon()
+                self.abandon()
                 if error.kind == "raised" and error.raised[error.rank].type == "ValueError":
                     raise ValueError(error.raised[error.rank].message) from None
                 # While torchrun restarts a node, a worker of its last attempt may join and then be killed.
                 if error.kind != "died" or isinstance(self.hosts, Local) or time.monotonic() > deadline:
                     raise JoinError(f"The ranks could not start. {error}") from None
             except BaseException:
-                self._abandon()
+                self.abandon()
                 raise
 
     def _gather(self, token: str, deadline: float) -> str | None:
@@ -129,18 +133,23 @@ class Pool:
         outcome = Outcome(self.world_size)
         self._wait(outcome, 0, lambda: self.events.empty())
         if outcome.lost or any(_edited_at(file) != stamp for file, stamp in self.imported.items()):
-            self._abandon()
+            self.abandon()
         return bool(self.links)
 
-    def ask(self, kind: str, body: Any, timeout_s: float) -> list[Any]:
-        outcome = Outcome(self.world_size)
+    def ask(self, kind: str, body: Any, timeout_s: float, extensions: int = 0) -> list[Any]:
+        """Ranks that are still computing at the deadline get as long again, up to `extensions` times."""
+        outcome, waited_s = Outcome(self.world_size), 0.0
         try:
             tell(self._members(), kind, body)
-            self._wait(outcome, timeout_s, lambda: not outcome.pending or bool(outcome.raised or outcome.lost))
+            for extensions_left in range(extensions, -1, -1):
+                self._wait(outcome, timeout_s, lambda: outcome.decided)
+                waited_s += timeout_s
+                if outcome.decided or not extensions_left or not self._is_working(outcome):
+                    break
             if len(outcome.results) < self.world_size:
-                self._investigate(outcome)
+                self._investigate(outcome, max(timeout_s, _GRACE_S) if extensions else _GRACE_S)
         except BaseException:  # an interrupted cell
-            self._abandon()
+            self.abandon()
             raise
         output = {rank: self.hosts.new_output(rank) for rank in range(self.world_size)}
         for rank in sorted(output.keys() - outcome.lost.keys()):
@@ -150,19 +159,30 @@ class Pool:
         if len(outcome.results) == self.world_size:
             return [pickle.loads(outcome.results[rank]) for rank in range(self.world_size)]
         # The ranks can go on only if all are back, with no collective half entered and no connection broken.
-        in_step = all(state[0] and outcome.lead(rank) == (False, False) for rank, state in outcome.states.items())
+        in_step = all(state.entered and outcome.lead(rank) == (False, False) for rank, state in outcome.states.items())
         if (
             outcome.pending
             or outcome.lost
             or not in_step
             or "gloo" in "".join(e.message for e in outcome.raised.values())
         ):
-            self._abandon()
-        raise outcome.error(timeout_s, output)
+            self.abandon()
+        raise outcome.error(waited_s, output)
 
-    def _investigate(self, outcome: Outcome) -> None:
+    def _is_working(self, outcome: Outcome) -> bool:
+        def cpu_seconds() -> float:
+            outcome.cpu_seconds.clear()
+            tell(self._members(), "cpu time")
+            self._wait(outcome, _GRACE_S, lambda: len(outcome.cpu_seconds) == self.world_size)
+            return sum(outcome.cpu_seconds.values())
+
+        before = cpu_seconds()
+        self._wait(outcome, _WATCH_S, lambda: outcome.decided)
+        return cpu_seconds() - before > _WORKING_SHARE * _WATCH_S
+
+    def _investigate(self, outcome: Outcome, patience_s: float) -> None:
         """Something went wrong. Hear the other ranks out, since the first to speak may be only a witness."""
-        deadline = time.monotonic() + _GRACE_S
+        deadline = time.monotonic() + patience_s
         while not outcome.lost:
             outcome.states.clear()
             settled = not outcome.pending or not outcome.raised
@@ -189,6 +209,8 @@ class Pool:
                 self.imported |= {file: _edited_at(file) for file in body}
             elif kind == "state":
                 outcome.states[rank] = body
+            elif kind == "cpu time":
+                outcome.cpu_seconds[rank] = body
             elif kind == "exit":
                 outcome.lost.setdefault(rank, body)
             # Of a local rank, the nursery's word follows in a moment, and gives the cause.
@@ -212,7 +234,7 @@ class Pool:
                 self.listener.shutdown(socket.SHUT_RDWR)  # wakes the thread that is accepting
             self.listener.close()
 
-    def _abandon(self) -> None:
+    def abandon(self) -> None:
         self._stop_listening()
         self.hosts.abandon(self.links.values())
         self.links, self.imported, self.restarting = {}, {}, len(self.links) >= self.world_size

@@ -24,7 +24,7 @@ class Ranks:
     def __init__(self, world_size: int, device: str = "cpu", *, timeout: float = 600) -> None:
         self.world_size, self.timeout = whole("world_size", world_size), seconds("timeout", timeout)
         self._pool = Pool(self.world_size, one_of("device", device, DEVICES))
-        self._busy = threading.Lock()
+        self._busy, self._extensions = threading.Lock(), 0
         self._finalizer = weakref.finalize(self, self._pool.close)
         try:
             self.hardware: list[dict[str, Any]] = self._pool.start()  # by rank: host, device, chip and so on
@@ -42,16 +42,30 @@ class Ranks:
         with self._busy:
             if not self._pool.is_ready():
                 self._pool.start()
-            return self._pool.ask("call", (sys.path, payload), self.timeout)
+            return self._pool.ask("call", (sys.path, payload), self.timeout, self._extensions)
 
     @contextmanager
-    def deadline(self, timeout: float) -> Iterator[None]:
-        """Another timeout for the calls within the block."""
-        before, self.timeout = self.timeout, seconds("timeout", timeout)
+    def deadline(self, timeout: float, *, extensions: int = 0) -> Iterator[None]:
+        """Another timeout for the calls within the block.
+
+        Ranks that are still computing when it passes, and not just waiting, get as long again up to `extensions` times.
+        """
+        before = self.timeout, self._extensions
+        self.timeout, self._extensions = seconds("timeout", timeout), extensions
         try:
             yield
         finally:
-            self.timeout = before
+            self.timeout, self._extensions = before
+
+    @property
+    def starts(self) -> int:
+        """How many times the processes have been started. What a rank had loaded or kept is gone with each."""
+        return self._pool.starts
+
+    def restart(self) -> None:
+        """Give the next call new processes."""
+        with self._busy:
+            self._pool.abandon()
 
     @property
     def closed(self) -> bool:

@@ -16,11 +16,14 @@ from collections.abc import Iterator
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any, NoReturn
 
+import psutil
 import torch.distributed as dist
 
 import spkit.compat  # registers torch.ops.spkit, which a cell's function may name
 from spkit.meter import wire
+from spkit.ops.internals import collectives_by_group
 from spkit.ranks import devices
+from spkit.ranks.blame import State
 from spkit.ranks.link import Link, WrongKey, dumps, join_timeout_s, read_address, read_key, versions
 
 _INSTALLED = (
@@ -30,6 +33,7 @@ _INSTALLED = (
     spkit.__path__[0] + os.sep,
 )
 _modules_seen: set[str] = set()
+_entered_before: dict[str, int] = {}  # this call. Earlier sends may have left the ranks' counts unequal.
 
 
 def main(silence_s: float | None) -> None:
@@ -75,7 +79,8 @@ def _serve(link: Link) -> str:
                     dumps(_start(**order[1]) if order[0] == "start" else _call(*order[1])),
                 )
         except BaseException as error:  # sys.exit in a cell's function is that call's failure, not the worker's
-            reply = "error", (type(error).__name__, str(error), traceback.format_exc())
+            cause = type(error.__cause__).__name__ if error.__cause__ else ""
+            reply = "error", (type(error).__name__, str(error), traceback.format_exc(), cause)
         if files := list(_new_own_modules()):
             link.send("imported", files)
         link.send(*reply)
@@ -96,6 +101,8 @@ def _start(device: str, world_size: int, store_file: str | None, token: str) -> 
 
 
 def _call(path: list[str], payload: bytes) -> Any:
+    _entered_before.clear()
+    _entered_before.update(collectives_by_group())
     sys.path.extend(entry for entry in path if entry not in sys.path)
     function, args, kwargs = pickle.loads(payload)
     return function(*args, **kwargs)
@@ -117,6 +124,8 @@ def _listen(link: Link, orders: "queue.SimpleQueue[tuple[str, Any]]") -> None:
             kind, body = link.receive()
             if kind == "probe":
                 link.send("state", _state())
+            elif kind == "cpu time":
+                link.send("cpu time", _cpu_seconds())
             elif kind == "restart":
                 _restart()
             elif kind == "refused":
@@ -143,15 +152,21 @@ def _quit(reason: str) -> NoReturn:
     os._exit(1)
 
 
-def _state() -> tuple[dict[str, int], str]:
-    """How many collectives this rank has entered in each of its groups, and where its main thread is."""
-    entered: dict[str, int] = {}
-    for group in list(dist.distributed_c10d._world.pg_map):
-        with suppress(RuntimeError):  # not every backend counts
-            entered[group.group_name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+def _state() -> State:
     frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
     last_own = max(i for i, frame in enumerate(frames) if frame.filename == __file__)
-    return entered, "".join(traceback.format_list(frames[last_own:]))
+    entered = {group: count - _entered_before.get(group, 0) for group, count in collectives_by_group().items()}
+    return State(entered, "".join(traceback.format_list(frames[last_own:])))
+
+
+def _cpu_seconds() -> float:
+    """Of this process and of those that it has started, such as a compiler."""
+    total = 0.0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.Error):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
 
 
 class _Forward(io.TextIOBase):

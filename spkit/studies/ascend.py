@@ -12,7 +12,8 @@ from torch import Tensor
 
 from spkit.ascend.emulation import emulate
 from spkit.ascend.stand_ins import shims
-from spkit.lab.measure import Method, Point, Trial
+from spkit.lab.harness import Trial
+from spkit.lab.measure import Method, Point
 from spkit.lab.results import Row
 from spkit.lab.verdict import Errors
 from spkit.layout.chips import can, first_supported
@@ -103,8 +104,9 @@ CONTROLS = [
 _STRATEGIES = attention.methods(["ulysses", "gather_kv"])
 ATTENTION = [
     *_STRATEGIES,
-    *(replace(method, fixed={"chip": None}) for method in _STRATEGIES),
-]  # with limits, and without
+    *(replace(method, fixed={"chip": None}) for method in _STRATEGIES),  # the same without the limits
+    attention.BACKWARD_CONTROL,
+]
 
 
 def savings(table: pd.DataFrame) -> Iterator[str]:

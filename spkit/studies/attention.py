@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 
 import pandas as pd
-import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spkit.lab.measure import Method, Point, Trial
-from spkit.lab.reference import solved
+from spkit.checks.calling import OwnAttention
+from spkit.lab.attention_case import AttentionCase
+from spkit.lab.harness import LIMITS, Trial
+from spkit.lab.measure import Method, Point
 from spkit.lab.results import Row
 from spkit.layout.cost import STRATEGIES, Cost, divisors, predict
 from spkit.layout.errors import Unsupported, one_of
-from spkit.layout.padding import Padding, extend
+from spkit.layout.padding import ORDERS, Padding, extend
+from spkit.layout.problem import Problem
 from spkit.ops.attention import attention
 from spkit.ops.kernel import attend
 from spkit.ops.transport import Group
@@ -22,15 +24,14 @@ from spkit.ops.transport import Group
 Call = Callable[[Tensor, Tensor, Tensor, Point, Group], Tensor]
 
 
-def _prepare(call: Call, point: Point, group: Group, with_backward: bool = True) -> Trial:
-    rank = dist.get_rank(group)
-    case, truth = solved(point.problem, point.seed, rank)
-    (q, k, v), upstream = case.shards(rank), case.upstream(rank)
+@lru_cache(maxsize=2)
+def _case(problem: Problem, seed: int, any_kernel: bool) -> AttentionCase:
+    """Kept, with its right answers, from one method of a sweep to the next."""
+    return AttentionCase(problem, seed, any_kernel=any_kernel)
 
-    def backward(out: Tensor) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(out, (q, k, v), upstream, materialize_grads=True)
 
-    return Trial(lambda: call(q, k, v, point, group), truth.judge, backward if with_backward else None)
+def _prepare(call: Call, point: Point, group: Group) -> Trial:
+    return _case(point.problem, point.seed, False).trial(lambda q, k, v: call(q, k, v, point, group), group)
 
 
 def head_ranks(strategy: str, world_size: int) -> int | None:
@@ -62,21 +63,26 @@ def methods(strategies: Iterable[str] = ("ulysses",)) -> list[Method]:
 
 
 def method(
-    fn: Callable[..., Tensor], name: str | None = None, *, control: bool = False, backward: bool = True
+    fn: Callable[..., Tensor],
+    name: str | None = None,
+    *,
+    control: bool = False,
+    backward: bool = True,
+    order: str = "contiguous",
 ) -> Method:
     """Your own `fn(q, k, v, *, seq_len, group, causal)`, as `spkit.check` takes it, as a method of a sweep."""
+    own = OwnAttention(fn)
 
-    def call(q: Tensor, k: Tensor, v: Tensor, point: Point, group: Group) -> Tensor:
-        if torch.is_grad_enabled():  # copies, as a model's activations are, so that writing to them is allowed
-            q, k, v = q.clone(), k.clone(), v.clone()
-        return fn(q, k, v, seq_len=point.seq_len, group=group or dist.group.WORLD, causal=point.causal)
+    def prepare(point: Point, group: Group) -> Trial:
+        case = _case(point.problem, point.seed, True)
+        return case.trial(own.bound_to(case, group), group, backward=backward)
 
     return Method(
         name or str(getattr(fn, "__name__", "yours")),
-        partial(_prepare, call, with_backward=backward),
+        prepare,
         control=control,
-        fixed={"order": "contiguous"},
-        refusals=(ValueError, AssertionError, NotImplementedError),
+        fixed={"order": one_of("order", order, ORDERS)},
+        refusals=LIMITS,
         editable=True,
     )
 
@@ -101,9 +107,10 @@ def _dropped_tail(q: Tensor, k: Tensor, v: Tensor, point: Point, group: Group) -
 def _local_shard_only(q: Tensor, k: Tensor, v: Tensor, point: Point, group: Group) -> Tensor:
     """Shard the input and call the ordinary attention."""
     if not (real := point.padding.real_len(dist.get_rank(group))):
-        return q.new_zeros((*q.shape[:3], v.size(3)))
+        return 0 * q.sum() * q.new_zeros((*q.shape[:3], v.size(3)))
     mask = replace(point.problem.mask, bounds=(0, real))
-    return attend(q[:, :real], k[:, :real], v[:, :real], [range(real)], [range(real)], mask, None)
+    out = attend(q[:, :real], k[:, :real], v[:, :real], [range(real)], [range(real)], mask, None)
+    return extend(out, q.size(1), dim=1)
 
 
 def _zigzag_as_contiguous(q: Tensor, k: Tensor, v: Tensor, point: Point, group: Group) -> Tensor:
@@ -113,10 +120,18 @@ def _zigzag_as_contiguous(q: Tensor, k: Tensor, v: Tensor, point: Point, group: 
     return attention(q, k, v, seq_len=point.seq_len, group=group, causal=True)
 
 
+def _averaged_kv_gradients(q: Tensor, k: Tensor, v: Tensor, point: Point, group: Group) -> Tensor:
+    """Forward is right. Backward averages the ranks' gradients of K and V, as DDP does, where they should add up."""
+    k, v = (x.detach() + (x - x.detach()) / point.world_size for x in (k, v))
+    return attention(q, k, v, seq_len=point.seq_len, group=group, causal=point.causal, order=point.order)
+
+
+BACKWARD_CONTROL = Method("averaged K/V gradients", partial(_prepare, _averaged_kv_gradients), control=True)
 CONTROLS = [
     Method("zero-padded keys", partial(_prepare, _zero_padded_keys), control=True, fixed={"causal": False}),
     Method("dropped tail", partial(_prepare, _dropped_tail), control=True),
     Method("local shard only", partial(_prepare, _local_shard_only), control=True),
+    BACKWARD_CONTROL,
 ]
 ORDER_CONTROL = Method(
     "zigzag as contiguous",

@@ -13,9 +13,12 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from spkit import compat
-from spkit.lab.measure import Method, Point, Trial
+from spkit.lab.comparison import OUTPUT, Expected, Part, in_float64, row_gaps
+from spkit.lab.harness import Trial
+from spkit.lab.measure import Method, Point
+from spkit.lab.oracle import Convert, Results, expect
 from spkit.lab.results import Row
-from spkit.lab.verdict import Convert, Errors, distance, in_float64, tolerance, yardstick
+from spkit.lab.verdict import Errors
 from spkit.layout.chips import DTYPE_BYTES, can
 from spkit.layout.padding import Padding, extend
 from spkit.ops.collectives import all_reduce
@@ -24,6 +27,7 @@ from spkit.ops.transport import Group, current_device, stack_ranks, sum_dtype
 BLOCKS = 2
 EXPERTS = 8
 _CLEAR_LEAD = 0.1  # a smaller one comes and goes between runs
+_DX = Part("gradient", "x")
 _PREFILL = SimpleNamespace(is_only_prefill=True)
 
 Block = tuple[Tensor, Tensor, Tensor]  # the norm's gain, the column-parallel weight and the row-parallel weight
@@ -96,13 +100,31 @@ def _wrong_polarity(x: Tensor) -> Wiring:
     return _helpers(x)._replace(reduce=lambda y: compat.sp_reduce_scatter(y).masked_fill(is_real, 0))
 
 
+def _gather_without_sum(x: Tensor) -> Wiring:
+    """Forward is right. The gather's backward keeps this rank's rows of its own gradient, and adds no other rank's."""
+    step, wiring = compat.init_metadata_for_sp(x, True), _metadata(x)
+
+    def gather(shard: Tensor) -> Tensor:
+        shards = list(compat.sp_all_gather(shard.detach()).chunk(step.tp_size))
+        shards[step.tp_rank_in_group] = shard
+        return torch.cat(shards)[: len(x)]
+
+    return wiring._replace(gather=gather)
+
+
 def _my_mc2_mask(step: compat.MetadataForPadding) -> Tensor:
     return step.mc2_mask.chunk(step.tp_size)[step.tp_rank_in_group]
 
 
+class _Solved(NamedTuple):
+    x: Tensor
+    blocks: list[Block]
+    upstream: Tensor
+    expected: dict[Part, Expected]
+
+
 @lru_cache(maxsize=1)
-def _solved(seq_len: int, hidden: int, dtype_name: str, seed: int) -> SimpleNamespace:
-    """Seeded inputs, the unsharded float64 answer and the tolerances."""
+def _solved(seq_len: int, hidden: int, dtype_name: str, seed: int) -> _Solved:
     generator, dtype = torch.Generator().manual_seed(seed), getattr(torch, dtype_name)
 
     def draw(*shape: int, scale: float = 1, mean: float = 0) -> Tensor:
@@ -112,14 +134,12 @@ def _solved(seq_len: int, hidden: int, dtype_name: str, seed: int) -> SimpleName
     blocks = [(draw(hidden, scale=0.1, mean=1), weight(), weight()) for _ in range(BLOCKS)]
     x, upstream = draw(seq_len, hidden, mean=0.5), draw(seq_len + 1, hidden)
 
-    def unsharded(convert: Convert) -> tuple[Tensor, Tensor]:
+    def unsharded(convert: Convert) -> Results:
         leaf = convert(x).detach().requires_grad_()
         out = stack(leaf, [(convert(a), convert(b), convert(c)) for a, b, c in blocks], Wiring())
-        return out.detach(), torch.autograd.grad(out, leaf, convert(upstream))[0]
+        return {OUTPUT: out.detach(), _DX: torch.autograd.grad(out, leaf, convert(upstream))[0]}
 
-    reference, plain = unsharded(in_float64), yardstick(unsharded, dtype, current_device())
-    limits = [tolerance([a], [b], dtype) for a, b in zip(plain, reference)]
-    return SimpleNamespace(x=x, blocks=blocks, upstream=upstream, reference=reference, limits=limits)
+    return _Solved(x, blocks, upstream, expect(unsharded, dtype, current_device()))
 
 
 def _prepare_stack(wire: Callable[[Tensor], Wiring], point: Point, group: Group) -> Trial:
@@ -137,11 +157,10 @@ def _prepare_stack(wire: Callable[[Tensor], Wiring], point: Point, group: Group)
             return stack(x, blocks, wire(x))
 
     def judge(out: Tensor, grad: Tensor | None) -> Errors:
-        errors = (distance([out], data.reference[:1]), data.limits[0])
-        if grad is None:
-            return Errors(*errors)
-        total = in_float64(stack_ranks(grad, group)).sum(0)  # every rank holds x, so its gradient is their sum
-        return Errors(*errors, distance([total], data.reference[1:]), data.limits[1])
+        found = [data.expected[OUTPUT].compare(out)]
+        if grad is not None:  # every rank holds x, so its gradient is their sum
+            found.append(data.expected[_DX].compare(in_float64(stack_ranks(grad, group)).sum(0)))
+        return Errors.of(found)
 
     # Every rank has the whole output, and the loss counts it once.
     return Trial(forward, judge, lambda out: torch.autograd.grad(out, x, data.upstream * (rank == 0))[0])
@@ -178,7 +197,7 @@ def _prepare_routing(masked: bool, point: Point, group: Group) -> Trial:
 
     return Trial(
         forward,
-        lambda out, _: Errors(distance([out[:-1]], [expected]), 0.0),
+        lambda out, _: Errors(float(row_gaps(out[:-1], expected).max()), 0.0),
         extras=lambda out: {"expert_load": json.dumps(out[:-1].int().tolist()), "pad_rows_routed": int(out[-1])},
     )
 
@@ -205,6 +224,7 @@ CONTROLS = [
     _stack_method("pad rows in a mean", _pad_rows_in_mean, control=True),
     _stack_method("residual cut twice", _residual_cut_twice, control=True),
     _stack_method("wrong mask polarity", _wrong_polarity, control=True),
+    _stack_method("gather's gradient not summed", _gather_without_sum, control=True),
 ]
 ROUTING = [_routing_method("with mc2_mask", True), _routing_method("without mc2_mask", False)]
 

@@ -1,13 +1,11 @@
 """A pretrained model on real text, sharded, against the same model unsharded."""
 
-import copy
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
 from pydoc_data.topics import topics
-from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
@@ -16,17 +14,23 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from spkit import hf
-from spkit.lab.measure import Method, Point, Trial
+from spkit.checks.subject import converted
+from spkit.lab.comparison import OUTPUT, Expected, Part
+from spkit.lab.harness import Trial
+from spkit.lab.measure import Method, Point
+from spkit.lab.oracle import Convert, Results, expect
 from spkit.lab.results import Row, read_text
-from spkit.lab.verdict import Errors, distance, tolerance
+from spkit.lab.verdict import Errors
 from spkit.layout.display import count_text
 from spkit.layout.errors import Unsupported
 from spkit.layout.models import Geometry
 from spkit.ops.transport import Group, current_device
+from spkit.ranks.devices import on_first_rank
 from spkit.studies.attention import head_ranks, predicted
 
 import transformers  # isort: skip  (after spkit.hf, which says what to install)
 
+_POSITIONS_RESTART, _NOT_SUMMED = "positions restart", "gradients not summed"  # the controls
 _active: list[hf.Parallelized] = []
 
 
@@ -48,7 +52,7 @@ def read_prose(text_file: Path | None) -> str:
 def methods(
     model: Geometry, text: str, seq_lens: Iterable[int], strategies: Iterable[str], grad_seq_lens: Iterable[int] = ()
 ) -> list[Method]:
-    """One method a strategy, and the control. A language model is judged by its logits, an encoder by its states."""
+    """One method a strategy, and the controls. A language model is judged by its logits, an encoder by its states."""
     source = str(Path(model.source).expanduser().parent if model.source.endswith(".json") else model.source)
     try:
         config, tokenizer = (
@@ -66,7 +70,11 @@ def methods(
     if len(ids) < longest:
         raise ValueError(f"text_file has {len(ids)} tokens, and seq_lens asks for {longest}. Use more text or less.")
 
-    def predict(strategy: str, point: Point) -> Row:
+    with_grads = frozenset(grad_seq_lens)
+
+    def predict(strategy: str, fault: str, point: Point) -> Row:
+        if fault == _NOT_SUMMED and point.seq_len not in with_grads:
+            raise Unsupported("It is wrong only in backward, which runs at the lengths in grad_seq_lens.")
         if point.seq_len > most:
             raise Unsupported(f"{source} has {most} positions.")
         if point.dtype == "float64":
@@ -74,12 +82,13 @@ def methods(
         row = predicted(strategy, point)
         return {**row, "bytes_predicted": row["bytes_predicted"] * config.num_hidden_layers}
 
-    def method(name: str, strategy: str, control: bool = False) -> Method:
-        prepare = partial(_prepare, ids, strategy, control, frozenset(grad_seq_lens))
+    def method(strategy: str, fault: str = "") -> Method:
+        prepare = partial(_prepare, ids, strategy, fault, with_grads)
         fixed = {"model": replace(model, name=source), "causal": causal}
-        return Method(name, prepare, partial(predict, strategy), control, fixed)
+        return Method(fault or strategy, prepare, partial(predict, strategy, fault), bool(fault), fixed)
 
-    return [*(method(name, name) for name in strategies), method("positions restart", "ulysses", control=True)]
+    faults = [_POSITIONS_RESTART, _NOT_SUMMED] if causal and with_grads else [_POSITIONS_RESTART]
+    return [*map(method, strategies), *(method("ulysses", fault) for fault in faults)]
 
 
 @lru_cache(maxsize=1)
@@ -90,13 +99,10 @@ def _load(source: str, causal: bool, dtype: str) -> Any:
     return auto.from_pretrained(source, dtype=getattr(torch, dtype)).to(current_device()).eval()
 
 
-@lru_cache(maxsize=1)
-def _in_float64(model: Any) -> Any:
-    return copy.deepcopy(model).cpu().double()
-
-
-def _take_gradients(model: Any) -> list[Tensor]:
-    grads = [parameter.grad for parameter in model.parameters() if parameter.grad is not None]
+def _take_gradients(model: Any) -> Results:
+    """Each as one row, from the last layer to the first."""
+    named = reversed(list(model.named_parameters()))
+    grads = {Part("gradient", name): x.grad[None] for name, x in named if x.grad is not None}
     model.zero_grad()
     return grads
 
@@ -107,47 +113,55 @@ def _next_token_loss(logits: Tensor, ids: Tensor) -> Tensor:
     )
 
 
+class _Solved(NamedTuple):
+    expected: dict[Part, Expected]
+    plain: Tensor  # the unsharded model's output in its own dtype
+
+
 @lru_cache(maxsize=1)
-def _solved(model: Any, tokens: tuple[int, ...], with_grads: bool) -> SimpleNamespace:
+def _solved(model: Any, tokens: tuple[int, ...], with_grads: bool) -> _Solved:
     ids = torch.tensor([tokens])
 
-    def unsharded(model: Any) -> tuple[Tensor, list[Tensor]]:
+    def unsharded(convert: Convert) -> Results:
+        copy = converted(model, convert)
         with torch.set_grad_enabled(with_grads):
-            out = model(input_ids=ids.to(model.device), use_cache=False)[0]
+            out = copy(input_ids=convert(ids), use_cache=False)[0]
             if with_grads:
                 _next_token_loss(out, ids).backward()
-        return out.detach(), _take_gradients(model)
+        return {OUTPUT: out.detach()[0], **_take_gradients(copy)}
 
-    (out, grads), (plain, plain_grads) = unsharded(_in_float64(model)), unsharded(model)
-    grad_limit = tolerance(plain_grads, grads, model.dtype) if with_grads else None
-    return SimpleNamespace(
-        out=out, grads=grads, plain=plain.cpu(), limit=tolerance([plain], [out], model.dtype), grad_limit=grad_limit
-    )
+    with torch.no_grad():
+        plain = model(input_ids=ids.to(model.device), use_cache=False)[0].cpu()
+    return _Solved(expect(unsharded, model.dtype, current_device()), plain)
 
 
 def _prepare(
-    ids: Tensor, strategy: str, control: bool, grad_seq_lens: frozenset[int], point: Point, group: Group
+    ids: Tensor, strategy: str, fault: str, grad_seq_lens: frozenset[int], point: Point, group: Group
 ) -> Trial:
     while _active:
         _active.pop().undo()
     model, ids = _load(point.model.name, point.causal, point.dtype), ids[None, : point.seq_len]
     has_loss = point.causal and point.seq_len > 1
     with_grads = has_loss and point.seq_len in grad_seq_lens
-    # Only the first rank holds the float64 model and judges.
+    # Only the first rank runs the oracle, and judges.
     truth = _solved(model, tuple(ids[0].tolist()), with_grads) if dist.get_rank(group) == 0 else None
     _active.append(hf.parallelize(model, strategy=strategy, head_ranks=head_ranks(strategy, point.world_size)))
     batch = hf.shard_batch(ids.to(current_device()), group=group, order=point.order)
-    if control:
+    if fault == _POSITIONS_RESTART:
         batch.inputs["position_ids"] = torch.arange(point.padding.shard_len, device=current_device())[None]
 
-    def judge(out: Tensor, grads: Any) -> Errors:
-        whole = batch.gather(out.detach())
-        errors = (distance([whole], [truth.out]), truth.limit) if truth else (0.0, 0.0)
-        if grads is None:
-            return Errors(*errors)
-        hf.sum_gradients(model, group)
-        summed = _take_gradients(model)
-        return Errors(*errors, *((distance(summed, truth.grads), truth.grad_limit) if truth else (0.0, 0.0)))
+    def judge(out: Tensor, ran_backward: bool | None) -> Errors:
+        whole = batch.gather(out.detach())[0]
+        if ran_backward and fault != _NOT_SUMMED:
+            hf.sum_gradients(model, group)
+        grads = _take_gradients(model)
+
+        def compare(_: object) -> Errors:
+            assert truth
+            found = [replace(truth.expected[part].compare(grad), row=None) for part, grad in grads.items()]
+            return Errors.of([truth.expected[OUTPUT].compare(whole).placed(point.padding), *found])
+
+        return on_first_rank(compare, None, group)
 
     def extras(out: Tensor) -> Row:
         if not has_loss:

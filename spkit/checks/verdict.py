@@ -1,0 +1,129 @@
+"""What the verdicts of `check` and `check_module` have in common, and how they read."""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from html import escape
+from math import isclose
+from typing import Any, NamedTuple
+
+import pandas as pd
+
+from spkit.lab.harness import Attempt
+from spkit.layout.display import count_text, html_table
+
+FAILING = ("wrong", "hung", "crashed")
+# Raised before any communication, these count as a limit. But code seldom raises them on purpose.
+_SUSPECT = ("TypeError", "IndexError", "KeyError", "ZeroDivisionError", "RuntimeError")
+
+
+class Finding(NamedTuple):
+    status: str
+    cases: int
+    smallest_input: str
+    what_happened: str
+    likely_cause: str
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict(ABC):
+    table: pd.DataFrame
+    failures: Sequence[Any]
+    setting: str
+    cases: pd.DataFrame  # a row for each input that was tried
+    not_tried: Sequence[str]
+
+    @property
+    def ok(self) -> bool:
+        """False where a case was wrong, hung or crashed, or where none ran."""
+        return not self.failures and bool((self.cases.status == "ok").any())
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def longest(self) -> int | None:
+        """The longest sequence whose result was judged."""
+        judged = self.cases.seq_len[self.cases.status.isin(["ok", "wrong"])]
+        return int(judged.max()) if len(judged) else None
+
+    @property
+    def headline(self) -> str:
+        counts = ", ".join(f"{count} {status}" for status, count in Counter(self.cases.status).most_common())
+        sentences = [f"{'Passed' if self.ok else 'Failed'} on {self.setting}: {counts}."]
+        if self.ok and (self.cases.status == "ok").mean() < 0.5:
+            sentences.append("Most cases did not run, so this shows little.")
+        if slips := self.cases.refusal.isin(_SUSPECT).sum():
+            sentences.append(
+                f"What it raised in {count_text(slips, 'unsupported case')} looks more like a bug than a limit."
+            )
+        if missed := (self.cases.calls_missed > 0).sum():
+            sentences.append(f"The meter's count is incomplete in {count_text(missed, 'case')}, and is left empty.")
+        return " ".join([*sentences, *self._remarks()])
+
+    @abstractmethod
+    def _remarks(self) -> Iterator[str]: ...
+
+    @abstractmethod
+    def _faults(self) -> Iterator[Finding]: ...
+
+    def _findings(self) -> Iterator[Finding]:
+        yield from self._faults()
+        refused = self.cases[self.cases.status == "unsupported"]
+        for _, rows in refused.groupby(refused.message.str.replace(r"\d+", "", regex=True), sort=False):
+            first = rows.iloc[0]
+            cause = "This may be a bug. A limit is usually a ValueError." if first.refusal in _SUSPECT else ""
+            yield Finding("unsupported", len(rows), first.input, first.message, cause)
+
+    @property
+    def _scope(self) -> str:
+        longer = [f"lengths above {self.longest:,}"] if self.longest else []
+        return f"Not tried: {'; '.join([*longer, *self.not_tried])}." if longer or self.not_tried else ""
+
+    def __repr__(self) -> str:
+        lines = [self.headline]
+        for found in self._findings():
+            lines.append(f"- {found.status} in {count_text(found.cases, 'case')}, such as {found.smallest_input}")
+            lines.append(f"  {found.what_happened}")
+            if found.likely_cause:
+                lines.append(f"  Likely cause: {found.likely_cause}")
+        return "\n".join([*lines, self._scope]).rstrip()
+
+    def _repr_html_(self) -> str:
+        header, findings = [name.replace("_", " ") for name in Finding._fields], list(self._findings())
+        top = html_table(self.headline, header, findings) if findings else f"<p>{escape(self.headline)}</p>"
+        every = self.table.astype(object).fillna("").to_html(index=False, float_format="{:.3g}".format, justify="left")
+        details = f"<details class='tex2jax_ignore'><summary>The whole table</summary>{every}</details>"
+        return f"{top}<p>{escape(self._scope)}</p>{details}"
+
+
+def case_row(description: str, seq_len: int, found: Attempt) -> dict[str, Any]:
+    """One row of `Verdict.cases`."""
+    bad = found.first_bad
+    return {
+        "input": description,
+        "status": found.status,
+        "message": found.reason,
+        "bytes_sent": found.bytes_sent,
+        "seq_len": seq_len,
+        "excess": max(each.excess for each in found.errors.comparisons) if found.samples else None,
+        "first_bad_row": bad.row if bad else None,
+        "rank": bad.rank if bad else found.rank,
+        "refusal": found.refusal,
+        "calls_missed": found.calls_missed,
+    }
+
+
+def cases_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    counts = [name for name in rows[0] if name.startswith("bytes_") or name in ("first_bad_row", "rank")]
+    return pd.DataFrame(rows).astype(dict.fromkeys(counts, "Int64"))
+
+
+def factor_text(factor: float) -> str:
+    """'1/3 of the right one', '4 times the right one'"""
+    simple = Fraction(factor).limit_denominator(64)
+    if simple.numerator == 1 and simple < 1 and isclose(simple, factor, rel_tol=0.01):
+        return f"{factor:.3g} times, or {simple} of the right one"
+    return f"{factor:.3g} times the right one"

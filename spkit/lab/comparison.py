@@ -1,0 +1,149 @@
+"""A result beside its right value, row by row: how far off it is, and where it first goes wrong."""
+
+from dataclasses import dataclass, replace
+from math import inf
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from spkit.layout.padding import Padding
+from spkit.layout.problem import FLOATS
+
+_ROWS_AT_ONCE = 4096  # bounds the float64 copies of a long result
+_SHOWN = 8  # rows whose values a failure quotes
+
+
+class Part(NamedTuple):
+    kind: str  # output, gradient or submodule
+    name: str
+
+    def __str__(self) -> str:
+        if self.kind == "gradient":
+            return f"the gradient of {self.name}"
+        return f"the {self.kind} {self.name}".rstrip()
+
+
+OUTPUT = Part("output", "")
+
+
+def in_float64(x: Tensor) -> Tensor:
+    return x.detach().cpu().double()  # to the CPU first, since an NPU's float64 is float32
+
+
+def row_gaps(got: Tensor, expected: Tensor | float) -> Tensor:
+    """By row, the largest absolute difference. NaN is infinitely far."""
+    pieces = zip(got.split(_ROWS_AT_ONCE), torch.as_tensor(expected).expand(got.shape).split(_ROWS_AT_ONCE))
+    gaps = [(in_float64(a) - in_float64(b)).abs().reshape(len(a), -1).amax(1) for a, b in pieces]
+    return torch.cat(gaps).nan_to_num(inf, inf)
+
+
+def row_sizes(x: Tensor) -> Tensor:
+    """By row, the root mean square."""
+    return torch.cat(
+        [in_float64(rows).square().reshape(len(rows), -1).mean(1).sqrt() for rows in x.split(_ROWS_AT_ONCE)]
+    )
+
+
+@dataclass(frozen=True)
+class Comparison:
+    part: Part
+    error: float  # the largest absolute one
+    tolerance: float | None  # None for rows that a cheaper oracle judged
+    row_error: float  # the largest of a row, over that row's size
+    row_tolerance: float
+    # The rest describe what is wrong, if anything is.
+    flaw: str = ""  # where there are no values to compare: "shape", "no gradient" or "missing"
+    note: str = ""  # the flaw, in words
+    row: int | None = None  # the first bad one, as a position in the whole sequence
+    rank: int | None = None  # whose result it is
+    shard_row: int | None = None
+    expected: tuple[float, ...] = ()  # that row's worst channel, in the rows up to it
+    got: tuple[float, ...] = ()
+    factor: float | None = None  # where the whole result is one multiple of the right one
+    fits: tuple[str, ...] = ()  # the dtypes that hold all its values exactly
+
+    @property
+    def row_ok(self) -> bool:
+        return self.row_error <= self.row_tolerance
+
+    @property
+    def ok(self) -> bool:
+        return self.row_ok and (self.tolerance is None or self.error <= self.tolerance)
+
+    @property
+    def excess(self) -> float:
+        """The error as a multiple of what is allowed, by the stricter of the two rules."""
+        absolute = self.error / self.tolerance if self.tolerance else 0.0
+        return max(self.row_error / self.row_tolerance, absolute)
+
+    def placed(self, layout: Padding) -> "Comparison":
+        """With the rank that holds the first bad row."""
+        if self.row is None:
+            return self
+        rank, shard_row = layout.holder(self.row)
+        return replace(self, rank=rank, shard_row=shard_row)
+
+    def __str__(self) -> str:
+        if self.flaw:
+            return self.note
+        if self.error == inf:
+            how = "is not finite"
+        elif self.row_ok:
+            how = f"is off by up to {self.error:.3g}, and the tolerance is {self.tolerance:.3g}"
+        else:
+            how = f"is off by up to {self.row_error:.3g} of a row's size, and the tolerance is {self.row_tolerance:.3g}"
+        where = ""
+        if self.shard_row is not None:
+            where = f" The first bad row is token {self.row}, which is row {self.shard_row} on rank {self.rank}."
+        elif self.row is not None:
+            where = f" The first bad row is {self.row}."
+        elif self.rank is not None:
+            where = f" That is on rank {self.rank}."
+        return f"T{str(self.part)[1:]} {how}.{where}"
+
+
+@dataclass(frozen=True)
+class Expected:
+    """One part's right values, and the error that they may have."""
+
+    part: Part
+    values: Tensor  # [rows, ...]
+    sizes: Tensor  # by row, what its error is measured against
+    row_tolerance: float
+    tolerance: float | None
+    rows: Tensor | None = None  # which rows of the result these are, where they are not all of them
+
+    def flawed(self, flaw: str, note: str, rank: int | None = None) -> Comparison:
+        return Comparison(self.part, inf, self.tolerance, inf, self.row_tolerance, flaw, note, rank=rank)
+
+    def compare(self, got: Tensor) -> Comparison:
+        got = got.detach().cpu() if self.rows is None else got.detach().cpu()[self.rows]
+        if got.shape != self.values.shape:
+            return self.flawed("shape", f"{self.part} is {list(got.shape)}, and should be {list(self.values.shape)}.")
+        gaps = row_gaps(got, self.values)
+        errors = gaps / self.sizes
+        found = Comparison(self.part, float(gaps.max()), self.tolerance, float(errors.max()), self.row_tolerance)
+        if found.ok:
+            return found
+
+        is_bad = (errors > self.row_tolerance) | (gaps > (inf if self.tolerance is None else self.tolerance))
+        first = int(is_bad.nonzero()[0])
+        shown = slice(max(first + 1 - _SHOWN, 0), first + 1)
+        right, theirs = (in_float64(x[shown]).reshape(len(x[shown]), -1) for x in (self.values, got))
+        channel = (theirs[-1] - right[-1]).abs().nan_to_num(inf).argmax()
+        return replace(
+            found,
+            row=first if self.rows is None else int(self.rows[first]),
+            expected=tuple(float(f"{value:.5g}") for value in right[:, channel]),
+            got=tuple(float(f"{value:.5g}") for value in theirs[:, channel]),
+            factor=self._factor(got),
+            fits=tuple(name for name in FLOATS if got.to(getattr(torch, name)).to(got.dtype).equal(got)),
+        )
+
+    def _factor(self, got: Tensor) -> float | None:
+        if self.tolerance is None:  # the float64 rows are evidence enough, and these may be very many
+            return None
+        factor = float((in_float64(got) * self.values).sum() / self.values.square().sum())
+        rest = row_gaps(got, factor * self.values) / self.sizes
+        return factor if rest.max() <= self.row_tolerance * abs(factor) else None

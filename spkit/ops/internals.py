@@ -1,0 +1,38 @@
+"""What spkit reads from torch's private API to watch ranks. Each has a test that fails when torch changes it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch.distributed as dist
+from torch.utils import _python_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+def collectives_entered(group: dist.ProcessGroup) -> int | None:
+    """The backends' own count of the group's calls, from every thread. None where they keep none."""
+    counts = {}
+    for device in group._device_types:
+        with suppress(RuntimeError, AttributeError):
+            backend = group._get_backend(device)
+            counts[backend.name()] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return sum(counts.values()) if counts else None
+
+
+def collectives_by_group() -> dict[str, int]:
+    """`collectives_entered` by name, for each of this rank's groups that keeps a count."""
+    counts = {group.group_name: collectives_entered(group) for group in list(dist.distributed_c10d._world.pg_map)}
+    return {str(name): count for name, count in counts.items() if count is not None}
+
+
+def modes_of_this_thread() -> list[TorchDispatchMode]:
+    return _python_dispatch._get_current_dispatch_mode_stack()
+
+
+@contextmanager
+def pushed(mode: TorchDispatchMode) -> Iterator[None]:
+    """Like `with mode`, for one that is open already. It sets no flag of the process, so any thread may do it."""
+    _python_dispatch._push_mode(mode)
+    try:
+        yield
+    finally:
+        _python_dispatch._pop_mode()
