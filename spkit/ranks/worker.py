@@ -33,7 +33,6 @@ _INSTALLED = (
     spkit.__path__[0] + os.sep,
 )
 _modules_seen: set[str] = set()
-_entered_before: dict[str, int] = {}  # this call. Earlier sends may have left the ranks' counts unequal.
 
 
 def main(silence_s: float | None) -> None:
@@ -101,8 +100,6 @@ def _start(device: str, world_size: int, store_file: str | None, token: str) -> 
 
 
 def _call(path: list[str], payload: bytes) -> Any:
-    _entered_before.clear()
-    _entered_before.update(collectives_by_group())
     sys.path.extend(entry for entry in path if entry not in sys.path)
     function, args, kwargs = pickle.loads(payload)
     return function(*args, **kwargs)
@@ -119,11 +116,14 @@ def _new_own_modules() -> Iterator[str]:
 
 def _listen(link: Link, orders: "queue.SimpleQueue[tuple[str, Any]]") -> None:
     """Answers the driver even while the main thread is stuck."""
+    entered_before: dict[str, int] = {}  # the latest call. Earlier sends may have left the ranks' counts unequal.
     try:
         while True:
             kind, body = link.receive()
+            if kind == "call":
+                entered_before = collectives_by_group()
             if kind == "probe":
-                link.send("state", _state())
+                link.send("state", _state(entered_before))
             elif kind == "cpu time":
                 link.send("cpu time", _cpu_seconds())
             elif kind == "restart":
@@ -152,10 +152,10 @@ def _quit(reason: str) -> NoReturn:
     os._exit(1)
 
 
-def _state() -> State:
+def _state(entered_before: dict[str, int]) -> State:
     frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
     last_own = max(i for i, frame in enumerate(frames) if frame.filename == __file__)
-    entered = {group: count - _entered_before.get(group, 0) for group, count in collectives_by_group().items()}
+    entered = {group: count - entered_before.get(group, 0) for group, count in collectives_by_group().items()}
     return State(entered, "".join(traceback.format_list(frames[last_own:])))
 
 
