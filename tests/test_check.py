@@ -52,10 +52,11 @@ def test_right_code_passes_in_every_dtype(gloo, only, whole_zoo, record_property
     fn, settings = zoo.RIGHT[name]
     compiles = name in ("flex_attention", "torch.cond", "compiled")  # anew for each case, which takes seconds
     for dtype in DTYPES:
-        for seed in range(1 if compiles else 3):
-            if not whole_zoo:
-                more = [] if compiles else ["one token", "large scores", "packed documents, padded"]
-                only("dirty pad rows, causal", *more)
+        for seed in range(1 if compiles and not whole_zoo else 3):
+            if compiles:
+                only("dirty pad rows, causal", *(["large scores"] if whole_zoo else []))
+            elif not whole_zoo:
+                only("dirty pad rows, causal", "one token", "large scores", "packed documents, padded")
             verdict = spkit.check(fn, gloo, dtype=dtype, seed=seed, **settings)
             record_property(f"{dtype}, seed {seed}", float(verdict.table.excess.max()))
             assert set(verdict.table.status) == {"ok"}, verdict

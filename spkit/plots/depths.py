@@ -1,13 +1,13 @@
 """Error against depth: where in a module the sharded result parts from the unsharded one."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from spkit.plots.style import BLUE, GREEN, GREY, PINK, RED, TOLERANCE, canvas, legend, literal, log_axis, named
+from spkit.plots.style import BLUE, GREEN, PINK, RED, TOLERANCE, canvas, legend, literal, log_axis, named
 
 if TYPE_CHECKING:
     from spkit.checks.module import ModuleCheck
@@ -42,9 +42,8 @@ def depth(verdicts: "ModuleCheck | Mapping[str, ModuleCheck]", seq_len: int | No
             )
             blamed = [f.first_divergence for f in verdict.failures if f.seq_len == seq_len and f.part == "output"]
             for at in (names.index(name) for name in blamed if name in names):
-                arrow = {"arrowstyle": "->", "color": GREY}
-                offset: dict[str, Any] = {"xytext": (12, -30), "textcoords": "offset points", "arrowprops": arrow}
-                axes.annotate("first divergence", (at, heights[at]), fontsize=9, **offset)
+                axes.axvspan(at - 0.3, at + 0.3, color=colour, alpha=0.15, linewidth=0)
+                axes.text(at + 0.4, 0.5, "first divergence", color=colour, transform=axes.get_xaxis_transform())
         axes.axhline(1, **TOLERANCE)
         step = 1 + len(names) // _MOST_LABELS
         labels = [literal(name or "the whole module") for name in names[::step]]
