@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.nn.functional import cross_entropy
 from zoo import modules as zoo
 
 import spkit
@@ -99,6 +100,44 @@ def test_what_cannot_be_judged_does_not_pass(gloo3):
         assert not verdict and message in repr(verdict)
 
 
+def test_a_wrong_factor_shows_through_a_relus_noise_in_bf16(gloo3):
+    def a_third(module, layout, group):
+        module[0].weight.register_hook(lambda grad: grad / 3)
+        return module
+
+    torch.manual_seed(0)
+    mlp = nn.Sequential(nn.Linear(zoo.WIDTH, 256), nn.ReLU(), nn.Linear(256, 4))
+    assert spkit.check_module(mlp, a_third, zoo.states, gloo3, dtype="bf16", seq_lens=48).first_divergence == "0.weight"
+
+
+class Loss(nn.Linear):
+    def forward(self, labels):
+        return cross_entropy(super().forward(torch.ones_like(labels)[..., None].to(self.weight)).mT, labels)
+
+
+@pytest.mark.parametrize(("times", "ok"), [(3, True), (1, False)])
+def test_a_rebuilt_module_under_ddp_is_taken_to_reduce_its_own_gradients(gloo3, times, ok):
+    def parallelize(module, layout, group):
+        class Share(Loss):
+            def forward(self, labels):
+                return super().forward(labels) * times / 3
+
+        share = Share(1, 4)
+        share.load_state_dict(module.state_dict())
+        return nn.parallel.DistributedDataParallel(share, process_group=group)
+
+    verdict = spkit.check_module(Loss(1, 4), parallelize, lambda n: torch.randint(4, (2, n)), gloo3, seq_lens=6)
+    assert verdict.ok == ok and (ok or "1/3 of the right one" in verdict.failures[0].cause), verdict
+
+
+def test_an_accident_at_padded_lengths_is_no_limit(gloo3):
+    def parallelize(module, layout, group):
+        return lambda x: module(x.view(2, layout.seq_len // 3, zoo.WIDTH))
+
+    verdict = spkit.check_module(nn.Linear(zoo.WIDTH, 4), parallelize, zoo.states, gloo3, seq_lens=[3, 4])
+    assert list(verdict.cases.status) == ["ok", "crashed"]
+
+
 def test_lengths_that_the_module_does_not_take_are_listed(gloo3):
     class Short(nn.Linear):
         def forward(self, x):
@@ -114,11 +153,12 @@ def test_lengths_that_the_module_does_not_take_are_listed(gloo3):
     [
         ({"module": nn.Linear}, "must be the unsharded torch.nn.Module"),
         ({"inputs": torch.ones(1)}, r"Pass a function inputs\(seq_len\)"),
-        ({"inputs": lambda n: torch.ones(n, zoo.WIDTH)}, "tokens along dim=1"),
+        ({"inputs": lambda n: torch.ones(n, 2, zoo.WIDTH)}, "tokens along dim=1"),
         ({"split": {"wieght": 0}}, "Did you mean 'weight'"),
         ({"split": {"bias": 1}}, "no dimension 1"),
         ({"module": nn.Dropout()}, r"call \.eval\(\)"),
         ({"module": nn.Flatten(0)}, "or a scalar loss"),
+        ({"inputs": lambda n: zoo.states(n) / 0}, "is not finite"),
         ({"seq_lens": [0]}, "seq_lens"),
         ({"sync": print, "backward": False}, "Leave one of them out"),
     ],

@@ -75,7 +75,9 @@ def check(
         backward: False for inference code, which is judged by its outputs alone.
     """
     own = OwnAttention(fn)
-    bench = Bench(ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, backward=backward)
+    bench = Bench(
+        ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, backward=backward, refusals=(Exception,)
+    )
     ranks.run(callable, fn)  # a function that cannot be loaded there is an error, and no verdict
     tried: dict[Case, Attempt | None] = {}
 

@@ -28,10 +28,11 @@ class Bench:
         seed: int,
         timeout: float,
         backward: bool,
+        refusals: tuple[type[Exception], ...],
     ) -> None:
         if not isinstance(ranks, Ranks):
             raise ValueError(f"ranks must be a spkit.Ranks, such as spkit.Ranks(4), not {ranks!r}.")
-        self.ranks, self.timeout = ranks, seconds("timeout", timeout)
+        self.ranks, self.timeout, self.refusals = ranks, seconds("timeout", timeout), refusals
         self.chip = find_chip(chip) if chip else CHIPS.get(ranks.chip)
         self.dtype, self.order = parameters.dtype("dtype", dtype), one_of("order", order, ORDERS)
         self.seed, self.backward = whole("seed", seed, 0), parameters.flag("backward", backward)
@@ -49,7 +50,7 @@ class Bench:
         self.ranks.run(int)  # restarts them, if the last case left them unusable
         if self._warm_up and self._warmed_start != self.ranks.starts:
             self._attempt(self._warm_up)
-        job, start = Job(prepare, members, self.chip, refusals=(Exception,)), time.monotonic()
+        job, start = Job(prepare, members, self.chip, self.refusals), time.monotonic()
         found = self._attempt(job)
         if found.status == "hung":
             self._hung_traits.append(traits)
@@ -62,7 +63,7 @@ class Bench:
         """As the first call that its processes ever make."""
         self.ranks.restart()
         self.ranks.run(int)
-        return self._attempt(Job(prepare, members, self.chip, refusals=(Exception,)))
+        return self._attempt(Job(prepare, members, self.chip, self.refusals))
 
     def _attempt(self, job: Job) -> Attempt:
         is_cold = self._warmed_start != self.ranks.starts

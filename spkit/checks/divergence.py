@@ -1,6 +1,7 @@
 """Where in a module the sharded forward pass first parts from the unsharded one."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ _MASK_SIZED = 1e30  # a mask's "minus infinity" depends on the dtype, so it has 
 class Depths(NamedTuple):
     rows: list[dict[str, Any]]  # one for each submodule that ran, in the order in which they finished
     first_divergence: str | None
+    faded: str | None = None  # the first difference that was gone, or within tolerance, further on
 
 
 class _LinedUp(NamedTuple):
@@ -51,12 +53,11 @@ def _depths(sharded: Sharded, by_rank: list[Any]) -> Depths:
         tap for tap, found in lined_up.items() if not found.comparison.ok and agreeing & {*unsharded.stacks[tap]}
     }
 
-    first = None
-    for tap, found in lined_up.items():
-        if not found.comparison.ok and tap not in harmless:
-            # A wrong input was made by the code of the module that passed it.
-            first = tap.call.module if tap.output is not None else unsharded.stacks[tap][-2].module
-            break
+    def blamed(taps: set[Tap]) -> Iterator[str]:
+        for tap, found in lined_up.items():
+            if tap in taps and not found.comparison.ok:
+                # A wrong input was made by the code of the module that passed it.
+                yield tap.call.module if tap.output is not None else unsharded.stacks[tap][-2].module
 
     rows = []
     for name in dict.fromkeys(tap.call.module for tap in unsharded.values if tap.output is not None):
@@ -67,14 +68,18 @@ def _depths(sharded: Sharded, by_rank: list[Any]) -> Depths:
             rows.append(row | error_columns(comparison) | {"note": how if comparison.ok else ""})
         else:
             ran = any(name in sent for _, sent in by_rank)
-            note = "its output is laid out in a way that spkit does not know" if ran else "the ranks did not call it"
+            note = (
+                "its output differs, or is laid out in a way that spkit does not know"
+                if ran
+                else "the ranks did not call it"
+            )
             rows.append(row | {"status": "not lined up", "note": note})
-    return Depths(rows, first)
+    return Depths(rows, next(blamed(set(lined_up) - harmless), None), next(blamed(harmless), None))
 
 
 def error_columns(found: Comparison) -> dict[str, Any]:
     return {
-        "status": "agrees" if found.ok else "differs",
+        "status": ("too noisy" if found.blunt else "agrees") if found.ok else "differs",
         "error": found.row_error,
         "tolerance": found.row_tolerance,
         "excess": found.excess,

@@ -17,7 +17,7 @@ from spkit.checks.sharded import Sharded
 from spkit.checks.subject import Inputs, Parallelize, Subject, Sync
 from spkit.checks.verdict import FAILING, Finding, Verdict, case_row, cases_table, factor_text
 from spkit.lab import parameters
-from spkit.lab.harness import Attempt, Trial, is_emulated
+from spkit.lab.harness import LIMITS, Attempt, Trial, is_emulated
 from spkit.lab.oracle import widened
 from spkit.layout.chips import Chip
 from spkit.layout.display import bytes_text, count_text
@@ -116,7 +116,9 @@ def check_module(
         sync: `sync(module, group)` is your own reduction of gradients, after which each rank's must be the unsharded
             ones. Without it, spkit sums over the ranks those that are not split.
     """
-    bench = Bench(ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, backward=backward)
+    bench = Bench(
+        ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, backward=backward, refusals=LIMITS
+    )
     subject = Subject(module, parallelize, inputs, dim, {} if split is None else split, sync, bench.backward)
     lengths, not_tried = _runnable_lengths(subject, bench, seq_lens)
     ranks.run(bool, subject)  # code that cannot be loaded there is an error, and no verdict
@@ -132,7 +134,9 @@ def check_module(
         else:
             not_tried.append(f"S = {layout.seq_len}, which is like the lengths that hung")
 
-    failures = [_failure(at, results, depths[at], subject) for at, found in results.items() if found.status in FAILING]
+    failures = [
+        _failure(at, results, depths[at], subject, bench) for at, found in results.items() if found.status in FAILING
+    ]
     rows = [
         {"seq_len": layout.seq_len, "note": ""} | row
         for layout, found in results.items()
@@ -146,7 +150,10 @@ def check_module(
         ]
     )
     if bench.backward and not sync and any(x.requires_grad for x in module.parameters()):
-        not_tried.append("your own reduction of gradients, since there is no sync and spkit summed them")
+        not_tried.append("a reduction of gradients after backward, since no sync was given")
+    is_noisy = (table.status == "too noisy").groupby(table["name"], sort=False).all()
+    if noisy := list(is_noisy.index[is_noisy]):
+        not_tried.append(f"the gradients of {', '.join(noisy)}, which are too noisy in {bench.dtype} to be judged")
     return ModuleCheck(table, failures, str(bench), cases, bench.not_tried + not_tried)
 
 
@@ -157,9 +164,11 @@ def _runnable_lengths(subject: Subject, bench: Bench, seq_lens: Any) -> tuple[li
     wanted = sorted(awkward if seq_lens is None else parameters.parse({"seq_lens": seq_lens})["seq_lens"])
     unsharded, errors = subject.in_dtype(dtype), {}
     for length in wanted:
+        inputs = subject.draw(length, dtype, bench.seed)
         try:
-            inputs = subject.draw(length, dtype, bench.seed)
-            subject.solve(unsharded, inputs, lambda x: x)
+            for part, values in subject.solve(unsharded, inputs, lambda x: x).items():
+                if not values.isfinite().all():
+                    raise ArithmeticError(f"{part} is not finite in {bench.dtype}")
         except Exception as error:
             errors[length] = error
             continue
@@ -204,15 +213,28 @@ def _gradient_rows(found: Attempt) -> Iterator[dict[str, Any]]:
             yield {"name": comparison.part.name, "kind": "gradient", **error_columns(comparison), "note": note}
 
 
-def _failure(layout: Padding, results: dict[Padding, Attempt], depths: Depths, subject: Subject) -> ModuleFailure:
-    found, causes = results[layout], []
+def _causes(found: Attempt, depths: Depths, bench: Bench) -> Iterator[str]:
     bad = found.first_bad
-    if bad and bad.part.kind == "gradient" and not bad.flaw:
-        causes.append("The output is right, so the fault is in backward or in how gradients are reduced.")
-    if bad and bad.factor is not None:
-        causes.append(f"T{str(bad.part)[1:]} is {factor_text(bad.factor)}.")
-    without_pad_rows = {other.status for at, other in results.items() if not at.pad_len}
-    if layout.pad_len and without_pad_rows == {"ok"}:
+    if not bad or bad.flaw:
+        return
+    if bad.part.kind == "gradient" and depths.faded is None:
+        yield "The output is right, so the fault is in backward or in how gradients are reduced."
+    elif bad.part.kind == "gradient":
+        yield f"The output is within tolerance, but forward differs at {_place(depths.faded or '')}. Look there first."
+    if bad.factor is not None:
+        yield f"T{str(bad.part)[1:]} is {factor_text(bad.factor)}."
+    if bench.dtype == "float64" and bad.row_error < 32 * torch.finfo(torch.float32).eps:
+        yield "The error is as small as float32's rounding, as when some step computes in float32."
+
+
+def _failure(
+    layout: Padding, results: dict[Padding, Attempt], depths: Depths, subject: Subject, bench: Bench
+) -> ModuleFailure:
+    found = results[layout]
+    bad, causes = found.first_bad, list(_causes(found, depths, bench))
+    padded = [other.status != "ok" for at, other in results.items() if at.pad_len]
+    whole = [other.status == "ok" for at, other in results.items() if not at.pad_len]
+    if layout.pad_len and whole and all(whole) and sum(padded) > len(padded) / 2:
         causes.append("It fails only at lengths that need pad rows.")
     if not bad:
         return ModuleFailure(layout.seq_len, found.status, found.reason, None, " ".join(causes), rank=found.rank)

@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from spkit.checks.subject import Subject, converted, gradient_of, input_gradient, outputs_of
 from spkit.lab.comparison import Comparison, Expected, Part, in_float64
@@ -72,7 +74,10 @@ class Sharded:
         # It may change the copy, wrap it, or build another module, with or without the copy's parts.
         root = self.call if isinstance(self.call, nn.Module) else copy
         in_use = set(root.modules())
-        by_name = dict((copy if copy in in_use else root).named_modules(remove_duplicate=False))
+        names = before.keys() | dict(self.unsharded.named_parameters()).keys()
+        base = copy if copy in in_use else max(root.modules(), key=lambda module: len(names & _names_in(module)))
+        by_name = dict(base.named_modules(remove_duplicate=False))
+        self.reduces_gradients = bool(self.subject.sync) or any(isinstance(m, DistributedDataParallel) for m in in_use)
         self.submodules = {name: by_name.get(name, module) for name, module in before.items()}
         self.parameters: dict[str, Tensor] = {}
         for name, _ in self.unsharded.named_parameters():
@@ -97,8 +102,10 @@ class Sharded:
     def _expect(self) -> dict[Part, Expected]:
         expected = expect(partial(self.subject.solve, self.unsharded, self.inputs), self.dtype, current_device())
         for part, right in expected.items():
-            if part.kind == "output" and right.values.any() and right.compare(0 * right.values).ok:
-                raise Unsupported(f"Even unsharded, {part} is as far off as it is large. Use a wider dtype.")
+            if part.kind == "output" and right.blunt:
+                raise Unsupported(
+                    f"Even unsharded, {part} is too far off in this dtype to judge anything by. Use a wider dtype."
+                )
         return expected
 
     def _can_backward(self, out: Any) -> bool:
@@ -152,8 +159,13 @@ class Sharded:
         rows = [self.subject.by_row(piece) for piece in pieces if piece is not None]
         if shape:
             return right.compare(self.layout.from_rank_order(torch.cat(rows))).placed(self.layout)
-        # Each rank may return the whole loss, or its own share of it.
-        return min(_on_each_rank(right, rows), _summed(right, rows), key=lambda found: found.excess)
+        # Each rank may return the whole loss, its share of it, or P times its share, as under DDP.
+        readings = (
+            _on_each_rank(right, rows),
+            _summed(right, rows),
+            _summed(right, [in_float64(x) / len(rows) for x in rows]),
+        )
+        return min(readings, key=lambda found: found.excess)
 
     def _compare_parameter(self, right: Expected, by_rank: list[_Returned]) -> Comparison:
         name, whole = right.part.name, list(right.values.shape[1:])
@@ -172,7 +184,11 @@ class Sharded:
                 "shape", f"{name} is {whole}, but the ranks hold {shapes}. If it is cut, name it in split."
             )
         rows = [piece[None] for piece in pieces]
-        return _on_each_rank(right, rows) if is_distributed or self.subject.sync else _summed(right, rows)
+        return _on_each_rank(right, rows) if is_distributed or self.reduces_gradients else _summed(right, rows)
+
+
+def _names_in(module: nn.Module) -> set[str]:
+    return {name for name, _ in chain(module.named_modules(), module.named_parameters())}
 
 
 def _on_each_rank(right: Expected, pieces: list[Tensor]) -> Comparison:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spkit.lab.comparison import OUTPUT, Comparison, Expected, Part, row_gaps, row_sizes
+from spkit.lab.comparison import OUTPUT, Comparison, Expected, Part, row_gaps
 from spkit.lab.harness import Trial
 from spkit.lab.oracle import expect
 from spkit.lab.reference import DK, DQ, DV, Kernel, Reference, by_definition, by_merging, by_torch
@@ -169,14 +169,15 @@ class AttentionCase:
     def _every_row(self, cheap_answer: Tensor) -> Expected:
         """The cheaper answer is itself off by a little. The float64 rows tell how much, and that is allowed too."""
         sample = self._expected[OUTPUT]
-        its_error = float((row_gaps(cheap_answer[self.rows], sample.values) / sample.sizes).max())
-        if its_error > sample.row_tolerance:
-            raise ArithmeticError(f"torch's own attention is off by {its_error:.3g} here, so it cannot judge anything.")
-        sizes = row_sizes(cheap_answer).clamp(min=torch.finfo(self.tensors[0].dtype).tiny)
-        return Expected(OUTPUT, cheap_answer, sizes, sample.row_tolerance + its_error, tolerance=None)
+        its_errors = [float((gap / sample.sizes).max()) for gap in row_gaps(cheap_answer[self.rows], sample.values)]
+        if its_errors[0] > sample.row_tolerances[0]:
+            raise ArithmeticError(f"torch's own attention is off by {its_errors[0]:.3g} here, and cannot be the judge.")
+        sizes = row_gaps(cheap_answer).rms.clamp(min=torch.finfo(self.tensors[0].dtype).tiny)
+        limits = tuple(limit + error for limit, error in zip(sample.row_tolerances, its_errors))
+        return Expected(OUTPUT, cheap_answer, sizes, limits, tolerance=None)
 
     def _dq_of_other_rows(self) -> Expected:
         sample, everything = self._expected[DQ], torch.arange(self.problem.padding.seq_len)
         rows = everything[~torch.isin(everything, self.rows)]
         zeros = torch.zeros(()).expand(len(rows), *sample.values.shape[1:])
-        return Expected(DQ, zeros, sample.sizes.median().expand(len(rows)), sample.row_tolerance, None, rows)
+        return Expected(DQ, zeros, sample.sizes.median().expand(len(rows)), sample.row_tolerances, None, rows)

@@ -11,6 +11,7 @@ from spkit.layout.padding import Padding
 from spkit.layout.problem import FLOATS
 
 _ROWS_AT_ONCE = 4096  # bounds the float64 copies of a long result
+_LEAST_FACTOR = 0.005  # one that is nearer to 1 than this explains nothing
 _SHOWN = 8  # rows whose values a failure quotes
 
 
@@ -31,18 +32,21 @@ def in_float64(x: Tensor) -> Tensor:
     return x.detach().cpu().double()  # to the CPU first, since an NPU's float64 is float32
 
 
-def row_gaps(got: Tensor, expected: Tensor | float) -> Tensor:
-    """By row, the largest absolute difference. NaN is infinitely far."""
-    pieces = zip(got.split(_ROWS_AT_ONCE), torch.as_tensor(expected).expand(got.shape).split(_ROWS_AT_ONCE))
-    gaps = [(in_float64(a) - in_float64(b)).abs().reshape(len(a), -1).amax(1) for a, b in pieces]
-    return torch.cat(gaps).nan_to_num(inf, inf)
+class Gaps(NamedTuple):
+    """By row, two measures of a difference. The first finds one bad value, and the second a small fault in them all."""
+
+    largest: Tensor
+    rms: Tensor
 
 
-def row_sizes(x: Tensor) -> Tensor:
-    """By row, the root mean square."""
-    return torch.cat(
-        [in_float64(rows).square().reshape(len(rows), -1).mean(1).sqrt() for rows in x.split(_ROWS_AT_ONCE)]
-    )
+def row_gaps(got: Tensor, expected: Tensor | float = 0) -> Gaps:
+    """NaN is infinitely far."""
+    largest, rms = [], []
+    for a, b in zip(got.split(_ROWS_AT_ONCE), torch.as_tensor(expected).expand(got.shape).split(_ROWS_AT_ONCE)):
+        gap = (in_float64(a) - in_float64(b)).abs().reshape(len(a), -1)
+        largest.append(gap.amax(1))
+        rms.append(gap.square_().mean(1).sqrt())
+    return Gaps(torch.cat(largest).nan_to_num(inf, inf), torch.cat(rms).nan_to_num(inf, inf))
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,9 @@ class Comparison:
     part: Part
     error: float  # the largest absolute one
     tolerance: float | None  # None for rows that a cheaper oracle judged
-    row_error: float  # the largest of a row, over that row's size
+    row_error: float  # of the worst row, over its size, by the measure that is nearer to its tolerance
     row_tolerance: float
+    blunt: bool = False  # the unsharded result is so far off that half the right one would pass
     # The rest describe what is wrong, if anything is.
     flaw: str = ""  # where there are no values to compare: "shape", "no gradient" or "missing"
     note: str = ""  # the flaw, in words
@@ -110,24 +115,31 @@ class Expected:
     part: Part
     values: Tensor  # [rows, ...]
     sizes: Tensor  # by row, what its error is measured against
-    row_tolerance: float
+    row_tolerances: tuple[float, ...]  # for each measure in `Gaps`
     tolerance: float | None
     rows: Tensor | None = None  # which rows of the result these are, where they are not all of them
 
+    @property
+    def blunt(self) -> bool:
+        return min(self.row_tolerances) >= 0.5
+
     def flawed(self, flaw: str, note: str, rank: int | None = None) -> Comparison:
-        return Comparison(self.part, inf, self.tolerance, inf, self.row_tolerance, flaw, note, rank=rank)
+        return Comparison(self.part, inf, self.tolerance, inf, self.row_tolerances[0], flaw=flaw, note=note, rank=rank)
 
     def compare(self, got: Tensor) -> Comparison:
         got = got.detach().cpu() if self.rows is None else got.detach().cpu()[self.rows]
         if got.shape != self.values.shape:
             return self.flawed("shape", f"{self.part} is {list(got.shape)}, and should be {list(self.values.shape)}.")
         gaps = row_gaps(got, self.values)
-        errors = gaps / self.sizes
-        found = Comparison(self.part, float(gaps.max()), self.tolerance, float(errors.max()), self.row_tolerance)
+        measures = [(gap / self.sizes, limit) for gap, limit in zip(gaps, self.row_tolerances)]
+        errors, limit = max(measures, key=lambda measure: float(measure[0].max()) / measure[1])
+        found = Comparison(self.part, float(gaps.largest.max()), self.tolerance, float(errors.max()), limit, self.blunt)
         if found.ok:
             return found
 
-        is_bad = (errors > self.row_tolerance) | (gaps > (inf if self.tolerance is None else self.tolerance))
+        is_bad = gaps.largest > (inf if self.tolerance is None else self.tolerance)
+        for errors, limit in measures:
+            is_bad |= errors > limit
         first = int(is_bad.nonzero()[0])
         shown = slice(max(first + 1 - _SHOWN, 0), first + 1)
         right, theirs = (in_float64(x[shown]).reshape(len(x[shown]), -1) for x in (self.values, got))
@@ -142,8 +154,9 @@ class Expected:
         )
 
     def _factor(self, got: Tensor) -> float | None:
-        if self.tolerance is None:  # the float64 rows are evidence enough, and these may be very many
+        if self.tolerance is None or self.values.numel() == 1:  # too many rows, or one number, which has any factor
             return None
         factor = float((in_float64(got) * self.values).sum() / self.values.square().sum())
-        rest = row_gaps(got, factor * self.values) / self.sizes
-        return factor if rest.max() <= self.row_tolerance * abs(factor) else None
+        rest = row_gaps(got, factor * self.values).rms / self.sizes
+        is_constant = rest.max() <= self.row_tolerances[1] * abs(factor)
+        return factor if is_constant and abs(factor - 1) > _LEAST_FACTOR else None

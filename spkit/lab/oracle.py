@@ -10,7 +10,7 @@ from math import ceil
 import torch
 from torch import Tensor
 
-from spkit.lab.comparison import Expected, Part, in_float64, row_gaps, row_sizes
+from spkit.lab.comparison import Expected, Gaps, Part, in_float64, row_gaps
 
 SLACK = 4  # times the error of the same computation, unsharded, in the same dtype
 _STEADY_VALUES = 1024  # fewer may all happen to round well, so a smaller result's error is measured several times
@@ -28,7 +28,7 @@ class _Noise:
     """How far one part's unsharded result was from float64's, at worst."""
 
     values: Tensor  # in float64
-    gaps: Tensor  # by row
+    gaps: Gaps
 
 
 def expect(
@@ -49,27 +49,30 @@ def expect(
     info, expected = torch.finfo(dtype), {}
     for kind in dict.fromkeys(part.kind for part in noise):
         of_kind = {part: found for part, found in noise.items() if part.kind == kind}
-        peaks = {part: row_gaps(found.values, 0) for part, found in of_kind.items()}
-        sizes = {part: row_sizes(found.values) for part, found in of_kind.items()}
-        worst_gap = max(float(found.gaps.max()) for found in of_kind.values())
-        tolerance = SLACK * worst_gap + info.eps * max(float(peak.max()) for peak in peaks.values())
-        no_size = _NO_SIZE * max(float(size.max()) for size in sizes.values())
+        values = {part: row_gaps(found.values) for part, found in of_kind.items()}  # their distance from 0
+        worst_gap = max(float(found.gaps.largest.max()) for found in of_kind.values())
+        tolerance = SLACK * worst_gap + info.eps * max(float(value.largest.max()) for value in values.values())
+        no_size = _NO_SIZE * max(float(value.rms.max()) for value in values.values())
 
         for part, found in of_kind.items():
-            size = sizes[part].maximum(least_sizes[part]) if least_sizes and part in least_sizes else sizes[part]
+            size = values[part].rms
+            if least_sizes and part in least_sizes:
+                size = size.maximum(least_sizes[part])
             has_size = size > no_size
             size = size.clamp(min=info.tiny)  # below that, the dtype's steps stop getting smaller
-            rounding = info.eps * max(float((peaks[part] / size).where(has_size, 0).max()), 1)
-            measured = float((found.gaps / size).where(has_size, 0).max())
-            row_tolerance = SLACK * max(measured, rounding / 2) + rounding
-            size = size.where(has_size, max(tolerance / row_tolerance, info.tiny))  # held to the absolute tolerance
-            expected[part] = Expected(part, found.values, size, row_tolerance, tolerance)
+            limits = []
+            for gap, value in zip(found.gaps, values[part]):
+                rounding = info.eps * max(float((value / size).where(has_size, 0).max()), 1)
+                measured = float((gap / size).where(has_size, 0).max())
+                limits.append(SLACK * max(measured, rounding / 2) + rounding)
+            size = size.where(has_size, max(tolerance / min(limits), info.tiny))  # held to the absolute tolerance
+            expected[part] = Expected(part, found.values, size, tuple(limits), tolerance)
     return {part: expected[part] for part in noise}
 
 
 def _measure(solve: Solve, kernels: Sequence[Solve], dtype: torch.dtype, device: torch.device) -> dict[Part, _Noise]:
     reference = solve(widened)
-    gaps = {part: torch.zeros(len(values), dtype=torch.float64) for part, values in reference.items()}
+    gaps = {part: row_gaps(torch.zeros(len(values))) for part, values in reference.items()}
     draws = min(ceil(_STEADY_VALUES / min(values.numel() for values in reference.values())), _MOST_DRAWS)
     for draw in range(draws):
         right = _nudged(solve, draw)(widened) if draw else reference
@@ -77,8 +80,8 @@ def _measure(solve: Solve, kernels: Sequence[Solve], dtype: torch.dtype, device:
             for part, plain in _in_dtype(_nudged(kernel, draw), dtype, device):
                 # A nudge may send a token to another expert, and so change which results there are.
                 if part in gaps and part in right and plain.shape == right[part].shape == reference[part].shape:
-                    gaps[part] = gaps[part].maximum(row_gaps(plain, right[part]))
-    if overflowed := [part for part in gaps if gaps[part].isinf().any()]:
+                    gaps[part] = Gaps(*map(torch.maximum, gaps[part], row_gaps(plain, right[part])))
+    if overflowed := [part for part in gaps if gaps[part].largest.isinf().any()]:
         raise ArithmeticError(f"Even unsharded, {overflowed[0]} is not finite in {dtype}. Use a wider dtype.")
     return {part: _Noise(in_float64(values), gaps[part]) for part, values in reference.items()}
 

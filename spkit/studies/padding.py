@@ -197,7 +197,7 @@ def _prepare_routing(masked: bool, point: Point, group: Group) -> Trial:
 
     return Trial(
         forward,
-        lambda out, _: Errors(float(row_gaps(out[:-1], expected).max()), 0.0),
+        lambda out, _: Errors(float(row_gaps(out[:-1], expected).largest.max()), 0.0),
         extras=lambda out: {"expert_load": json.dumps(out[:-1].int().tolist()), "pad_rows_routed": int(out[-1])},
     )
 
