@@ -46,7 +46,8 @@ def verify(rank, group, problem, strategy, head_ranks=None, fill=float("nan")):
         with spkit.Meter() as backward:
             grads = torch.autograd.grad(out, inputs, upstream)
     where = f"{strategy} {head_ranks} {problem}"
-    assert not case.judge(out, grads, group).faults, where
+    faults = case.judge(out, grads, group).faults
+    assert not faults, f"{faults} {where}"
     assert out.dtype == inputs[0].dtype and out.is_contiguous() and out.shape == upstream.shape, where
     assert not any(x[:, real:].any() for x in (out, *grads)), where
     if problem.chip or not chip_of(out.device.type):

@@ -5,6 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from zoo.parts import ring
 
 import spkit
 from spkit import Geometry, Problem, studies
@@ -50,6 +51,11 @@ def test_the_sample_takes_in_the_edges_of_shards_documents_and_blocks():
 def test_the_sample_does_not_grow_with_the_sequence():
     problem = Problem.of("gpt2", 2**20, 4, cu_seqlens=range(0, 2**20 + 1, 512))
     assert len(sampled_rows(problem, 0, 2**22)) <= 8 + 2 * 2 * 64 + 64
+
+
+def test_gradients_that_cancel_exactly_need_not_do_so_in_a_ring(gloo, new_run):
+    run = new_run(on=gloo, model=Geometry(4, 4, 128, 128), seq_lens=[1, 3, 13], window=1, dtype="fp32, fp64")
+    assert set(run.sweep([studies.attention.method(ring())]).status) == {"ok"}
 
 
 def dot_products(x, y, convert):

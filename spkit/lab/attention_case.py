@@ -39,7 +39,7 @@ class AttentionCase:
     Args:
         values: "random"; "large", whose scores overflow an exponential; or a probe with Q = K = 0, where V is each
             token's number ("tokens") or each K/V head's ("heads").
-        any_kernel: For code whose kernel is unknown, and may keep its scores in the inputs' dtype as torch's does not.
+        any_kernel: For code whose kernel is unknown, and may keep its scores in the inputs' dtype, or merge blocks.
         most_scores: How many query-key pairs the float64 sample may have, beyond the rows that it needs.
     """
 
@@ -154,9 +154,9 @@ class AttentionCase:
 
     @cached_property
     def _expected(self) -> dict[Part, Expected]:
-        kernels: list[Kernel] = [by_torch, by_definition] if self.any_kernel else [by_torch]
-        if self.values == "large":
-            kernels.append(partial(by_merging, self.problem.padding.world_size))
+        kernels: list[Kernel] = [by_torch]
+        if self.any_kernel:
+            kernels += [by_definition, partial(by_merging, self.problem.padding.world_size)]
         expected = expect(
             partial(self._reference.solve, by_definition),
             self.tensors[0].dtype,
@@ -164,6 +164,9 @@ class AttentionCase:
             kernels=[partial(self._reference.solve, kernel) for kernel in kernels],
             least_sizes=self._reference.sizes_of_terms(),
         )
+        # Where one key has all the weight, dq and dk cancel exactly in some kernels and only nearly in others.
+        shared = tuple(map(max, *(expected[part].row_tolerances for part in (DQ, DK, DV))))
+        expected |= {part: replace(expected[part], row_tolerances=shared) for part in (DQ, DK)}
         return expected | {part: replace(expected[part], rows=self.rows) for part in (OUTPUT, DQ)}
 
     def _every_row(self, cheap_answer: Tensor) -> Expected:
