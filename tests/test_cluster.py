@@ -22,6 +22,13 @@ from spkit.ranks.link import read_key
 HOSTS = ("192.0.2.1", "192.0.2.2")  # reserved for documentation, and only ever inside the two namespaces
 
 
+def peek(events):
+    waiting = [events.get() for _ in range(events.qsize())]
+    for event in waiting:
+        events.put(event)
+    return waiting
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]
@@ -203,15 +210,20 @@ def test_a_worker_of_another_version_or_key_is_turned_away(lone_worker, tmp_path
     assert "another key" in stranger.communicate()[1] and "has spkit 0.0.1" in outdated.communicate()[1]
 
 
-def test_workers_are_dismissed_after_a_last_call_that_hung(lone_worker):
+def test_workers_wait_out_a_pause_and_are_dismissed_after_a_last_call_that_hung(lone_worker):
     server = socket.create_server(("127.0.0.1", 0))  # torchrun's store, held to loopback
     store = TCPStore(
         *server.getsockname(), is_master=True, wait_for_workers=False, master_listen_fd=server.detach(), use_libuv=False
     )
     rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
     worker = lone_worker(GLOO_SOCKET_IFNAME="lo", **rendezvous)
-    with spkit.Ranks(1, timeout=0.2) as ranks, pytest.raises(spkit.RankError, match="stuck"):
-        ranks.run(time.sleep, 99)
+    with spkit.Ranks(1) as ranks:
+        ranks.run(lambda: os.putenv("SPKIT_JOIN_TIMEOUT", "0.01"))  # so that, once restarted, it tries only once
+        for _ in range(2):
+            with ranks.deadline(0.2), pytest.raises(spkit.RankError, match="stuck"):
+                ranks.run(time.sleep, 99)
+            eventually(lambda: worker.poll() is not None or any(e.kind == "hello" for e in peek(ranks._pool.events)))
+            assert worker.poll() is None
     assert worker.wait(60) == 0
 
 

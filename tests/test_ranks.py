@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -190,3 +191,14 @@ def test_a_deadline_is_extended_for_ranks_that_compute_and_not_for_ranks_that_wa
         assert gloo.run(compute, 2) == [None] * 4
         with pytest.raises(spkit.RankError, match="deadline of 1 s"):
             gloo.run(time.sleep, 60)
+
+
+def test_a_progress_bar_is_shown_as_it_goes(gloo, monkeypatch):
+    def fn():
+        for step in range(20_000 if dist.get_rank() == 0 else 0):
+            print(f"step {step}", end="\r")
+
+    writes = []
+    monkeypatch.setattr("sys.stdout", SimpleNamespace(write=writes.append))
+    gloo.run(fn)
+    assert writes == [f"[rank 0] step {step}\r" for step in range(20_000)]

@@ -1,6 +1,7 @@
 """Which rank is at fault, when a call fails on some and its peers fail or wait because of that."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -58,13 +59,21 @@ class Outcome:
     def own_faults(self) -> list[int]:
         return [rank for rank, error in self.raised.items() if not _PEER_HAS_GONE.search(error.message)]
 
-    def lead(self, rank: int) -> tuple[bool, bool]:
-        """Whether the rank has entered more collectives than some peer, and whether fewer."""
+    def _leads(self, rank: int) -> list[int]:
+        """For each peer in each group, how many more collectives this rank has entered."""
         entered = self.states[rank].entered if rank in self.states else {}
-        gaps = [
-            n - theirs[group] for theirs, _ in self.states.values() for group, n in entered.items() if group in theirs
-        ]
-        return any(gap > 0 for gap in gaps), any(gap < 0 for gap in gaps)
+        peers = [state.entered for state in self.states.values()]
+        return [count - theirs[group] for theirs in peers for group, count in entered.items() if group in theirs]
+
+    def is_ahead(self, rank: int) -> bool:
+        return any(lead > 0 for lead in self._leads(rank))
+
+    @property
+    def ranks_can_go_on(self) -> bool:
+        """All are back, with no collective half entered and no connection broken."""
+        in_step = all(state.entered and not any(self._leads(rank)) for rank, state in self.states.items())
+        from_backend = any("gloo" in raised.message for raised in self.raised.values())  # it has no class of its own
+        return in_step and not (self.pending or self.lost or from_backend)
 
     def error(self, timeout_s: float, last_words: dict[int, str]) -> RankError:
         if self.lost:
@@ -74,7 +83,7 @@ class Outcome:
             rank = (self.own_faults or list(self.raised))[0]
             raised = self.raised[rank]
             return RankError(rank, "raised", f"raised {raised.type}: {raised.message}", raised.traceback, self.raised)
-        rank = min(range(self.world_size), key=self._innocence)
+        rank = self._stuck_rank()
         if rank not in self.states:
             return RankError(rank, "stuck", f"was stuck past the deadline of {timeout_s:g} s, and does not answer.")
         if rank in self.pending:
@@ -84,9 +93,17 @@ class Outcome:
         summary = f"returned without entering a collective in which rank {waiting} was stuck for {timeout_s:g} s."
         return RankError(rank, "stuck", summary, f"Rank {waiting} was here:\n" + self.states[waiting].stack)
 
-    def _innocence(self, rank: int) -> tuple[bool, ...]:
-        """All ranks time out together. The culprit is silent, or behind the others, or not waiting for them."""
-        if rank not in self.states:
-            return (False,)
-        ahead, behind = self.lead(rank)
-        return True, ahead, not behind, rank not in self.pending, "torch/distributed" in self.states[rank].stack
+    def _stuck_rank(self) -> int:
+        """All ranks time out together. Each clue, strongest first, narrows the suspects if it fits any of them."""
+        suspects = list(range(self.world_size))
+        if silent := [rank for rank in suspects if rank not in self.states]:
+            return silent[0]
+        clues: list[Callable[[int], bool]] = [
+            lambda rank: not self.is_ahead(rank),
+            lambda rank: any(lead < 0 for lead in self._leads(rank)),
+            lambda rank: rank in self.pending,
+            lambda rank: "torch/distributed" not in self.states[rank].stack,  # so it is waiting for nobody
+        ]
+        for clue in clues:
+            suspects = list(filter(clue, suspects)) or suspects
+        return suspects[0]

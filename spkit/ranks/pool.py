@@ -3,6 +3,7 @@
 import os
 import pickle
 import queue
+import re
 import secrets
 import socket
 import sys
@@ -11,7 +12,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from spkit.ranks.blame import Outcome, Raised, RankError
 from spkit.ranks.hosts import Cluster, Local, listen, on_cluster, tell
@@ -23,6 +24,12 @@ _WATCH_S = 0.5  # how long ranks are watched, to tell work from waiting
 _WORKING_SHARE = 0.1  # of a core, over all ranks. Ranks that wait in a collective use next to none.
 
 
+class Event(NamedTuple):
+    kind: str
+    rank: int = -1
+    body: Any = None
+
+
 class JoinError(ConnectionError):
     """The ranks could not be brought together."""
 
@@ -32,12 +39,12 @@ class Pool:
         self.world_size, self.device = world_size, device
         self.hosts = Cluster() if on_cluster() else Local(world_size, device)
         self.links: dict[int, Link] = {}  # a cluster may have more workers than ranks, and the rest stand by
-        self.events: queue.SimpleQueue[tuple[str, int, Any]] = queue.SimpleQueue()
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.imported: dict[str, int | None] = {}
         self.restarting = False
         self.starts = 0
         self.listener: socket.socket | None = None
-        self.unfinished_lines: dict[tuple[int, str], str] = defaultdict(str)
+        self.unfinished_lines: dict[tuple[int, str], list[str]] = defaultdict(list)
 
     def start(self) -> list[dict[str, Any]]:
         deadline = time.monotonic() + join_timeout_s()
@@ -52,6 +59,8 @@ class Pool:
                 self.abandon()
                 if error.kind == "raised" and error.raised[error.rank].type == "ValueError":
                     raise ValueError(error.raised[error.rank].message) from None
+                if isinstance(self.hosts, Local) and self.starts > 1:  # they have run before, so only this call fails
+                    raise
                 # While torchrun restarts a node, a worker of its last attempt may join and then be killed.
                 if error.kind != "died" or isinstance(self.hosts, Local) or time.monotonic() > deadline:
                     raise JoinError(f"The ranks could not start. {error}") from None
@@ -61,12 +70,8 @@ class Pool:
 
     def _gather(self, token: str, deadline: float) -> str | None:
         """Wait until every worker has proved the key."""
-        events = self.events = queue.SimpleQueue()  # a new one, since threads of earlier ranks may still report
-        self.listener = listen(self.hosts.address)
-        threading.Thread(target=self._accept, args=(self.listener, events), daemon=True).start()
-        store_file = self.hosts.launch(
-            self.listener.getsockname()[1], token, lambda rank, how: events.put(("exit", rank, how))
-        )
+        port, events = (self.listener or self._listen()).getsockname()[1], self.events
+        store_file = self.hosts.launch(port, token, lambda rank, how: events.put(Event("exit", rank, how)))
         expected, note = self.world_size, ""
         while missing := [rank for rank in range(expected) if rank not in self.links]:
             kind, rank, body = self._next_event(deadline)
@@ -90,6 +95,12 @@ class Pool:
         self._stop_listening()
         return store_file
 
+    def _listen(self) -> socket.socket:
+        self.events = queue.SimpleQueue()  # a new one, since threads of earlier ranks may still report
+        self.listener = listen(self.hosts.address)
+        threading.Thread(target=self._accept, args=(self.listener, self.events), daemon=True).start()
+        return self.listener
+
     def _mismatch(self, hello: dict[str, Any]) -> str | None:
         if hello["world_size"] < self.world_size:
             return f"world_size is {self.world_size}, but torchrun started only {hello['world_size']} workers."
@@ -110,26 +121,28 @@ class Pool:
             hello = link.receive()[1]
         except OSError as error:
             if isinstance(error, WrongKey):
-                events.put(("wrong key", -1, None))
+                events.put(Event("wrong key"))
             return
-        events.put(("hello", hello["rank"], (link, hello)))
+        events.put(Event("hello", hello["rank"], (link, hello)))
         try:
             while True:
                 kind, body = link.receive()
-                events.put((kind, hello["rank"], body))
+                events.put(Event(kind, hello["rank"], body))
         except OSError as error:
             how = f"was silent for {self.hosts.silence_s or 0:g} s" if isinstance(error, TimeoutError) else "has gone"
-            events.put(("lost", hello["rank"], (link, f"on {hello['host']} {how}.")))
+            events.put(Event("lost", hello["rank"], (link, f"on {hello['host']} {how}.")))
             link.close()
 
-    def _next_event(self, deadline: float) -> tuple[str, int, Any]:
+    def _next_event(self, deadline: float) -> Event:
         try:
             return self.events.get(timeout=min(max(deadline - time.monotonic(), 0), threading.TIMEOUT_MAX))
         except queue.Empty:
-            return "timeout", -1, None
+            return Event("timeout")
 
     def is_ready(self) -> bool:
         """Whether the ranks are up, on current code. One that ended between calls is no fault of the next call."""
+        if not self.links:
+            return False
         outcome = Outcome(self.world_size)
         self._wait(outcome, 0, lambda: self.events.empty())
         if outcome.lost or any(_edited_at(file) != stamp for file, stamp in self.imported.items()):
@@ -158,14 +171,7 @@ class Pool:
             self._show(rank, stream, "\n" if rest else "")
         if len(outcome.results) == self.world_size:
             return [pickle.loads(outcome.results[rank]) for rank in range(self.world_size)]
-        # The ranks can go on only if all are back, with no collective half entered and no connection broken.
-        in_step = all(state.entered and outcome.lead(rank) == (False, False) for rank, state in outcome.states.items())
-        if (
-            outcome.pending
-            or outcome.lost
-            or not in_step
-            or "gloo" in "".join(e.message for e in outcome.raised.values())
-        ):
+        if not outcome.ranks_can_go_on:
             self.abandon()
         raise outcome.error(waited_s, output)
 
@@ -188,7 +194,7 @@ class Pool:
             settled = not outcome.pending or not outcome.raised
             tell(self._members(), "probe")
             self._wait(outcome, _GRACE_S, lambda: len(outcome.states) == self.world_size or bool(outcome.lost))
-            blocked = outcome.pending and outcome.own_faults and all(outcome.lead(r)[0] for r in outcome.pending)
+            blocked = outcome.pending and outcome.own_faults and all(map(outcome.is_ahead, outcome.pending))
             if settled or blocked or time.monotonic() > deadline:
                 break
             self._wait(outcome, 0.05, lambda: not outcome.pending)
@@ -220,10 +226,16 @@ class Pool:
                 return
 
     def _show(self, rank: int, stream: str, text: str) -> None:
-        *lines, self.unfinished_lines[rank, stream] = (self.unfinished_lines[rank, stream] + text).split("\n")
-        for line in lines:
-            if not line.startswith("[Gloo] Rank"):  # some releases announce every connection
-                print(f"[rank {rank}] {line}", file=getattr(sys, stream))
+        """Line by line, so that ranks do not mix. A progress bar's carriage return ends a line too."""
+        unfinished = self.unfinished_lines[rank, stream]
+        *lines, rest = re.split(r"(?<=\n)|(?<=\r)(?!\n)", text)
+        for end in lines:
+            line = "".join([*unfinished, end])
+            unfinished.clear()
+            if line != "\r" and not line.startswith("[Gloo] Rank"):  # some releases announce every connection
+                getattr(sys, stream).write(f"[rank {rank}] {line}")
+        if rest:
+            unfinished.append(rest)
 
     def _members(self) -> list[Link]:
         return [link for rank, link in self.links.items() if rank < self.world_size]
@@ -233,11 +245,16 @@ class Pool:
             with suppress(OSError):
                 self.listener.shutdown(socket.SHUT_RDWR)  # wakes the thread that is accepting
             self.listener.close()
+            self.listener = None
 
     def abandon(self) -> None:
         self._stop_listening()
-        self.hosts.abandon(self.links.values())
-        self.links, self.imported, self.restarting = {}, {}, len(self.links) >= self.world_size
+        links, self.links, self.imported = self.links, {}, {}
+        self.restarting = len(links) >= self.world_size
+        if self.restarting and isinstance(self.hosts, Cluster):
+            with suppress(ValueError):  # the next call tries again, and reports it
+                self._listen()  # at once, so that the workers have a link to wait on, however long the pause
+        self.hosts.abandon(links.values())
 
     def close(self, keep_workers: bool = False) -> None:
         if isinstance(self.hosts, Cluster) and self.restarting and not self.links:  # the last call failed

@@ -65,7 +65,8 @@ class Ranks:
     def restart(self) -> None:
         """Give the next call new processes."""
         with self._busy:
-            self._pool.abandon()
+            if self._pool.links:
+                self._pool.abandon()
 
     @property
     def closed(self) -> bool:
