@@ -6,6 +6,7 @@ channels:
 dependencies:
   - python=3.11
   - pytorch-cpu>=2.7
+  - charset-normalizer>=3
   - cloudpickle>=3
   - huggingface_hub
   - ipykernel
@@ -13,9 +14,11 @@ dependencies:
   - jinja2
   - jupyterlab>=4
   - matplotlib-base>=3.8
+  - nbformat
   - numpy
   - pandas>=2.1
   - papermill>=2.6
+  - pillow
   - psutil
   - pyyaml
   - tqdm

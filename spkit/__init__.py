@@ -16,9 +16,16 @@ if TYPE_CHECKING:
     from spkit import studies as studies
     from spkit.checks.attention import check as check
     from spkit.checks.module import check_module as check_module
+    from spkit.lab.changes import compare as compare
     from spkit.lab.dry_run import dry_run as dry_run
+    from spkit.lab.harness import Trial as Trial
+    from spkit.lab.notebook import notebook_parameters as notebook_parameters
+    from spkit.lab.oracle import judge as judge
     from spkit.lab.results import load_results as load_results
     from spkit.lab.run import Run as Run
+    from spkit.lab.study import Method as Method
+    from spkit.lab.study import Point as Point
+    from spkit.lab.verdict import Errors as Errors
     from spkit.layout.cost import predict as predict
     from spkit.layout.errors import Unsupported as Unsupported
     from spkit.layout.models import Geometry as Geometry
@@ -34,21 +41,28 @@ if TYPE_CHECKING:
 
 _SUBMODULES = ("ascend", "compat", "hf", "plots", "studies")
 _HOMES = {
+    "Errors": "lab.verdict",
     "Geometry": "layout.models",
     "Meter": "meter.meter",
+    "Method": "lab.study",
     "Padding": "layout.padding",
+    "Point": "lab.study",
     "Problem": "layout.problem",
     "RankError": "ranks.blame",
     "Ranks": "ranks.ranks",
     "Run": "lab.run",
+    "Trial": "lab.harness",
     "Unsupported": "layout.errors",
     "all_gather": "ops.collectives",
     "attention": "ops.attention",
     "check": "checks.attention",
     "check_module": "checks.module",
+    "compare": "lab.changes",
     "current_device": "ops.transport",
     "dry_run": "lab.dry_run",
+    "judge": "lab.oracle",
     "load_results": "lab.results",
+    "notebook_parameters": "lab.notebook",
     "predict": "layout.cost",
     "reduce_scatter": "ops.collectives",
 }

@@ -8,7 +8,7 @@ import torch
 import spkit
 from spkit import Geometry
 from spkit.cli import main
-from spkit.cli.report import _read_parameters
+from spkit.cli.values import checked, read_file, read_pairs
 from spkit.lab.parameters import parse
 from spkit.layout.models import find_model
 
@@ -145,16 +145,90 @@ def test_limits_are_refused_before_anything_is_made(tmp_path, settings, match):
 
 def test_a_parameter_file_is_not_left_to_yamls_guesses(tmp_path):
     (file := tmp_path / "p.yaml").write_text("seq_lens: [1e3, 4k]\r\noverwrite: no\r\nchip: ~\r\n", encoding="utf-16")
-    assert parse(_read_parameters(file)) == {"seq_lens": [1000, 4096], "overwrite": False, "chip": None}
+    assert parse(checked(read_file(file))) == {"seq_lens": [1000, 4096], "overwrite": False, "chip": None}
     file.write_text("seq_lens: [1,024]")
     with pytest.raises(ValueError, match="ambiguous"):
-        parse(_read_parameters(file))
+        parse(checked(read_file(file)))
     file.write_text("seed:\N{NO-BREAK SPACE}3", encoding="utf-8")
-    assert parse(_read_parameters(file)) == {"seed": 3}
-    for data, message in [(b" \n", "must hold lines"), ("out_dir: 结果".encode("gbk"), "Save it as UTF-8")]:
-        file.write_bytes(data)
-        with pytest.raises(ValueError, match=message):
-            _read_parameters(file)
+    assert parse(checked(read_file(file))) == {"seed": 3}
+    file.write_text(" \n")
+    with pytest.raises(ValueError, match="must hold lines"):
+        read_file(file)
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("结果", "gbk"), ("结果", "utf-16"), *((text, "cp1252") for text in ("año", "São", "Größe", "“x” 5 €", "modèle"))],
+)
+def test_text_in_the_encodings_that_people_save(tmp_path, text, encoding):
+    (file := tmp_path / "p.yaml").write_text(f"out_dir: {text}", encoding=encoding)
+    assert checked(read_file(file)) == {"out_dir": text}
+
+
+def test_values_are_typed_as_under_papermill_unless_that_would_change_one_of_spkits(tmp_path):
+    written = {"use_fix": "False", "layers": "3", "note": "x", "seed": "7", "text_file": "1.10"}
+    (file := tmp_path / "p.yaml").write_text("".join(f"{name}: {text}\n" for name, text in written.items()))
+    for given in (read_file(file), read_pairs(written.items())):
+        assert repr(checked(given)) == repr(
+            {"use_fix": False, "layers": 3, "note": "x", "seed": 7, "text_file": "1.10"}
+        )
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "100\n1024\n7\n",
+        "My corpus\r\n\r\nlength\r\n100\r\n1 024\r\n7.0\r\n0\r\n",
+        'id,n_tokens,source\n1,100,a\n2,"1,024",b\n3,7,"c, d"\n',
+        "id;Length\n1;100\n2;1024\n;\n3;7",
+        ",0\n0,100\n1,1024\n2,7\n".replace(",0", ",len", 1),
+        "100, 1024, 7",
+        "[100, 1024, 7]",
+        '{"name": "x", "lengths": [100, 1024, 7]}',
+        '[{"id": 1, "tokens": 100}, {"id": 2, "tokens": 1024}, {"id": 3, "tokens": 7}]',
+    ],
+)
+def test_files_of_documents(tmp_path, content):
+    (file := tmp_path / "my lengths.txt").write_text(content, encoding="utf-8-sig")
+    assert read("documents", str(file)) == read("documents", [100, 1024, 7]) == read("documents", "100 1k 7")
+
+
+@pytest.mark.parametrize(
+    ("content", "match"),
+    [
+        ("a,b\n1,2\n3,4\n", "Say which holds"),
+        ("100\n1,024\n", "thousands separators"),
+        ("5\n-3\n", "line 2: '-3'"),
+        ("len\n5\n1.024\n", "line 3: .* ambiguous"),
+        ("id,len\n1,5\n2,many\n", "line 3"),
+        ("\n", "holds no lengths"),
+        ("[5, null]", "entry 2"),
+    ],
+)
+def test_files_of_documents_that_would_be_a_guess(tmp_path, content, match):
+    (file := tmp_path / "lengths.csv").write_text(content)
+    with pytest.raises(ValueError, match=match):
+        read("documents", file)
+
+
+def test_documents_as_an_axis_and_their_packs(tmp_path):
+    (file := tmp_path / "two.csv").write_text("a,b\n1,20\n3,40\n")
+    none, short, named = read("documents", [None, [3, 5], f"{file}:b"])
+    assert none is None and named.lengths == (20, 40)
+    bounds = short.pack(101, seed=1)
+    assert (
+        bounds[-1] == 101 and set(np.diff(bounds)[:-1]) == {3, 5} and bounds == short.pack(101, 1) != short.pack(101, 2)
+    )
+
+
+def test_errors_name_the_cause(tmp_path):
+    assert spkit.Problem.of("gpt2", 8, 2, dtype="BF16").dtype == "bfloat16"
+    with pytest.raises(ValueError, match="entry 70000 is 3, after 69999") as caught:
+        spkit.Problem.of("gpt2", 100_000, 2, cu_seqlens=[*range(70_000), 3, *range(70_001, 100_001)])
+    assert len(str(caught.value)) < 200
+    (file := tmp_path / "chip.json").write_text('{"chip": "310p", "ranks": Infinity, "worked": [], "failed": []}')
+    with pytest.raises(ValueError, match="is not a file from"):
+        read("chip", file)
 
 
 def test_plan(capsys):

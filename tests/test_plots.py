@@ -1,6 +1,9 @@
 from pathlib import Path
 
+import matplotlib as mpl
+import pandas as pd
 import pytest
+from matplotlib.figure import Figure
 
 import spkit
 from spkit import plots
@@ -41,6 +44,64 @@ def test_two_runs_share_a_figure_and_users_text_stays_text():
     assert {"ulysses (a)", "ulysses (b)", r"_x\$^\$ (a)"} <= set(shown)
 
 
+def curves(figure, panel=0):
+    return {line.get_label(): line for line in figure.axes[panel].lines if not line.get_label().startswith("_")}
+
+
+REAL = TABLE[~TABLE.control]
+
+
+def test_bytes_for_each_token_and_against_a_baseline():
+    ulysses, inner = (REAL[REAL.method == name] for name in ("ulysses", "inner"))
+    per_token, ratio = (
+        curves(plots.volume(REAL, **view))["inner"] for view in ({"per_token": True}, {"baseline": "ulysses"})
+    )
+    assert list(per_token.get_ydata()) == list(inner.bytes_predicted / inner.seq_len)
+    assert list(ratio.get_ydata()) == list(inner.bytes_predicted / ulysses.bytes_predicted.to_numpy())
+
+
+def test_a_users_methods_share_the_panel_each_in_its_own_colour_and_wrong_points_are_marked():
+    mine = [
+        REAL[:1].assign(method=f"v{n}: ring", order="zigzag", bytes_predicted=pd.NA, status="wrong") for n in range(16)
+    ]
+    figure = plots.volume(pd.concat([REAL, *mine]))
+    assert len(figure.axes) == 1 and len({line.get_color() for line in curves(figure).values()}) == 18
+    assert {"v3: ring (zigzag)", "wrong"} <= set(texts(figure))
+
+
+def test_equal_predictions_are_one_curve():
+    ulysses = REAL[REAL.method == "ulysses"]
+    assert list(curves(plots.volume(pd.concat([ulysses, ulysses.assign(method="auto")])))) == ["ulysses = auto"]
+
+
+def test_panels_follow_from_the_axes_and_share_their_scale():
+    table = pd.concat([REAL.assign(axes="block", block=n, score=REAL.seq_len * n) for n in (64, 128)])
+    left, right = plots.lines(table, "seq_len", "score").axes
+    assert "block = 128" in right.get_title("left") and left.get_ylim() == right.get_ylim()
+    figure = plots.lines(table, "block", "score", colour_by="seq_len", yscale="log", size=(3, 2.5))
+    assert "S = 5 (inner)" in curves(figure) and figure.axes[0].get_yscale() == "log" and figure.get_figwidth() == 3
+    with pytest.raises(ValueError, match="Did you mean 'score'"):
+        plots.lines(table, "block", "scor")
+    with pytest.raises(ValueError, match="has 2 panels"):
+        plots.lines(table, "seq_len", "score", ax=Figure().add_subplot())
+
+
+def test_the_users_axes_and_rcparams_are_obeyed():
+    settings = {"font.size": 20, "font.family": "serif", "axes.prop_cycle": mpl.cycler(color=["red", "blue"])}
+    with mpl.rc_context(settings):
+        axes = Figure().add_subplot()
+        figure = plots.time(REAL, ax=axes)
+    assert figure is axes.figure and [line.get_color() for line in curves(figure).values()] == ["#ff0000", "#0000ff"]
+    label = axes.get_legend().get_texts()[0]
+    assert (label.get_fontsize(), label.get_fontfamily()[0]) == (20, "serif")
+
+
+@pytest.mark.skipif(not plots.style._chinese_font(), reason="no installed font has Chinese")
+@pytest.mark.filterwarnings("error")
+def test_chinese_text_finds_its_font():
+    assert "我的方法" in texts(plots.volume(REAL.replace({"method": {"inner": "我的方法"}}), title="通信量"))
+
+
 def test_users_text_stays_text_in_the_page(tmp_path):
     evil = "<script>alert(1)</script>"
     run = {
@@ -48,14 +109,17 @@ def test_users_text_stays_text_in_the_page(tmp_path):
         "figures": {evil: '"' + evil},
         "settings": {evil: [evil]},
         "versions": {},
+        "notebook": "study",
     }
     page = render([Section(evil, evil, 1.0, [run])], tmp_path)
-    assert "<script>" not in page and page.count("&lt;script&gt;") == 9
+    assert "<script>" not in page and page.count("&lt;script&gt;") == 8
 
 
 def test_sliders_redraw_the_prediction():
     for sliders in (plots.attention_sliders, plots.padding_sliders):
-        *_, ranks, table = sliders(spkit.Problem.of("gpt2", 1, 1).geometry).children
+        *_, length, ranks, table = sliders(spkit.Problem.of("gpt2", 1, 1).geometry).children
         assert "MiB" in table.value
+        before, length.value = table.value, 32768
+        assert table.value != before and length.value == 32768
         ranks.value = 1
         assert ">0 B<" in table.value

@@ -13,7 +13,8 @@ import pandas as pd
 import pytest
 
 import spkit
-from spkit.lab.results import COLUMNS, read_rows
+from spkit.lab.columns import COLUMNS, cell_text
+from spkit.lab.results import read_rows
 from spkit.lab.store import Store
 
 RELEASED = Path(__file__).parent / "data" / "format_1"
@@ -30,6 +31,7 @@ def row(seq_len, **more):
         "causal": True,
     }
     point |= {"order": "contiguous", "device": "cpu", "chip": "", "source": "measured", "status": "ok", "reason": ""}
+    point |= {"batch": 1}
     return {**point, "seq_len": seq_len, "max_abs_error": 1.25e-7, "time_ms": 1.125, "bytes_metered": 1234567, **more}
 
 
@@ -144,7 +146,27 @@ def test_several_runs_in_one_table(store):
 def test_format_1_opens_whole():
     table = spkit.load_results(RELEASED).set_index(["method", "seq_len"])
     assert len(table) == 10 and table.bytes_metered["ulysses", 5] == table.bytes_predicted["ulysses", 5] == 34304
+    assert set(table.batch) == {1} and table.window.isna().all() and set(table.documents) == {""}
+    with open(RELEASED / "02_attention.csv") as file:
+        for (key, loaded), record in zip(table.iterrows(), csv.DictReader(file), strict=True):
+            loaded = {**loaded, "method": key[0], "seq_len": key[1]}
+            assert {name: cell_text(loaded[name]) for name in record} == record
     assert table.status["zero-padded keys", 5] == "wrong" and table.control["zero-padded keys", 5]
+
+
+def test_own_columns_keep_their_types_and_any_method_name_its_rows(store):
+    own = {"My Score": 1.5, "tag": "007", "flag": True, "count": 2**60, "=cmd": "1.5"}
+    store.append(row(3, method="method", **own))
+    assert spkit.load_results(store.folder).iloc[-1][["method", *own]].to_dict() == {"method": "method", **own}
+    store.json.unlink()
+    assert spkit.load_results(store.folder).iloc[-1][["method", *own]].tolist() == [
+        "method",
+        1.5,
+        "007",
+        True,
+        2**60,
+        1.5,
+    ]
 
 
 def test_a_newer_format_is_refused(store):

@@ -47,7 +47,7 @@ def test_attention_is_right_its_controls_are_caught_and_the_three_counts_agree(n
     assert verdict.ok and "contradict" not in str(verdict)
     pd.testing.assert_frame_equal(spkit.load_results(run.folder).drop(columns=["run", "notebook"]), table)
     description = json.loads((run.folder / "study.json").read_text())
-    assert (description["format_version"], description["seed"], description["hardware"][0]["ranks"]) == (1, 0, 4)
+    assert (description["format_version"], description["seed"], description["hardware"][0]["ranks"]) == (2, 0, 4)
 
 
 def test_the_padding_study(new_run):

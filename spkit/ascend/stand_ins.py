@@ -109,7 +109,7 @@ def all_reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Group = None,
     if tensor.dtype == torch.int64 and name in LOCAL_REDUCTIONS and not can(chip, "all_reduce", "int64", ranks, name):
         if tensor.numel():
             way = int64_reduce_way(chip, _route or "gather", tensor.numel(), ranks, name).name
-            _write(tensor, _reduce_int64(tensor.reshape(-1), way, op, group))
+            _write(tensor, reduce_int64(tensor.reshape(-1), way, op, group))
     elif tensor.is_contiguous():
         return _native["all_reduce"](tensor, op=op, group=group, async_op=async_op)
     else:  # HCCL takes contiguous tensors only
@@ -119,7 +119,7 @@ def all_reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Group = None,
     return NullHandle(tensor) if async_op else None
 
 
-def _reduce_int64(x: Tensor, way: str, op: Any, group: Group) -> Tensor:
+def reduce_int64(x: Tensor, way: str, op: Any, group: Group) -> Tensor:
     reduce = LOCAL_REDUCTIONS[op_name(op)]
 
     def as_int32(values: Tensor) -> Tensor:

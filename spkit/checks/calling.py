@@ -1,7 +1,7 @@
 """How a user's own attention function is called: with what its signature names, and inputs that it may write to."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -30,13 +30,16 @@ class OwnAttention:
         is_fixed = isinstance(self.fn, partial) and parameter in self.fn.keywords
         return parameter in self._signature.parameters and not is_fixed
 
-    def bound_to(self, case: AttentionCase, group: Group) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    def bound_to(
+        self, case: AttentionCase, group: Group, more: Mapping[str, Any] | None = None
+    ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
         padding, mask, signature = case.problem.padding, case.problem.mask, self._signature
         keywords: dict[str, Any] = {
             "seq_len": padding.seq_len,
             "group": group or dist.group.WORLD,
             "causal": mask.causal,
         }
+        keywords |= {name: value for name, value in (more or {}).items() if self.names(name)}
         optional = {
             "order": padding.order,
             "cu_seqlens": list(mask.bounds) if len(mask.bounds) > 2 else None,

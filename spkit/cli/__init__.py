@@ -35,6 +35,16 @@ def _parser() -> argparse.ArgumentParser:
         "-f", type=Path, action="append", default=[], dest="files", metavar="FILE", help="parameters, as YAML or JSON"
     )
 
+    compare = command("compare", "compare:compare", "list what changed between two runs; exit 1 on a regression")
+    compare.add_argument("old", type=Path, metavar="OLD", help="a run's folder, or one of its CSV files")
+    compare.add_argument("new", type=Path, metavar="NEW")
+    compare.add_argument(
+        "--error-ratio", metavar="FACTOR", help="an error that grows by more than this is a regression"
+    )
+    compare.add_argument(
+        "--time-ratio", metavar="FACTOR", help="the same for time, such as 1.2; by default it is ignored"
+    )
+
     init = command("init", "notebooks:init", "copy the notebooks out for editing")
     init.add_argument("folder", type=Path, metavar="DIR")
 
@@ -78,4 +88,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"spkit {command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
+        print(f"spkit {command}: interrupted. Rows that were measured are saved.", file=sys.stderr)
         return 130

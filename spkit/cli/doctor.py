@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 from spkit.checks.doctor import ENTRIES, Probe, as_found, survey
 from spkit.lab import parameters
 from spkit.lab.harness import is_emulated
-from spkit.lab.run import installed_versions
+from spkit.lab.provenance import installed_versions
 from spkit.layout.chips import CHIPS, DTYPE_BYTES
 from spkit.layout.display import text_table
 from spkit.ranks.ranks import Ranks
@@ -26,7 +26,10 @@ def doctor(world_size: str, save: Path | None, **rest: str) -> int:
             print(f"Devices: {count} {device} ranks on {host} ({name})")
         chip = settings["chip"] or CHIPS.get(ranks.chip)
         emulated = is_emulated(chip, ranks)
-        print("Chip:", f"{chip.name.upper()}{', emulated' * emulated}" if chip else "none that spkit has a table for")
+        print(
+            "Chip:",
+            chip.name.upper() + (", emulated" if emulated else "") if chip else "none that spkit has a table for",
+        )
         if save and (not chip or emulated):
             raise ValueError(
                 "--save records what a real Ascend chip did, and these ranks are not on one that spkit knows."
@@ -56,5 +59,5 @@ def _matrix(probes: list[Probe]) -> str:
     cells: dict[str, dict[str, str]] = defaultdict(dict)
     for probe in probes:
         collective, dtype, op = probe.entry
-        cells[f"{collective} {op}"][dtype] = ("no" if probe.fault else "ok") + "!" * probe.differs
+        cells[f"{collective} {op}"][dtype] = ("no" if probe.fault else "ok") + ("!" if probe.differs else "")
     return text_table(["", *DTYPE_BYTES], ([call, *row.values()] for call, row in cells.items()))

@@ -58,7 +58,7 @@ def _show(problem: Problem, link: tuple[float, float] | None, dry_run: bool) -> 
     head_ranks = pick.plan.head_ranks
     traced = spkit.dry_run(problem, "hybrid", head_ranks) if dry_run else None
     print(f"{', '.join(words)}\nPredicted, for one attention layer's forward pass:\n")
-    print(text_table([*HEADER[:-1], *["estimated time"] * bool(link), HEADER[-1]], compare(problem, link)))
+    print(text_table([*HEADER[:-1], *(["estimated time"] if link else []), HEADER[-1]], compare(problem, link)))
     call = f'strategy="hybrid", head_ranks={head_ranks}' if "hybrid" in pick.name else f'strategy="{pick.name}"'
     print(f"\nPick: {call}, the fewest bytes among plans within {WORK_SLACK_PERCENT}% of the best balance of work.")
     if traced:

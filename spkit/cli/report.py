@@ -1,6 +1,7 @@
 """`spkit report`: notebooks through papermill, and one page of what they found."""
 
 import json
+import logging
 import os
 import sys
 import tempfile
@@ -10,14 +11,16 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import nbformat
 import papermill
-import yaml
 from traitlets.config import Config
 
 from spkit.cli import notebooks as shipped_notebooks
 from spkit.cli.page import Section, render
+from spkit.cli.values import checked, read_file, read_pairs
 from spkit.lab import parameters
-from spkit.lab.results import read_description, read_text
+from spkit.lab.notebook import names_assigned, require_declared
+from spkit.lab.results import read_description
 from spkit.lab.store import lock, new_folder, unlock, writing
 from spkit.ranks.hosts import on_cluster
 from spkit.ranks.ranks import Ranks
@@ -25,15 +28,15 @@ from spkit.ranks.ranks import Ranks
 
 def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]], files: list[Path]) -> int:
     paths = list(dict.fromkeys(map(shipped_notebooks.find, notebooks))) or [
-        path for path in shipped_notebooks.shipped() if not _metadata(path).get("needs_download")
+        path for path in shipped_notebooks.shipped() if not _read(path).metadata.get("spkit", {}).get("needs_download")
     ]
-    given = {name: value for file in files for name, value in _read_parameters(file).items()} | dict(pairs)
+    typed = {name: value for file in files for name, value in read_file(file).items()} | read_pairs(pairs)
     declared = {path: _declared(path) for path in paths}
-    parameters.require_declared(given, list(dict.fromkeys(name for names in declared.values() for name in names)))
+    require_declared(typed, list(dict.fromkeys(name for names in declared.values() for name in names)))
     if len({path.name for path in paths}) < len(paths):
         raise ValueError("Two of these notebooks have the same file name, so one's results would replace the other's.")
-    named_out = parameters.parse(given).get("out_dir")
-    folder = (out and out.expanduser()) or named_out or new_folder("report")
+    given = checked(typed)
+    folder = (out and out.expanduser()) or parameters.parse(given).get("out_dir") or new_folder("report")
     if any((folder / path.name).resolve() == path.resolve() for path in paths):
         raise ValueError(f"The executed notebooks would replace their sources in {folder}. Choose another --out.")
     lock(folder / ".report.lock")
@@ -56,29 +59,25 @@ def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]],
     return int(not all(section.ok for section in sections))
 
 
-def _metadata(path: Path) -> dict[str, Any]:
-    return json.loads(path.read_bytes())["metadata"].get("spkit", {})
-
-
-def _declared(path: Path) -> list[str]:
+def _read(path: Path) -> Any:
     try:
-        return list(papermill.inspect_notebook(str(path)))
-    except Exception as error:  # nbformat and papermill raise all sorts on a file that is no notebook
+        return nbformat.read(path, as_version=4)
+    except Exception as error:  # nbformat raises all sorts on a file that is no notebook
         raise ValueError(f"{path} cannot be read as a notebook: {error}") from None
 
 
-def _read_parameters(file: Path) -> dict[str, Any]:
-    """Every value stays text, for spkit to read: YAML alone would make `[1,024]` 1 and 20."""
+def _declared(path: Path) -> list[str]:
+    """Read as Python, since papermill's own reader drops a line whose comment has an equals sign."""
+    cells = [cell.source for cell in _read(path).cells if "parameters" in cell.metadata.get("tags", ())]
     try:
-        text = read_text(file)
-        values = yaml.load(text.replace("\t", "  ").replace("\N{NO-BREAK SPACE}", " "), yaml.BaseLoader) or {}
-    except OSError as error:
-        raise ValueError(f"-f: {file} cannot be read ({error.strerror}).") from None
-    except yaml.YAMLError as error:
-        raise ValueError(f"-f: {file} is neither YAML nor JSON: {error}") from None
-    if not (text.strip() and isinstance(values, dict)):
-        raise ValueError(f"-f: {file} must hold lines such as `seq_lens: [128, 257]`.")
-    return values
+        return names_assigned(cells[0]) if cells else []
+    except SyntaxError as error:
+        raise ValueError(f"The parameters cell of {path} is not Python: {error}") from None
+
+
+def _literally(path: Path) -> str:
+    """papermill takes a path for a format string."""
+    return str(path).replace("{", "{{").replace("}", "}}")
 
 
 def _run(path: Path, folder: Path, values: dict[str, Any], kernel: dict[str, Any]) -> Section:
@@ -86,7 +85,8 @@ def _run(path: Path, folder: Path, values: dict[str, Any], kernel: dict[str, Any
     running = folder / f"{path.stem}.unfinished.ipynb"
     try:
         progress = {"desc": path.stem, "unit": "cell"}
-        papermill.execute_notebook(path, running, values, progress_bar=progress, **kernel)
+        logging.getLogger("papermill").setLevel(logging.ERROR)  # it would call unknown a name that its reader drops
+        papermill.execute_notebook(_literally(path), _literally(running), values, progress_bar=progress, **kernel)
     except papermill.PapermillExecutionError as failure:
         error = f"{failure.ename}: {failure.evalue}"
     except (RuntimeError, OSError) as failure:  # the kernel died, or the notebook could not be saved
@@ -100,8 +100,8 @@ def _run(path: Path, folder: Path, values: dict[str, Any], kernel: dict[str, Any
         executed["metadata"]["kernelspec"] = {"name": "python3", "display_name": "Python 3", "language": "python"}
         running.write_text(json.dumps(executed, indent=1))
         if not (section.refused and (folder / path.name).exists()):
-            running.replace(folder / path.name)
-    return section
+            running = running.replace(folder / path.name)
+    return section._replace(notebook=running.name)
 
 
 def _stamps(folder: Path) -> dict[Path, int]:
@@ -129,7 +129,7 @@ def _own_kernel() -> Iterator[dict[str, Any]]:
         with _environment("JUPYTER_PATH", os.pathsep.join(filter(None, [folder, os.environ.get("JUPYTER_PATH")]))):
             # Socket files in a private folder keep other users out, where the path is short enough for them.
             link = {"transport": "ipc", "ip": f"{folder}/kernel"} if len(os.fsencode(folder)) < 90 else {}
-            yield {"kernel_name": "spkit", "config": Config(KernelManager=link)}
+            yield {"kernel_name": "spkit", "language": "python", "config": Config(KernelManager=link)}
 
 
 @contextmanager
@@ -138,5 +138,5 @@ def _workers_kept() -> Iterator[None]:
     with _environment("SPKIT_KEEP_WORKERS", "1"):
         yield
     if on_cluster():
-        with suppress(ConnectionError), _environment("SPKIT_JOIN_TIMEOUT", "30"):
+        with suppress(ConnectionError, ValueError), _environment("SPKIT_JOIN_TIMEOUT", "30"):
             Ranks(1).close()

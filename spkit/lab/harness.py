@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from spkit.ascend.emulation import on_chip
 from spkit.lab.comparison import Comparison
-from spkit.lab.results import Row
+from spkit.lab.study import Row
 from spkit.lab.verdict import Errors
 from spkit.layout.chips import Chip
 from spkit.layout.errors import Unsupported

@@ -1,67 +1,14 @@
 """One point of a sweep: run on the ranks, and summed up as a row."""
 
 import json
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-from spkit.lab.harness import Attempt, Job, Trial, attempt
-from spkit.lab.results import Row
-from spkit.layout.chips import Chip, first_supported
+from spkit.lab.harness import Attempt, Job, attempt
+from spkit.lab.harness import Trial as Trial
+from spkit.lab.study import Method, Point, Row
+from spkit.layout.chips import first_supported
 from spkit.layout.errors import Unsupported
-from spkit.layout.models import Geometry
-from spkit.layout.padding import Padding
-from spkit.layout.problem import Problem
-from spkit.ops.transport import Group
 from spkit.ranks.ranks import Ranks
-
-
-@dataclass(frozen=True)
-class Point:
-    model: Geometry
-    world_size: int
-    seq_len: int
-    dtype: str
-    causal: bool
-    order: str
-    chip: Chip | None
-    seed: int
-
-    @property
-    def padding(self) -> Padding:
-        return Padding(self.seq_len, self.world_size, self.order)
-
-    @property
-    def problem(self) -> Problem:
-        return Problem.of(
-            self.model,
-            self.seq_len,
-            self.world_size,
-            dtype=self.dtype,
-            causal=self.causal,
-            order=self.order,
-            chip=self.chip,
-        )
-
-    def row(self, method: str, device: str, source: str, control: bool = False) -> Row:
-        return {
-            "method": method, "control": control, "model": self.model.name, "world_size": self.world_size,
-            "seq_len": self.seq_len, "dtype": self.dtype, "causal": self.causal, "order": self.order,
-            "device": device, "chip": self.chip.name if self.chip else "", "source": source,
-        }  # fmt: skip
-
-
-@dataclass(frozen=True)
-class Method:
-    name: str
-    prepare: Callable[[Point, Group], Trial]  # on each rank
-    predict: Callable[[Point], Row] = lambda point: {}  # in the kernel: bytes_predicted and the like
-    control: bool = False  # wrong on purpose, to show that the check can fail
-    fixed: Mapping[str, Any] = field(default_factory=dict)  # what it sets of a point, whatever the sweep says
-    members: Callable[[int], range] = range  # which ranks take part, by the world size
-    refusals: tuple[type[Exception], ...] = (Unsupported,)  # raised before any communication, these mean "unsupported"
-    editable: bool = False  # defined in a notebook, so rows stored under its name may be of other code
 
 
 def require_runnable(point: Point, ranks: Ranks) -> None:
@@ -76,6 +23,8 @@ def measure(ranks: Ranks, method: Method, point: Point, repeats: int) -> Row:
     """The columns that `point.row` leaves open."""
     try:
         require_runnable(point, ranks)
+        if ignored := [name for name in point.optional_axes_set if name not in method.applies]:
+            raise Unsupported(f"It does not apply {ignored[0]}, so its result would not be of this point.")
         predicted = dict(method.predict(point))
     except Unsupported as error:
         return {"status": "unsupported", "reason": str(error)}

@@ -5,12 +5,14 @@ Results are laid out [rows, ...]. A row is one token's values, or the whole of a
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, inf
 
 import torch
 from torch import Tensor
 
-from spkit.lab.comparison import Expected, Gaps, Part, in_float64, row_gaps
+from spkit.lab.comparison import OUTPUT, Expected, Gaps, Part, in_float64, row_gaps
+from spkit.lab.verdict import Errors
+from spkit.ops.transport import current_device
 
 SLACK = 4  # times the error of the same computation, unsharded, in the same dtype
 _STEADY_VALUES = 1024  # fewer may all happen to round well, so a smaller result's error is measured several times
@@ -68,6 +70,19 @@ def expect(
             size = size.where(has_size, max(tolerance / min(limits), info.tiny))  # held to the absolute tolerance
             expected[part] = Expected(part, found.values, size, tuple(limits), tolerance)
     return {part: expected[part] for part in noise}
+
+
+def judge(unsharded: Callable[..., Tensor], *inputs: Tensor) -> Callable[[Tensor, object], Errors]:
+    """A `Trial`'s judge of an output, [rows, ...], that should be `unsharded(*inputs)` in the first input's dtype."""
+    if not inputs[0].is_floating_point():  # integers must be exact
+        right = unsharded(*inputs).cpu()
+        return lambda out, _: Errors(float((out.cpu() - right).abs().max()) if out.shape == right.shape else inf, 0.0)
+
+    def solve(convert: Convert) -> Results:
+        return {OUTPUT: torch.atleast_1d(unsharded(*map(convert, inputs)))}
+
+    expected = expect(solve, inputs[0].dtype, current_device())[OUTPUT]
+    return lambda out, _: Errors.of([expected.compare(torch.atleast_1d(out))])
 
 
 def _measure(solve: Solve, kernels: Sequence[Solve], dtype: torch.dtype, device: torch.device) -> dict[Part, _Noise]:

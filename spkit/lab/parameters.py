@@ -1,9 +1,7 @@
 """Parameters as people type them, from papermill, YAML, a notebook cell or the command line, to plain values."""
 
-import ast
 import os
 import re
-import sys
 import unicodedata
 import zlib
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -14,19 +12,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from spkit.lab.documents import Documents, read_lengths
 from spkit.layout.chips import DEVICES, Chip, find_chip
 from spkit.layout.cost import STRATEGIES
 from spkit.layout.errors import one_of, suggestion
 from spkit.layout.limits import MAX_POINTS, MAX_SEQ_LEN, MAX_TRACED_RANKS, MAX_WORLD_SIZE
 from spkit.layout.models import Geometry, find_model
 from spkit.layout.padding import ORDERS
+from spkit.layout.problem import float_dtype
 
-_DTYPES = {
-    **dict.fromkeys(("float64", "fp64", "f64", "double"), "float64"),
-    **dict.fromkeys(("float32", "fp32", "f32", "float"), "float32"),
-    **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
-    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
-}
+_NONE = ("", "none", "null", "~")
 _FLAGS = {
     **dict.fromkeys(("true", "yes", "y", "on", "1"), True),
     **dict.fromkeys(("false", "no", "n", "off", "0"), False),
@@ -65,7 +60,7 @@ def flag(name: str, value: Any) -> bool:
 
 
 def dtype(name: str, value: Any) -> str:
-    return _DTYPES[one_of(name, _word(value).removeprefix("torch."), _DTYPES)]
+    return float_dtype(_word(value), name)
 
 
 def choice(known: Collection[str]) -> Callable[[str, Any], str]:
@@ -79,7 +74,7 @@ def path(name: str, value: Any) -> Path:
 
 
 def optional(parse: Callable[[str, Any], Any]) -> Callable[[str, Any], Any]:
-    return lambda name, value: None if _word(value) in ("", "none", "null", "~") else parse(name, value)
+    return lambda name, value: None if _word(value) in _NONE else parse(name, value)
 
 
 def several(parse: Callable[[str, Any], Any]) -> Callable[[str, Any], list[Any]]:
@@ -131,6 +126,43 @@ def _split(name: str, text: str) -> Iterator[str]:
         yield from [part] if is_path(part) else part.split()
 
 
+def own_values(name: str, text: str) -> list[Any]:
+    """Text that lists numbers, such as "64,128", as those numbers. Any other is one value."""
+    items = list(_split(name, text.strip()))
+    with suppress(ValueError):
+        return [int(item) if item.lstrip("+-").isdigit() else float(item) for item in items]
+    return [text]
+
+
+def documents(name: str, value: Any) -> list[Documents | None]:
+    """Lengths, a file of them, or None for one long document; or a list of such."""
+    if isinstance(value, Documents) or value is None:
+        return [value]
+    if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
+        items = list(value)
+        if all(_is_number(item) for item in items):
+            return [_documents([(name, item) for item in items], name)]
+        return list(dict.fromkeys(each for item in items for each in documents(name, item)))
+    text = str(value).strip()
+    if _word(value) in _NONE:
+        return [None]
+    if not os.path.exists(text) and re.fullmatch(r"[\d\s\W_kKmM]*\d[\s\W_kKmM]*", text):
+        return [_documents([(name, text)], name)]
+    return [_documents(read_lengths(text), f"{name}: {text}")]
+
+
+def _is_number(value: Any) -> bool:
+    return bool(re.fullmatch(r"[-+]?\d[\d._e+]*[km]?", _word(value)))
+
+
+def _documents(cells: list[tuple[str, Any]], source: str) -> Documents:
+    """`cells` say where each value is from. Empty documents take no part in a pack."""
+    lengths = (integer(where, item, 0, 2**63) for where, cell in cells for item in _items(where, cell))
+    if not (kept := tuple(filter(None, lengths))):
+        raise ValueError(f"{source} holds no lengths.")
+    return Documents(kept)
+
+
 _lengths = several(integer)
 _world_sizes = several(partial(integer, most=MAX_WORLD_SIZE))
 PARSERS: dict[str, Callable[[str, Any], Any]] = {
@@ -140,6 +172,9 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "dtype": several(dtype),
     "causal": several(flag),
     "order": several(choice(ORDERS)),
+    "batch": several(integer),
+    "window": several(optional(integer)),
+    "documents": documents,
     "strategies": several(choice(STRATEGIES)),
     "device": choice(DEVICES),
     "chip": optional(lambda name, value: find_chip(value)),
@@ -148,6 +183,7 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "timeout": positive,
     "out_dir": optional(path),
     "overwrite": flag,
+    # Of single notebooks, whose released copies hand them to Run to be read.
     "planned_seq_len": integer,
     "planned_world_sizes": _world_sizes,
     "traced_world_sizes": optional(several(partial(integer, most=MAX_TRACED_RANKS))),
@@ -165,25 +201,6 @@ def parse(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: PARSERS[name](name, value) if name in PARSERS else value for name, value in given.items()}
 
 
-def require_declared(names: Iterable[str], declared: Collection[str]) -> None:
-    for name in names:
-        if name not in declared:
-            known = ", ".join(declared)
-            raise ValueError(f"There is no parameter {name!r}.{suggestion(name, declared)} The parameters are {known}.")
-
-
-def names_set_in_notebook() -> list[str]:
-    """The names in the latest `# Parameters` cell, which under papermill is the one that it injected.
-
-    papermill itself runs on after a misspelt name, and leaves no other trace of what it was given.
-    """
-    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
-    cells = [cell for cell in (shell.user_ns.get("_ih", []) if shell else []) if cell.startswith("# Parameters")]
-    statements = ast.parse(cells[-1]).body if cells else []
-    targets = (target for line in statements if isinstance(line, ast.Assign) for target in line.targets)
-    return [target.id for target in targets if isinstance(target, ast.Name)]
-
-
 def plain(value: Any) -> Any:
     """A parsed value as JSON, with all that would make results differ."""
     if isinstance(value, list | tuple):
@@ -196,4 +213,4 @@ def plain(value: Any) -> Any:
         return f"{value.name} (probe {probe:08x})" if value.probed_ranks else value.name
     if isinstance(value, Path) and value.is_file():
         return f"{value} (CRC {zlib.crc32(value.read_bytes()):08x})"
-    return value if isinstance(value, str | int | float | None) else str(value)
+    return value if isinstance(value, str | int | float | None) else str(getattr(value, "__name__", value))

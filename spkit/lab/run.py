@@ -1,38 +1,36 @@
 """A notebook's run: its parameters, its warm ranks, its sweeps, and its folder of results and figures."""
 
-import math
-import platform
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
-from importlib import metadata
-from itertools import product
+from functools import partial
 from typing import Any
 
 import pandas as pd
-import psutil
 from tqdm.auto import tqdm
 
-import spkit
-from spkit.lab import parameters
+from spkit.lab import grid, notebook, parameters, provenance
+from spkit.lab.columns import to_table
 from spkit.lab.harness import is_emulated
-from spkit.lab.measure import Method, Point, measure
-from spkit.lab.results import Row, to_table
-from spkit.lab.store import Store, key_of, new_folder, writing
-from spkit.lab.verdict import Verdict
+from spkit.lab.measure import measure
+from spkit.lab.store import Key, Store, new_folder, stored_key, writing
+from spkit.lab.study import AXES, Method, Point, Row
+from spkit.lab.verdict import Verdict, counts, faults, remarks
 from spkit.layout.chips import CHIPS
-from spkit.layout.display import bytes_text, html_table
-from spkit.layout.limits import MAX_POINTS
-from spkit.ranks.hosts import on_cluster, require_local_limit
+from spkit.layout.display import count_text, html_table
+from spkit.layout.errors import suggestion
 from spkit.ranks.ranks import Ranks
 
-_DEFAULTS = {
-    "seq_lens": [128], "world_size": 4, "model": "qwen2.5-0.5b", "dtype": "float32", "causal": False,
-    "order": "contiguous", "device": "cpu", "chip": None, "seed": 0, "repeats": 3, "timeout": 600,
-    "out_dir": None, "overwrite": False,
-}  # fmt: skip
-_AXES = ("model", "world_size", "dtype", "causal", "order", "seq_lens")
+_DEFAULTS = {axis.setting: axis.default for axis in AXES} | {
+    "device": "cpu",
+    "chip": None,
+    "seed": 0,
+    "repeats": 3,
+    "timeout": 600,
+    "out_dir": None,
+    "overwrite": False,
+}
 _NOT_SETTINGS = ("out_dir", "overwrite", "timeout")  # these change no result
 
 _warm: dict[tuple[int, str], Ranks] = {}
@@ -47,55 +45,45 @@ def warm_ranks(world_size: int, device: str) -> Ranks:
     return _warm[world_size, device]
 
 
-def installed_versions() -> dict[str, str]:
-    versions = {"spkit": spkit.__version__, "python": platform.python_version()}
-    for package in ("torch", "torch-npu", "transformers", "papermill"):
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
-
-
 class Run:
     """Checks the parameters, before any rank starts, and opens `<out_dir>/<name>.csv`.
 
-    Given the same `out_dir` and settings again, it measures only the points that are missing. `token_bytes` is the
-    least memory that a rank needs for each token, for a study that does not work at the model's width.
+    Given the same `out_dir`, settings and spkit source again, it measures only the points that are missing.
+
+    Args:
+        axes: Your own, as `{"block": [64, 128]}`. Each becomes a column, and methods find it in `point.axes`.
+        token_bytes: The least memory that a rank needs for each token, where that is not the model's width.
     """
 
-    def __init__(self, name: str, *, token_bytes: int | None = None, **given: Any) -> None:
-        parameters.require_declared(parameters.names_set_in_notebook(), given)
-        self.name, self.settings = name, parameters.parse(_DEFAULTS | given)
-        self._require_fit(token_bytes)
+    def __init__(
+        self, name: str, *, axes: Mapping[str, Any] | None = None, token_bytes: int | None = None, **given: Any
+    ) -> None:
+        self.name, self.axes = name, grid.parse_own_axes({} if axes is None else axes)
+        notebook.require_declared(notebook.names_set_in_notebook(), [*given, *self.axes, "axes", "token_bytes"])
+        grid.require_applied(given)
+        self.settings = parameters.parse(_DEFAULTS | {k: v for k, v in given.items() if k not in self.axes})
+        grid.require_fit(self.points(), token_bytes)
         self.folder = self.settings["out_dir"] or new_folder(name)
+        stored = {k: v for k, v in (self.settings | self.axes).items() if k not in _NOT_SETTINGS}
         description = {
             "notebook": name,
             "started": datetime.now().astimezone().isoformat(timespec="seconds"),
-            "settings": {k: parameters.plain(v) for k, v in self.settings.items() if k not in _NOT_SETTINGS},
+            "settings": {k: parameters.plain(v) for k, v in stored.items()},
             "seed": self.settings["seed"],
-            "versions": installed_versions(),
+            "code": provenance.code(),
+            "versions": provenance.installed_versions(),
             "hardware": [],
             "figures": {},
+            "unfinished": False,
             "verdict": None,
         }
         self._store = Store(self.folder, name, description, self.settings["overwrite"])
-
-    def _require_fit(self, token_bytes: int | None) -> None:
-        settings = self.settings
-        points = math.prod(len(settings[axis]) for axis in _AXES)
-        if points > MAX_POINTS:
-            raise ValueError(f"These parameters make {points:,} points a method, past the limit of {MAX_POINTS:,}.")
-        if on_cluster():
-            return
-        ranks, seq_len = max(settings["world_size"]), max(settings["seq_lens"])
-        require_local_limit(ranks)
-        # Each rank draws the whole input in float32, and holds it again in float64 for the reference.
-        width = max(min(m.hidden_size, sum(heads * dim for heads, dim in m.shapes)) for m in settings["model"])
-        needed, memory = ranks * seq_len * (token_bytes or width * (4 + 8)), psutil.virtual_memory().total
-        if needed > memory:
-            raise ValueError(
-                f"seq_lens: {seq_len:,} tokens on {ranks} local ranks need at least {bytes_text(needed)}, and this "
-                f"machine has {bytes_text(memory)}. Use shorter lengths, or `spkit plan`, which needs no memory."
-            )
+        self._id = secrets.token_hex(8)  # marks this run's tables, and so the figures that are drawn from them
+        self._asked: dict[Key, str] = {}  # by this run's sweeps, each with its method
+        self._measured: set[Key] = set()  # by this run. The rest were resumed.
+        self._points: dict[Key, Point] = {}
+        self._editable: set[str] = set()
+        self._formulas: dict[str, tuple[bool, str]] = {}  # by method: whether it held, and that in words
 
     @property
     def ranks(self) -> Ranks:
@@ -106,57 +94,128 @@ class Run:
 
     @property
     def table(self) -> pd.DataFrame:
-        return to_table(self._store.rows.values())
+        return self._table(self._store.rows)
+
+    def _table(self, keys: Iterable[Key]) -> pd.DataFrame:
+        table = to_table(self._store.rows[key] for key in keys)
+        table.attrs |= {
+            "run": self._id,
+            "methods": list(dict.fromkeys(row["method"] for row in self._store.rows.values())),
+        }
+        return table
 
     def points(self, **changes: Any) -> list[Point]:
         """Every combination of the settings, with `changes` to them."""
-        settings = self.settings | parameters.parse(changes)
-        return [
-            Point(model, world_size, seq_len, dtype, causal, order, settings["chip"], settings["seed"])
-            for model, world_size, dtype, causal, order, seq_len in product(*(settings[axis] for axis in _AXES))
-        ]
+        return grid.points(self.settings, self.axes, changes)
 
-    def sweep(self, methods: Sequence[Method], **changes: Any) -> pd.DataFrame:
+    def sweep(self, methods: Sequence[Method], *, repeats: int | None = None, **changes: Any) -> pd.DataFrame:
         """Measure each method at each point, saving rows as they come, and return those rows."""
-        if strays := [method for method in methods if not isinstance(method, Method)]:
-            raise ValueError(
-                f"sweep takes methods, not {strays[0]!r}. Make them with studies.attention.methods([strategy, ...]) "
-                "or studies.attention.method(fn)."
-            )
-        named = [(method.name, method.fixed.get("chip", "")) for method in methods]
-        if repeated := [name for name, chip in named if named.count((name, chip)) > 1]:
-            raise ValueError(f"Two methods are named {repeated[0]!r}. Give each a name of its own.")
+        methods = list(methods)
+        _require_methods(methods)
+        repeats = self.settings["repeats"] if repeats is None else parameters.parse({"repeats": repeats})["repeats"]
         points = self.points(**changes)
         if max(point.world_size for point in points) > max(self.settings["world_size"]):
             raise ValueError(f"A sweep's world_size cannot pass the run's, {self.settings['world_size']}.")
-        ranks, jobs = self.ranks, []
+        ranks, jobs, stale = self.ranks, [], []
         real_chip = CHIPS.get(ranks.chip) if is_emulated(self.settings["chip"], ranks) else self.settings["chip"]
-        for point, method in product(points, methods):
-            point = replace(point, **method.fixed)
-            point = replace(point, chip=point.chip or real_chip or CHIPS.get(ranks.chip))
-            source = "emulated" if is_emulated(point.chip, ranks) else "measured"
-            row = point.row(method.name, ranks.device, source, method.control)
-            jobs.append((row, lambda m=method, p=point: measure(ranks, m, p, self.settings["repeats"])))
-        edited = {method.name for method in methods if method.editable}
-        stale = {key_of(row) for row, _ in jobs if row["method"] in edited}
-        self._store.forget(lambda row: key_of(row) in stale)
+        for point in points:
+            for method in methods:
+                own = replace(point, **method.fixed)
+                own = replace(own, chip=own.chip or real_chip or CHIPS.get(ranks.chip))
+                source = "emulated" if is_emulated(own.chip, ranks) else "measured"
+                row = own.row(method.name, ranks.device, source, method.control) | {"family": method.family}
+                jobs.append((row, partial(measure, ranks, method, own, repeats)))
+                self._points[stored_key(row)] = own
+                if method.is_editable:
+                    stale.append(stored_key(row))
+                    self._editable.add(method.name)
+        self._store.drop(stale)
         known = self._store.description["hardware"]
-        self._store.describe(hardware=known + [rank for rank in _distinct(ranks.hardware) if rank not in known])
+        new = [kind for kind in provenance.kinds_of_rank(ranks.hardware) if kind not in known]
+        self._store.describe(hardware=known + new)
         return self.record(jobs)
 
     def record(self, jobs: Iterable[tuple[Row, Callable[[], Row]]]) -> pd.DataFrame:
         """For each job whose row is not stored yet, work out the rest of the row and store it."""
-        self._store.forget(lambda row: False)
-        by_key = {key_of(row): (row, finish) for row, finish in jobs}
-        missing = [job for key, job in by_key.items() if key not in self._store.rows]
-        for row, finish in tqdm(missing, self.name, len(by_key), initial=len(by_key) - len(missing), unit="point"):
-            self._store.append(row | finish())
-        return to_table(self._store.rows[key] for key in by_key)
+        self._store.reopen()
+        by_key = {stored_key(row): (row, finish) for row, finish in jobs}
+        self._asked |= {key: row["method"] for key, (row, _) in by_key.items()}
+        missing = [key for key in by_key if key not in self._store.rows]
+        if missing:
+            self._store.describe(unfinished=True, verdict=None)
+        for key in tqdm(missing, self.name, len(by_key), initial=len(by_key) - len(missing), unit="point"):
+            row, finish = by_key[key]
+            results = finish()
+            if clashes := [name for name in results if name in row and results[name] != row[name]]:
+                raise ValueError(
+                    f"{row['method']} returned a column {clashes[0]!r}, which is part of its point. Rename it."
+                )
+            self._store.append(row | results)
+            self._measured.add(key)
+        self._store.describe(unfinished=bool(self._missing))
+        return self._table(by_key)
+
+    def forget(self, *methods: str) -> None:
+        """Delete the rows of the methods with these names, such as a function that has since been renamed."""
+        self._store.reopen()
+        known = self._asked | {key: row["method"] for key, row in self._store.rows.items()}
+        for name in methods:
+            if name not in known.values():
+                raise ValueError(f"There is no method {name!r} in this run.{suggestion(name, set(known.values()))}")
+        self._store.drop(key for key, name in known.items() if name in methods)
+        self._asked = {key: name for key, name in self._asked.items() if name not in methods}
+        self._formulas = {name: found for name, found in self._formulas.items() if name not in methods}
+        self._store.describe(unfinished=bool(self._missing))
+
+    @property
+    def _missing(self) -> list[Key]:
+        return [key for key in self._asked if key not in self._store.rows]
+
+    @property
+    def _incomplete(self) -> str:
+        if not self._store.description["unfinished"]:
+            return ""
+        missing = f"{len(self._missing)} of {count_text(len(self._asked), 'point')}" if self._missing else "some points"
+        return f"The run is incomplete: a sweep stopped with {missing} still to measure. Run it again."
+
+    def check_formula(self, method: str, formula: Callable[[Point], float | None]) -> pd.DataFrame:
+        """Set your own formula for a method's forward bytes beside the meter, at each point where it gives a number.
+
+        The verdict says how that went, and fails where they differ.
+        """
+        rows = ((point, self._store.rows.get(key, {})) for key, point in self._points.items())
+        metered = [
+            (p, row["bytes_metered"])
+            for p, row in rows
+            if row.get("method") == method and row.get("bytes_metered") is not None
+        ]
+        table = pd.DataFrame(
+            [
+                (p.world_size, p.seq_len, p.dtype, value, count)
+                for p, count in metered
+                if (value := formula(p)) is not None
+            ],
+            columns=["world_size", "seq_len", "dtype", "formula", "bytes_metered"],
+        )
+        table["equal"] = (table.formula - table.bytes_metered).abs() < 0.5
+        said = (
+            f"equals the meter at {table.equal.sum()} of {count_text(len(table), 'point')}"
+            if len(table)
+            else "met no point"
+        )
+        self._formulas[method] = bool(table.equal.all()), f"The notebook's formula for {method} {said}."
+        return table
 
     def figure(self, name: str, figure: Any, caption: str) -> Any:
         """Save a figure as PNG and PDF, and return it for display."""
         from IPython.display import Image
 
+        if self._incomplete:
+            if getattr(figure, "drawn_from", None) not in (None, self._id):
+                raise ValueError(
+                    f"{self._incomplete} This figure is of an earlier run's table, and run.table is this one's."
+                )
+            caption = f"Incomplete: the sweep had not finished. {caption}"
         stem = f"{self.name}_{name}"
         with writing(self.folder):
             figure.savefig(self.folder / f"{stem}.png", dpi=150)
@@ -165,12 +224,26 @@ class Run:
         return Image(filename=self.folder / f"{stem}.png", width=round(figure.get_figwidth() * 90), alt=caption)
 
     def finish(self, *findings: str, ok: bool = True) -> Verdict:
-        """Save and return the verdict on all rows, with the notebook's own findings.
+        """Save and return the verdict on the rows that this run asked for, with the notebook's own findings.
 
-        This raises, and so fails the notebook, where `ok` is false or a method that is no control was wrong or failed.
+        This raises, and so fails the notebook, where `ok` is false, a sweep is unfinished, a formula did not hold, or a
+        method that is no control was wrong or failed.
         """
-        verdict = Verdict.of(self.table, findings, ok)
-        self._store.describe(verdict=verdict._asdict())
+        self._store.reopen()
+        keys = [key for key in self._store.rows if key in self._asked or not self._asked]
+        table = self._table(keys).assign(resumed=[key not in self._measured for key in keys])
+        tally, wrong = list(counts(table)), list(faults(table, self._editable))
+        lines = [self._incomplete, *tally, *wrong, *remarks(table), *(words for _, words in self._formulas.values())]
+        if others := sorted({row["method"] for key, row in self._store.rows.items() if key not in set(keys)}):
+            lines.append(
+                f"Left out, since no sweep of this run asked for them: stored rows of {', '.join(others)}. "
+                "run.forget(name) deletes a method's rows."
+            )
+        held = all(holds for holds, _ in self._formulas.values())
+        verdict = Verdict(
+            bool(ok) and held and not wrong and not self._incomplete, [*filter(None, [*lines, *findings])]
+        )
+        self._store.describe(verdict=verdict._asdict() | {"counts": tally})
         self._store.release()
         if not verdict.ok:
             raise AssertionError(f"{verdict}\nThe table and figures are saved in {self.folder}.")
@@ -182,7 +255,12 @@ class Run:
         return html_table(f"Results go to {self._store.csv}", ("setting", "value"), rows)
 
 
-def _distinct(hardware: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The kinds of rank, with how many there are of each. Host names stay out of files that get shared."""
-    kinds = [{name: value for name, value in rank.items() if name != "host"} for rank in hardware]
-    return [{**kind, "ranks": kinds.count(kind)} for i, kind in enumerate(kinds) if kind not in kinds[:i]]
+def _require_methods(methods: list[Method]) -> None:
+    if strays := [method for method in methods if not isinstance(method, Method)]:
+        raise ValueError(
+            f"sweep takes methods, not {strays[0]!r}. Make them with studies.attention.methods([strategy, ...]), "
+            "studies.attention.method(fn) or spkit.Method."
+        )
+    named = [(method.name, method.fixed.get("chip", "")) for method in methods]
+    if repeated := [name for name, chip in named if named.count((name, chip)) > 1]:
+        raise ValueError(f"Two methods are named {repeated[0]!r}. Give each a name of its own.")

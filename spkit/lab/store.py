@@ -4,13 +4,17 @@ import fcntl
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Any
 
-from spkit.lab.results import COLUMNS, FORMAT_VERSION, KEY, Row, csv_line, on_one_line, read_description, read_rows
+from spkit.lab.columns import COLUMNS, key_of, own_columns, plain_cell
+from spkit.lab.results import FORMAT_VERSION, csv_line, read_description, read_rows
+from spkit.lab.study import Row
+
+Key = tuple[tuple[str, str], ...]
 
 _locks: dict[Path, IO[str]] = {}  # by path, so that rerunning a cell takes over from the cell's last run
 
@@ -57,8 +61,19 @@ def new_folder(name: str) -> Path:
     return folder
 
 
-def key_of(row: Row) -> tuple[Any, ...]:
-    return tuple(on_one_line({name: row[name] for name in KEY}).values())
+def _as_stored(row: Row) -> Row:
+    return {plain_cell(str(name)): plain_cell(value) for name, value in row.items()}
+
+
+def stored_key(row: Row) -> Key:
+    return key_of(_as_stored(row))
+
+
+def _identity(description: dict[str, Any]) -> dict[str, Any]:
+    """All that must be the same for rows to share a folder."""
+    fingerprint = description.get("code", {}).get("fingerprint")
+    code = {"spkit version": description["versions"]["spkit"], "the fingerprint of spkit's source": fingerprint}
+    return code | description["settings"]
 
 
 class Store:
@@ -69,8 +84,9 @@ class Store:
         self.csv, self.json = folder / f"{name}.csv", folder / f"{name}.json"
         self._lock = folder / f".{name}.lock"
         self.description = {"format_version": FORMAT_VERSION, **description}
-        self.rows: dict[tuple[Any, ...], Row] = {}
+        self.rows: dict[Key, Row] = {}
         self._open(overwrite)
+        self.describe(verdict=None)
 
     def _open(self, overwrite: bool = False) -> None:
         self._held = lock(self._lock)
@@ -84,8 +100,12 @@ class Store:
             self.release()
             raise
         self.rows = {key_of(row): row for row in rows}
-        self._rewrite()  # first, so that no kill leaves old rows under new settings
-        self.describe()
+        self._rewrite()
+
+    def reopen(self) -> None:
+        """Get ready to write. Since a release, another run may have been here."""
+        if self._held.closed:
+            self._open()
 
     def release(self) -> None:
         unlock(self._lock)
@@ -95,7 +115,7 @@ class Store:
         if not self.json.exists():
             raise ValueError(f"{self.csv} holds results, but {self.json.name}, with their settings, is gone. {way_out}")
         stored = read_description(self.json)
-        before, now = ({"spkit version": d["versions"]["spkit"], **d["settings"]} for d in (stored, self.description))
+        before, now = _identity(stored), _identity(self.description)
         changes = [
             f"{k} was {before.get(k)} and is now {now.get(k)}" for k in before | now if before.get(k) != now.get(k)
         ]
@@ -105,7 +125,7 @@ class Store:
         for name, version in self.description["versions"].items():  # rows may now come from two releases of torch
             if not versions.setdefault(name, version).endswith(version):
                 versions[name] += f", then {version}"
-        self.description = {**stored, "verdict": None}
+        self.description = stored
 
     def _remove_figures(self) -> None:
         with suppress(OSError, ValueError):
@@ -118,9 +138,11 @@ class Store:
         self._replace(self.json, json.dumps(self.description, indent=1, ensure_ascii=False) + "\n")
 
     def append(self, row: Row) -> None:
-        row = on_one_line(row)
+        row = _as_stored(row)
+        if own_columns([*self.rows.values(), row]) != self._own:
+            self._rewrite(row)
         with writing(self.folder), open(self.csv, "ab", buffering=0) as file:
-            size, rest = file.tell(), csv_line(row, self._columns).encode(errors="replace")
+            size, rest = file.tell(), csv_line(row, [*self._own, *COLUMNS]).encode(errors="replace")
             try:
                 while rest:
                     rest = rest[file.write(rest) :]
@@ -130,18 +152,21 @@ class Store:
                 raise
         self.rows[key_of(row)] = row
 
-    def forget(self, unwanted: Callable[[Row], bool]) -> None:
-        """Get ready to append, and drop some rows. After a release, another run may have been here."""
-        if self._held.closed:
-            self._open()
-        self.rows = {key: row for key, row in self.rows.items() if not unwanted(row)}
-        self._rewrite()
+    def drop(self, keys: Iterable[Key]) -> None:
+        self.reopen()
+        if unwanted := self.rows.keys() & set(keys):
+            self.rows = {key: row for key, row in self.rows.items() if key not in unwanted}
+            self.description["verdict"] = None
+            self._rewrite()
 
-    def _rewrite(self) -> None:
-        added = dict.fromkeys(name for row in self.rows.values() for name in row if name not in COLUMNS)  # by a user
-        self._columns = [*added, *COLUMNS]
-        rows = [{name: name for name in self._columns}, *self.rows.values()]
-        self._replace(self.csv, "".join(csv_line(row, self._columns) for row in rows))
+    def _rewrite(self, *coming: Row) -> None:
+        """With a column for all that the rows hold, and that those to come will."""
+        self._own = own_columns([*self.rows.values(), *coming])
+        names = [*self._own, *COLUMNS]
+        rows = [{name: name for name in names}, *self.rows.values()]
+        # The rows go first, so that no kill leaves old ones under new settings.
+        self._replace(self.csv, "".join(csv_line(row, names) for row in rows))
+        self.describe(columns={name: kind.__name__ for name, kind in self._own.items()})
 
     def _replace(self, path: Path, text: str) -> None:
         scratch = path.with_name(f".{path.name}.new")

@@ -1,6 +1,6 @@
 """Verdicts: on one point, from its errors, and on a notebook, from its table."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from html import escape
 from math import inf
 from typing import NamedTuple
@@ -79,30 +79,51 @@ class Verdict(NamedTuple):
     ok: bool
     lines: list[str]
 
-    @classmethod
-    def of(cls, table: pd.DataFrame, findings: Iterable[str], ok: bool) -> "Verdict":
-        real = table[~table.control]
-        ok = bool(ok) and not real.status.isin(["wrong", "failed"]).any()
-        return cls(ok, [*_points(real), *_bytes(real), *_controls(table[table.control]), *filter(None, findings)])
+    @property
+    def conclusion(self) -> str:
+        return "The run passed." if self.ok else "The run failed."
 
     def __str__(self) -> str:
-        return "\n".join(self.lines)
+        return "\n".join([*self.lines, self.conclusion])
 
     def _repr_html_(self) -> str:
-        return "<ul class='tex2jax_ignore'>" + "".join(f"<li>{escape(line)}</li>" for line in self.lines) + "</ul>"
+        items = "".join(f"<li>{escape(line)}</li>" for line in self.lines)
+        return f"<ul class='tex2jax_ignore'>{items}</ul><p><b>{self.conclusion}</b></p>"
 
 
-def _points(real: pd.DataFrame) -> Iterator[str]:
-    for source, rows in real.groupby("source", sort=False):
-        counts = ", ".join(f"{count} {status}" for status, count in rows.status.value_counts().items())
-        yield f"{count_text(len(rows), f'{source} point')}: {counts}."
-    for status in ("wrong", "failed", "unsupported"):
-        for method, rows in real[real.status == status].groupby("method", sort=False):
-            first = rows.iloc[0]
-            where = f"S = {first.seq_len}, P = {first.world_size}, {first['dtype']}"
-            yield f"{method}: {status} at {count_text(len(rows), 'point')}, the first at {where}. {first.reason}"
+def counts(table: pd.DataFrame) -> Iterator[str]:
+    """The points by status. Those that an earlier run made are counted apart."""
+    for (is_resumed, source), rows in table[~table.control].groupby(["resumed", "source"], sort=False):
+        statuses = ", ".join(f"{count} {status}" for status, count in rows.status.value_counts().items())
+        if is_resumed:
+            yield f"{count_text(len(rows), 'resumed point')}, {source} by an earlier run: {statuses}."
+        else:
+            yield f"{count_text(len(rows), f'{source} point')}: {statuses}."
+
+
+def faults(table: pd.DataFrame, editable: Collection[str]) -> Iterator[str]:
+    """All that makes a run fail. `editable` names the user's own methods."""
+    real = table[~table.control]
+    yield from (*_with_status(real, "wrong"), *_with_status(real, "failed"))
     if (real.status == "failed").any():
         yield "A rerun keeps failed rows. To measure one again, delete its row from the CSV."
+    for method, rows in real[real.method.isin(editable)].groupby("method", sort=False):
+        if (rows.status == "unsupported").all():
+            yield f"{method} ran at no point, so nothing was shown of it."
+        if not (rows.status == "ok").any() or rows.status.isin(["wrong", "failed"]).any():
+            yield f"If you have since replaced {method}, run.forget({method!r}) deletes its rows."
+
+
+def remarks(table: pd.DataFrame) -> Iterator[str]:
+    real = table[~table.control]
+    yield from (*_with_status(real, "unsupported"), *_bytes(real), *_controls(table[table.control]))
+
+
+def _with_status(real: pd.DataFrame, status: str) -> Iterator[str]:
+    for method, rows in real[real.status == status].groupby("method", sort=False):
+        first = rows.iloc[0]
+        where = f"S = {first.seq_len}, P = {first.world_size}, {first['dtype']}"
+        yield f"{method}: {status} at {count_text(len(rows), 'point')}, the first at {where}. {first.reason}"
 
 
 def _bytes(real: pd.DataFrame) -> Iterator[str]:

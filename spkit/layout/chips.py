@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from spkit.layout.errors import UnsupportedCollective, one_of
+from spkit.layout.errors import UnsupportedCollective, one_of, whole
 
 DEVICES = ("auto", "cpu", "npu", "cuda")
 DTYPE_BYTES = {
@@ -140,6 +140,8 @@ def find_chip(chip: "str | Path | Chip") -> Chip:
     try:
         saved = json.loads(path.read_bytes())
         worked, failed = (frozenset((a, b, c) for a, b, c in saved[key]) for key in ("worked", "failed"))
-        return replace(CHIPS[saved["chip"]], probed_ranks=int(saved["ranks"]), worked=worked, failed=failed)
-    except (OSError, ValueError, KeyError, TypeError) as error:
+        return replace(
+            CHIPS[saved["chip"]], probed_ranks=whole("ranks", int(saved["ranks"]), 0), worked=worked, failed=failed
+        )
+    except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
         raise ValueError(f"chip: {path} is not a file from `spkit doctor --save` ({error!r}).") from None

@@ -36,9 +36,9 @@ class Mask:
         cls, seq_len: int, causal: bool = False, cu_seqlens: Iterable[int] | None = None, window: int | None = None
     ) -> "Mask":
         bounds = [0, seq_len] if cu_seqlens is None else [whole("Each of cu_seqlens", n, 0) for n in cu_seqlens]
-        if bounds[:1] != [0] or bounds[-1] != seq_len or bounds != sorted(bounds):
+        if fault := _first_fault(bounds, seq_len):
             raise ValueError(
-                f"cu_seqlens must rise from 0 to seq_len, {seq_len}, but is {bounds}. "
+                f"cu_seqlens must rise from 0 to seq_len, {seq_len}, but {fault}. "
                 "Pass the documents' bounds in the whole, unpadded sequence."
             )
         if window is not None:
@@ -73,6 +73,15 @@ class Mask:
             total += _ramp(rows.stop - doc.start, self.behind) - _ramp(rows.start - doc.start, self.behind)
             total += _ramp(doc.stop - rows.start, self.ahead) - _ramp(doc.stop - rows.stop, self.ahead)
         return total
+
+
+def _first_fault(bounds: list[int], seq_len: int) -> str:
+    if bounds[:1] != [0]:
+        return f"it starts at {bounds[0]}" if bounds else "it is empty"
+    for index, (before, bound) in enumerate(pairwise(bounds), 1):
+        if not before <= bound <= seq_len:
+            return f"entry {index} is {bound}, after {before}"
+    return f"it ends at {bounds[-1]}" if bounds[-1] != seq_len else ""
 
 
 def _ramp(n: int, cap: int) -> int:

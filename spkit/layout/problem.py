@@ -11,6 +11,17 @@ from spkit.layout.models import Geometry, find_model
 from spkit.layout.padding import Padding
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
+_SPELLINGS = {
+    **dict.fromkeys(("float64", "fp64", "f64", "double"), "float64"),
+    **dict.fromkeys(("float32", "fp32", "f32", "float"), "float32"),
+    **dict.fromkeys(("float16", "fp16", "f16", "half"), "float16"),
+    **dict.fromkeys(("bfloat16", "bf16"), "bfloat16"),
+}
+
+
+def float_dtype(dtype: object, name: str = "dtype") -> str:
+    """One of `FLOATS`, from a torch dtype or any of its usual names."""
+    return _SPELLINGS[one_of(name, dtype_name(str(dtype).strip().lower()), _SPELLINGS)]
 
 
 @dataclass(frozen=True)
@@ -42,7 +53,7 @@ class Problem:
             find_model(model),
             padding,
             Mask.of(padding.seq_len, causal, cu_seqlens, window),
-            one_of("dtype", dtype_name(dtype), FLOATS),
+            float_dtype(dtype),
             whole("batch", batch),
             find_chip(chip) if chip else None,
         )

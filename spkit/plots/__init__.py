@@ -2,17 +2,20 @@
 
 from spkit.plots.curves import error, quality, sawtooth, time, volume
 from spkit.plots.depths import depth
+from spkit.plots.drawing import Quantity, lines
 from spkit.plots.grids import cheapest, experts, support, traffic
 from spkit.plots.pictures import exchange, padding
 from spkit.plots.sliders import attention_sliders, padding_sliders
 
 __all__ = [
+    "Quantity",
     "attention_sliders",
     "cheapest",
     "depth",
     "error",
     "exchange",
     "experts",
+    "lines",
     "padding",
     "padding_sliders",
     "quality",

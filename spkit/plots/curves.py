@@ -1,152 +1,108 @@
-"""Error, bytes and time against sequence length or ranks."""
+"""Error, bytes and time against sequence length or ranks. Each takes the keywords of `lines` too."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from spkit.layout.display import bytes_text
 from spkit.layout.padding import Padding
-from spkit.plots.style import (
-    GREY,
-    TOLERANCE,
-    canvas,
-    facets,
-    legend,
-    length_axis,
-    log_axis,
-    named,
-    numbers,
-    series,
-    setting,
-)
+from spkit.plots.drawing import Guide, Marks, Quantity, lines
+from spkit.plots.facets import complete
+from spkit.plots.style import GREY, TOLERANCE
 
 _RULES = {  # the columns of an error and of its tolerance: absolute, and by row
     "output": [("max_abs_error", "tolerance"), ("row_error", "row_tolerance")],
     "gradient": [("grad_error", "grad_tolerance"), ("grad_row_error", "grad_row_tolerance")],
 }
-_COUNTS: dict[str, tuple[str, dict[str, Any]]] = {
-    "metered": ("bytes_metered", {"marker": "o", "linestyle": "none", "markerfacecolor": "none"}),
-    "traced": ("bytes_metered", {"marker": "s", "linestyle": "none", "markerfacecolor": "none"}),
-    "wire": ("bytes_wire", {"marker": "+", "linestyle": "none"}),
-}
+_COUNTS = [
+    Marks("bytes_metered", "metered", "o"),
+    Marks("bytes_traced", "traced", "s"),
+    Marks("bytes_wire", "wire", "+"),
+]
+_MOST_TEETH = 4096
 
 
-def _marks(curve: pd.DataFrame) -> dict[str, object]:
-    return (
-        {"marker": "x", "linestyle": "none", "markersize": 6, "zorder": 3} if curve.control.iloc[0] else {"marker": "o"}
-    )
+def tolerance_at(value: float) -> Guide:
+    return Guide("tolerance", lambda rows: pd.Series([value]), TOLERANCE)
 
 
-def _excess(table: pd.DataFrame, *rules: tuple[str, str]) -> pd.Series:
-    """The error over its tolerance, by the strictest rule that the row was judged by. Where none is allowed, itself."""
-    ratios = [table[error] / table[limit].where(table[limit] > 0, 1) for error, limit in rules]
-    return pd.concat(ratios, axis=1).max(axis=1)
+def error(
+    table: pd.DataFrame,
+    title: str = "Error against the unsharded float64 reference",
+    x: str = "seq_len",
+    **options: Any,
+) -> Figure:
+    """Outputs and gradients, as a multiple of the tolerance by the stricter rule. What lies above 1 is caught."""
+    table, quantities = complete(table), []
+    is_exact = table.tolerance == 0
+    for what, rules in _RULES.items():
+        ratios = [table[found] / table[limit].where(table[limit] > 0) for found, limit in rules]
+        table[f"{what} excess"] = pd.concat(ratios, axis=1).max(axis=1).mask(is_exact)
+        note = partial(_tolerances, rules[1][1])
+        label = "worst error over its tolerance"
+        quantities.append(Quantity(f"{what} excess", label, what, "log", guide=tolerance_at(1), note=note))
+    table["exact error"] = table.max_abs_error.where(is_exact)
+    quantities.append(Quantity("exact error", "largest absolute error", "output", "log", guide=tolerance_at(0)))
+    return lines(table, x, quantities, title=title, **options)
 
 
-def error(table: pd.DataFrame, title: str = "Error against the unsharded float64 reference") -> Figure:
-    """Outputs and gradients, as a multiple of the tolerance. What lies above 1 is caught."""
-    table = table.assign(**{what: _excess(table, *rules) for what, rules in _RULES.items()})
-    panels = [(rows.dropna(subset=what), what) for rows in facets(table) for what in _RULES]
-    panels = [(rows, what) for rows, what in panels if len(rows)]
-    figure, all_axes = canvas(title, len(panels))
-    for axes, (rows, what) in zip(all_axes, panels):
-        (_, absolute), (_, by_row) = _RULES[what]
-        is_exact = (rows[absolute] == 0).all()
-        limit = pd.Series([0.0 if is_exact else 1.0])
-        label = "largest absolute error" if is_exact else "worst error over its tolerance"
-        place = log_axis(axes, [rows[what], limit], label)
-        for label, curve, style in series(rows, "seq_len", table):
-            axes.plot(numbers(curve.seq_len), place(curve[what]), **{**style, **_marks(curve)}, **named(label))
-        axes.axhline(place(limit)[0], **TOLERANCE)
-        length_axis(axes, rows.seq_len)
-        allowed = rows[by_row][~rows.control].dropna()
-        note = f"\ntolerance: {_span(allowed)} of a row's size" if len(allowed) else ""
-        axes.set_title(setting(rows, what=what) + note, loc="left", fontsize=9.5)
-    legend(figure, [("tolerance", TOLERANCE)])
-    return figure
+def _tolerances(column: str, rows: pd.DataFrame) -> str:
+    allowed = rows[column][~rows.control].dropna()
+    span = " to ".join(dict.fromkeys(f"{value:.1g}" for value in (allowed.min(), allowed.max())))
+    return f"tolerance: {span} of a row's size" if len(allowed) else ""
 
 
-def _span(values: pd.Series) -> str:
-    return " to ".join(dict.fromkeys(f"{value:.1g}" for value in (values.min(), values.max())))
-
-
-def volume(table: pd.DataFrame, x: str = "seq_len", title: str = "Bytes sent in a forward pass") -> Figure:
-    """Against "seq_len" or "world_size": the prediction as a line, and each count as a marker."""
+def volume(
+    table: pd.DataFrame,
+    x: str = "seq_len",
+    title: str = "Bytes sent in a forward pass",
+    *,
+    beside: Sequence[str | Quantity] = (),
+    wire: bool = True,
+    **options: Any,
+) -> Figure:
+    """The prediction as a line, and each count as a marker. `beside` are more columns, for a panel each."""
+    table = complete(table)
     table = table[~table.control & table.status.isin(["ok", "wrong"])]
-    panels, used = facets(table, x), {}
-    figure, all_axes = canvas(title, len(panels), (5.4, 4.0))
-    for axes, rows in zip(all_axes, panels):
-        counts = [rows.bytes_predicted, rows.bytes_metered, rows.bytes_wire]
-        place = log_axis(axes, counts, "bytes, summed over ranks", 4, bytes_text)
-        for label, curve, style in series(rows, x, table):
-            axes.plot(numbers(curve[x]), place(curve.bytes_predicted), **style, **named(label))
-            for name, (column, shape) in _COUNTS.items():
-                found = curve[(curve.source == "traced") == (name == "traced")].dropna(subset=column)
-                if len(found):
-                    used[name] = shape
-                    size = style["markersize"] + 2
-                    axes.plot(numbers(found[x]), place(found[column]), color=style["color"], markersize=size, **shape)
-        length_axis(axes, rows[x], x)
-        axes.set_title(setting(rows, x), loc="left", fontsize=9.5)
-    legend(figure, [("predicted", {}), *used.items()])
-    return figure
+    is_traced = table.source == "traced"
+    table = table.assign(
+        bytes_traced=table.bytes_metered.where(is_traced), bytes_metered=table.bytes_metered.mask(is_traced)
+    )
+    marks = _COUNTS if wire else _COUNTS[:2]
+    sent = Quantity("bytes_predicted", "bytes of all ranks", "", "log", bytes_text, 2, marks, line="predicted")
+    return lines(table, x, [sent, *beside], title=title, **options)
 
 
-def time(table: pd.DataFrame, title: str = "Time of a forward pass") -> Figure:
-    table = table.dropna(subset="time_ms")
-    panels = facets(table)
-    figure, all_axes = canvas(title, len(panels), (5.4, 4.0))
-    for axes, rows in zip(all_axes, panels):
-        place = log_axis(axes, [rows.time_ms], "median of the slowest rank (ms)", 2, lambda ms: f"{ms:g}")
-        for label, curve, style in series(rows, "seq_len", table):
-            style |= {"marker": "o", "markersize": 4, "linewidth": 1.4}
-            axes.plot(numbers(curve.seq_len), place(curve.time_ms), **style, **named(label))
-        length_axis(axes, rows.seq_len)
-        axes.set_title(setting(rows), loc="left", fontsize=9.5)
-    legend(figure)
-    return figure
+def time(table: pd.DataFrame, title: str = "Time of a forward pass", x: str = "seq_len", **options: Any) -> Figure:
+    taken = Quantity("time_ms", "the slowest rank's ms", scale="log", text="{:g}".format, base=2)
+    return lines(table, x, taken, title=title, **options)
 
 
-def sawtooth(table: pd.DataFrame, baseline: str = "all-reduce") -> Figure:
+def sawtooth(table: pd.DataFrame, baseline: str = "all-reduce", **options: Any) -> Figure:
     """Bytes as a multiple of the baseline's. Where P divides S, a reduce-scatter and an all-gather cost the same."""
+
+    def teeth(rows: pd.DataFrame) -> pd.Series:
+        lengths = sorted({*range(rows.seq_len.min(), min(rows.seq_len.max(), _MOST_TEETH)), *map(int, rows.seq_len)})
+        return pd.Series([Padding(n, int(rows.world_size.iloc[0])).padded_len / n for n in lengths], lengths)
+
     table = table[~table.control & (table.bytes_metered.fillna(0) > 0)]
-    panels = [rows for rows in facets(table) if (rows.method == baseline).any()]
-    teeth: dict[str, Any] = {"color": GREY, "linewidth": 0.9}
-    figure, all_axes = canvas(f"What padding adds to the bytes of the {baseline}", len(panels), (5.4, 4.0))
-    for axes, rows in zip(all_axes, panels):
-        base = rows[rows.method == baseline].groupby("seq_len").bytes_metered.first()
-        lengths = sorted({*range(int(rows.seq_len.min()), min(int(rows.seq_len.max()), 4096)), *map(int, rows.seq_len)})
-        axes.plot(lengths, [Padding(n, int(rows.world_size.iloc[0])).padded_len / n for n in lengths], **teeth)
-        for label, curve, style in series(rows, "seq_len", table):
-            ratios = numbers(curve.bytes_metered / curve.seq_len.map(base))
-            shape = {**style, **_COUNTS["metered"][1], "markersize": 2 * style["markersize"] - 5}
-            axes.plot(numbers(curve.seq_len), ratios, **shape, **named(label))
-        length_axis(axes, rows.seq_len)
-        axes.set_ylabel(f"metered bytes over the {baseline}'s")
-        axes.set_title(setting(rows), loc="left", fontsize=9.5)
-    legend(figure, [("padded length / S (predicted)", teeth)])
-    return figure
+    guide = Guide("padded length / S (predicted)", teeth, {"color": GREY, "linewidth": 0.9, "zorder": 1})
+    sent = Quantity("bytes_predicted", "bytes", marks=_COUNTS[:1], guide=guide)
+    options.setdefault("title", f"What padding adds to the bytes of the {baseline}")
+    table = table if (table.method == baseline).any() else table[:0]
+    return lines(table, "seq_len", sent, baseline=baseline, joined=False, **options)
 
 
-def quality(table: pd.DataFrame) -> Figure:
+def quality(table: pd.DataFrame, **options: Any) -> Figure:
     """A language model's top-1 agreement with its unsharded self, and its loss."""
-    table = table.dropna(subset="loss")
-    panels = [(rows, column) for rows in facets(table) for column in ("top1_agreement", "loss")]
-    figure, all_axes = canvas("The sharded model beside the unsharded one", len(panels))
-    unsharded: dict[str, Any] = {"color": GREY, "linewidth": 9, "alpha": 0.25, "marker": "_", "markersize": 14}
-    for axes, (rows, column) in zip(all_axes, panels):
-        if column == "loss":
-            plain = rows.groupby("seq_len").loss_unsharded.first()
-            axes.plot(numbers(plain.index.to_series()), numbers(plain), **unsharded)
-            axes.set_ylabel("next-token loss (nats)")
-        else:
-            axes.set(ylabel="top-1 agreement", ylim=(0, 1.06))
-            axes.yaxis.set(major_formatter=PercentFormatter(1), major_locator=MaxNLocator(6))
-        for label, curve, style in series(rows, "seq_len", table):
-            axes.plot(numbers(curve.seq_len), numbers(curve[column]), **{**style, **_marks(curve)}, **named(label))
-        length_axis(axes, rows.seq_len)
-        axes.set_title(setting(rows), loc="left", fontsize=9.5)
-    legend(figure, [("unsharded", unsharded)])
-    return figure
+    style = {"color": GREY, "linewidth": 9, "alpha": 0.25}
+    unsharded = Guide("unsharded", lambda rows: rows.groupby("seq_len").loss_unsharded.first(), style)
+    quantities = [
+        Quantity("top1_agreement", "top-1 agreement", scale="linear", text="{:.0%}".format),
+        Quantity("loss", "next-token loss (nats)", scale="linear", guide=unsharded),
+    ]
+    options.setdefault("title", "The sharded model beside the unsharded one")
+    return lines(table, "seq_len", quantities, **options)

@@ -1,5 +1,7 @@
 """Tiny cases that a reader can check by eye."""
 
+from typing import Any
+
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
@@ -7,7 +9,7 @@ from matplotlib.patches import Patch
 from spkit.layout.padding import Padding
 from spkit.layout.plan import Plan
 from spkit.plots.grids import BLANK, Cell, draw_cells
-from spkit.plots.style import BLUE, GREEN, INDIGO, OLIVE, ORANGE, PINK, RED, SKY, canvas
+from spkit.plots.style import BLUE, GREEN, INDIGO, OLIVE, ORANGE, PINK, RED, SKY, canvas, styled
 
 _RANK_COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, RED, OLIVE, INDIGO)
 _FLAGS = {True: ("True", "#bbbbbb"), False: ("False", BLANK)}
@@ -17,7 +19,8 @@ def _of_rank(rank: int) -> tuple[float, ...]:
     return to_rgba(_RANK_COLOURS[rank % len(_RANK_COLOURS)], 0.45)
 
 
-def padding(layout: Padding) -> Figure:
+@styled
+def padding(layout: Padding, **page: Any) -> Figure:
     """The rows of each rank's shard, and the two masks."""
     rows = [(rank, int(at)) for rank in range(layout.world_size) for at in layout.positions(rank)]
     pad = [bool(flag) for rank in range(layout.world_size) for flag in layout.is_padding(rank)]
@@ -28,12 +31,13 @@ def padding(layout: Padding) -> Figure:
         [_FLAGS[not is_pad] for is_pad in pad],
     ]
     title = f"{layout.seq_len} tokens on {layout.world_size} ranks: the two masks have opposite polarity"
-    figure, (axes,) = canvas(title, 1, (9, 1.7))
+    figure, (axes,) = canvas(title, 1, (9, 1.7), **page)
     draw_cells(axes, cells, ["rank", "token", "sp_padding_mask", "mc2_mask"], [""] * len(rows))
     return figure
 
 
-def exchange(plan: Plan) -> Figure:
+@styled
+def exchange(plan: Plan, **page: Any) -> Figure:
     """Which rank has each token and head, before and after the exchange."""
     layout, per_kv = plan.padding, plan.heads // plan.kv_heads
     tokens, ranks = range(layout.padded_len), range(layout.world_size)
@@ -59,17 +63,17 @@ def exchange(plan: Plan) -> Figure:
     sizes = (
         f"{layout.seq_len} tokens, {plan.heads} query heads and {plan.kv_heads} K/V heads on {layout.world_size} ranks"
     )
-    figure, panels = canvas(f"The {plan.name} exchange: {sizes}", 2, (5.2, 0.32 * len(lines) + 0.9))
+    figure, panels = canvas(f"The {plan.name} exchange: {sizes}", 2, (5.2, 0.32 * len(lines) + 0.9), **page)
     titles = ("Before: each rank holds every head of its tokens", "After: each rank has what it computes with")
     for axes, cells, title in zip(panels, (before, after), titles):
         draw_cells(axes, cells, names, [at if at < layout.seq_len else "pad" for at in tokens])
         axes.set_xlabel("token")
-        axes.set_title(title, loc="left", fontsize=10)
+        axes.set_title(title)
     keys = {
         **{f"rank {r}": _of_rank(r) for r in ranks},
         "copied to several": "#cccccc",
         "pad rows, which stay behind": BLANK,
     }
     patches = [Patch(color=fill, label=label) for label, fill in keys.items()]  # type: ignore[arg-type]
-    figure.legend(handles=patches, loc="outside lower center", ncols=min(len(keys), 6), frameon=False, fontsize=9)
+    figure.legend(handles=patches, loc="outside lower center", ncols=min(len(keys), 6))
     return figure

@@ -6,6 +6,7 @@ from typing import Any
 from spkit.layout.chips import DTYPE_BYTES
 from spkit.layout.comparison import HEADER, compare
 from spkit.layout.display import bytes_text, html_table
+from spkit.layout.limits import MAX_SEQ_LEN
 from spkit.layout.models import PRESETS, Geometry
 from spkit.layout.padding import Padding
 from spkit.layout.problem import Problem
@@ -17,17 +18,18 @@ def _sliders(model: Geometry, describe: Callable[[Geometry, int, int], str]) -> 
     import ipywidgets as widgets  # slow to load, and only notebooks want it
 
     models = {model.name: model, **PRESETS}
-    controls = [
-        widgets.SelectionSlider(options=list(models), description="model", readout=True),
-        widgets.SelectionSlider(options=_LENGTHS, value=4097, description="S"),
-        widgets.IntSlider(4, min=1, max=64, description="P"),
-    ]
-    table = widgets.HTML()
+    choice = widgets.Dropdown(options=list(models), description="model")
+    # A slider's own readout takes typing, and then ignores any value that is not one of its steps.
+    slider = widgets.SelectionSlider(options=_LENGTHS, value=4097, description="S", readout=False)
+    length = widgets.BoundedIntText(4097, min=1, max=MAX_SEQ_LEN, description="S =")
+    ranks, table = widgets.IntSlider(4, min=1, max=64, description="P"), widgets.HTML()
+    widgets.dlink((slider, "value"), (length, "value"))
 
     def update(_: object = None) -> None:
-        html = describe(models[controls[0].value], controls[1].value, controls[2].value)
+        html = describe(models[choice.value], length.value, ranks.value)
         table.value = html.replace("text-align:left", "text-align:left; padding-right:1.5em")
 
+    controls = [choice, slider, length, ranks]
     for control in controls:
         control.layout.width = "36em"
         control.observe(update, "value")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import pandas as pd
 import torch
@@ -13,11 +14,10 @@ from torch import Tensor
 from spkit.ascend.emulation import emulate
 from spkit.ascend.stand_ins import shims
 from spkit.lab.harness import Trial
-from spkit.lab.measure import Method, Point
-from spkit.lab.results import Row
+from spkit.lab.study import Method, Point, Row
 from spkit.lab.verdict import Errors
 from spkit.layout.chips import can, first_supported
-from spkit.layout.errors import Unsupported
+from spkit.layout.errors import Unsupported, one_of
 from spkit.layout.routes import ROUTES, broadcast_way, int64_reduce_way
 from spkit.ops.transport import Group, current_device, stack_ranks
 from spkit.studies import attention
@@ -52,7 +52,9 @@ def _predict(collective: str, route: str, point: Point) -> Row:
     if route == "native":
         first_supported(point.chip, [collective], "int64", ranks)
     if route not in ROUTES or can(point.chip, collective, "int64", ranks, "" if is_broadcast else "sum"):
-        return {"bytes_predicted": (2 - is_broadcast) * (ranks - 1) * nbytes, "links": ranks - is_broadcast}
+        if is_broadcast:
+            return {"bytes_predicted": (ranks - 1) * nbytes, "links": ranks - 1}
+        return {"bytes_predicted": 2 * (ranks - 1) * nbytes}
     if is_broadcast:
         way = broadcast_way(point.chip, route, nbytes, ranks)
     else:
@@ -75,36 +77,39 @@ def _needs_three_ranks(point: Point) -> Row:
     return {}
 
 
+def method(name: str, collective: str, call: Call, **fields: Any) -> Method:
+    """`call(x, point, group)` gets S int64 values, and returns their "broadcast" from rank 0, or "all_reduce"."""
+    prepare = partial(_prepare, one_of("collective", collective, ("broadcast", "all_reduce")), call)
+    fields = {"fixed": {"dtype": "int64"}, "editable": getattr(call, "func", call).__module__ != __name__} | fields
+    return Method(f"{collective}: {name}", prepare, family=collective, **fields)
+
+
 METHODS = [
-    Method(
-        f"{collective}: {route}",
-        partial(_prepare, collective, partial(_call, collective, route)),
-        partial(_predict, collective, route),
+    method(
+        route,
+        collective,
+        partial(_call, collective, route),
+        predict=partial(_predict, collective, route),
         fixed={"dtype": "int64", "chip": None} if route == "native" else {"dtype": "int64"},
     )
     for collective in ("broadcast", "all_reduce")
     for route in ("native", "no shim", *ROUTES)
 ]
 CONTROLS = [
-    Method(
-        "broadcast: src as an index",
-        partial(_prepare, "broadcast", _src_as_index),
-        _needs_three_ranks,
+    method(
+        "src as an index",
+        "broadcast",
+        _src_as_index,
+        predict=_needs_three_ranks,
         control=True,
-        fixed={"dtype": "int64"},
         members=partial(range, 1),
     ),
-    Method(
-        "all_reduce: not in place",
-        partial(_prepare, "all_reduce", _not_in_place),
-        control=True,
-        fixed={"dtype": "int64"},
-    ),
+    method("not in place", "all_reduce", _not_in_place, control=True),
 ]
 _STRATEGIES = attention.methods(["ulysses", "gather_kv"])
 ATTENTION = [
     *_STRATEGIES,
-    *(replace(method, fixed={"chip": None}) for method in _STRATEGIES),  # the same without the limits
+    *(replace(each, fixed={"chip": None}) for each in _STRATEGIES),  # the same without the limits
     attention.BACKWARD_CONTROL,
 ]
 
@@ -126,10 +131,10 @@ def cost_of_limit(table: pd.DataFrame) -> Iterator[str]:
     """What the chip's limits add to attention's bytes, at the most ranks."""
     right = table[(table.status == "ok") & (table.bytes_metered.fillna(0) > 0)]
     both = right[right.chip != ""].merge(
-        right[right.chip == ""], on=["method", "model", "world_size", "seq_len", "dtype"]
+        right[right.chip == ""], on=["method", *(name for name in attention.points_shared(table) if name != "chip")]
     )
     return (
-        f"On {row.world_size} ranks, {method} sends {row.bytes_metered_x / row.bytes_metered_y:.2f} times as many "
+        f"On {row.world_size} ranks, {name} sends {row.bytes_metered_x / row.bytes_metered_y:.2f} times as many "
         f"bytes under the {row.chip_x.upper()}'s limits as without them."
-        for method, row in both.sort_values("world_size").groupby("method").last().iterrows()
+        for name, row in both.sort_values("world_size").groupby("method").last().iterrows()
     )

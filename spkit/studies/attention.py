@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import lru_cache, partial
+from typing import Any
 
 import pandas as pd
 import torch.distributed as dist
@@ -10,9 +11,9 @@ from torch import Tensor
 
 from spkit.checks.calling import OwnAttention
 from spkit.lab.attention_case import AttentionCase
+from spkit.lab.columns import own_axes
 from spkit.lab.harness import LIMITS, Trial
-from spkit.lab.measure import Method, Point
-from spkit.lab.results import Row
+from spkit.lab.study import AXES, OPTIONAL_AXES, Method, Point, Row
 from spkit.layout.cost import STRATEGIES, Cost, divisors, predict
 from spkit.layout.errors import Unsupported, one_of
 from spkit.layout.padding import ORDERS, Padding, extend
@@ -21,7 +22,9 @@ from spkit.ops.attention import attention
 from spkit.ops.kernel import attend
 from spkit.ops.transport import Group
 
-Call = Callable[[Tensor, Tensor, Tensor, Point, Group], Tensor]
+_PARAMETER_OF = {"batch": "", "window": "window", "documents": "cu_seqlens"}  # of a user's function, by axis
+
+Call = Callable[[Tensor, Tensor, Tensor, Point, dict[str, Any]], Tensor]  # last, the keywords of `spkit.attention`
 
 
 @lru_cache(maxsize=2)
@@ -31,7 +34,9 @@ def _case(problem: Problem, seed: int, any_kernel: bool) -> AttentionCase:
 
 
 def _prepare(call: Call, point: Point, group: Group) -> Trial:
-    return _case(point.problem, point.seed, False).trial(lambda q, k, v: call(q, k, v, point, group), group)
+    mask = {"causal": point.causal, "cu_seqlens": point.cu_seqlens, "window": point.window}
+    settings = {"seq_len": point.seq_len, "group": group, "order": point.order, **mask}
+    return _case(point.problem, point.seed, False).trial(lambda q, k, v: call(q, k, v, point, settings), group)
 
 
 def head_ranks(strategy: str, world_size: int) -> int | None:
@@ -48,18 +53,19 @@ def predicted(strategy: str, point: Point) -> Row:
     return {"bytes_predicted": cost.bytes_total, "plan": cost.name, "work_imbalance": cost.imbalance}
 
 
-def _strategy(strategy: str, q: Tensor, k: Tensor, v: Tensor, point: Point, group: Group) -> Tensor:
-    return attention(
-        q, k, v, seq_len=point.seq_len, group=group, causal=point.causal, order=point.order,
-        strategy=strategy, head_ranks=head_ranks(strategy, point.world_size),
-    )  # fmt: skip
+def _strategy(strategy: str, q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[str, Any]) -> Tensor:
+    return attention(q, k, v, strategy=strategy, head_ranks=head_ranks(strategy, point.world_size), **settings)
+
+
+def _method(name: str, call: Call, **fields: Any) -> Method:
+    return Method(name, partial(_prepare, call), applies=OPTIONAL_AXES, **fields)
 
 
 def methods(strategies: Iterable[str] = ("ulysses",)) -> list[Method]:
     names = [
         one_of("strategy", name, STRATEGIES) for name in ([strategies] if isinstance(strategies, str) else strategies)
     ]
-    return [Method(name, partial(_prepare, partial(_strategy, name)), partial(predicted, name)) for name in names]
+    return [_method(name, partial(_strategy, name), predict=partial(predicted, name)) for name in names]
 
 
 def method(
@@ -70,12 +76,15 @@ def method(
     backward: bool = True,
     order: str = "contiguous",
 ) -> Method:
-    """Your own `fn(q, k, v, *, seq_len, group, causal)`, as `spkit.check` takes it, as a method of a sweep."""
+    """Your own `fn(q, k, v, *, seq_len, group, causal)`, as `spkit.check` takes it, as a method of a sweep.
+
+    It gets `window`, the documents as `cu_seqlens`, and the value of any of the run's own axes, where it names them.
+    """
     own = OwnAttention(fn)
 
     def prepare(point: Point, group: Group) -> Trial:
         case = _case(point.problem, point.seed, True)
-        return case.trial(own.bound_to(case, group), group, backward=backward)
+        return case.trial(own.bound_to(case, group, point.axes), group, backward=backward)
 
     return Method(
         name or str(getattr(fn, "__name__", "yours")),
@@ -84,71 +93,80 @@ def method(
         fixed={"order": one_of("order", order, ORDERS)},
         refusals=LIMITS,
         editable=True,
+        applies=[axis for axis, parameter in _PARAMETER_OF.items() if not parameter or own.names(parameter)],
     )
 
 
-def _zero_padded_keys(q: Tensor, k: Tensor, v: Tensor, point: Point, group: Group) -> Tensor:
+def _rank(settings: dict[str, Any]) -> int:
+    return dist.get_rank(settings["group"])
+
+
+def _zero_padded_keys(q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[str, Any]) -> Tensor:
     """Pad with zeros and forget the mask. A zero key still scores 0, and takes its share of the softmax."""
-    real = point.padding.real_len(dist.get_rank(group))
+    real, padded_len = point.padding.real_len(_rank(settings)), point.padding.padded_len
     q, k, v = (extend(x[:, :real], x.size(1), dim=1) for x in (q, k, v))
-    return attention(q, k, v, group=group, causal=point.causal, order=point.order)
+    bounds = [*point.problem.mask.bounds[:-1], padded_len]
+    settings = settings | {"seq_len": padded_len, "cu_seqlens": bounds}
+    return attention(q, k, v, **settings)
 
 
-def _dropped_tail(q: Tensor, k: Tensor, v: Tensor, point: Point, group: Group) -> Tensor:
+def _dropped_tail(q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[str, Any]) -> Tensor:
     """Keep S // P tokens a rank. The rest are neither attended nor computed."""
     kept = point.seq_len - point.seq_len % point.world_size
-    bounds = [0, kept, point.seq_len]
-    out = attention(
-        q, k, v, seq_len=point.seq_len, group=group, causal=point.causal, order=point.order, cu_seqlens=bounds
-    )
-    return out * (point.padding.positions(dist.get_rank(group)) < kept).to(out)[:, None, None]
+    settings = settings | {"cu_seqlens": sorted([*point.problem.mask.bounds, kept])}
+    out = attention(q, k, v, **settings)
+    return out.masked_fill((point.padding.positions(_rank(settings)) >= kept).to(out.device)[:, None, None], 0)
 
 
-def _local_shard_only(q: Tensor, k: Tensor, v: Tensor, point: Point, group: Group) -> Tensor:
+def _local_shard_only(q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[str, Any]) -> Tensor:
     """Shard the input and call the ordinary attention."""
-    if not (real := point.padding.real_len(dist.get_rank(group))):
-        return 0 * q.sum() * q.new_zeros((*q.shape[:3], v.size(3)))
+    if not (real := point.padding.real_len(_rank(settings))):
+        return 0 * q.sum() * q.new_zeros((*q.shape[:3], v.size(3)))  # nothing, but with a gradient
     mask = replace(point.problem.mask, bounds=(0, real))
     out = attend(q[:, :real], k[:, :real], v[:, :real], [range(real)], [range(real)], mask, None)
     return extend(out, q.size(1), dim=1)
 
 
-def _zigzag_as_contiguous(q: Tensor, k: Tensor, v: Tensor, point: Point, group: Group) -> Tensor:
+def _zigzag_as_contiguous(q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[str, Any]) -> Tensor:
     """Cut zigzag shards, and mask them as if they were contiguous."""
     if Padding(point.seq_len, point.world_size).shard_len != q.size(1):
         raise Unsupported("At this length the two orders' shards differ in size, which gives the mistake away.")
-    return attention(q, k, v, seq_len=point.seq_len, group=group, causal=True)
+    settings = settings | {"order": "contiguous"}
+    return attention(q, k, v, **settings)
 
 
-def _averaged_kv_gradients(q: Tensor, k: Tensor, v: Tensor, point: Point, group: Group) -> Tensor:
+def _averaged_kv_gradients(q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[str, Any]) -> Tensor:
     """Forward is right. Backward averages the ranks' gradients of K and V, as DDP does, where they should add up."""
     k, v = (x.detach() + (x - x.detach()) / point.world_size for x in (k, v))
-    return attention(q, k, v, seq_len=point.seq_len, group=group, causal=point.causal, order=point.order)
+    return attention(q, k, v, **settings)
 
 
-BACKWARD_CONTROL = Method("averaged K/V gradients", partial(_prepare, _averaged_kv_gradients), control=True)
+BACKWARD_CONTROL = _method("averaged K/V gradients", _averaged_kv_gradients, control=True)
 CONTROLS = [
-    Method("zero-padded keys", partial(_prepare, _zero_padded_keys), control=True, fixed={"causal": False}),
-    Method("dropped tail", partial(_prepare, _dropped_tail), control=True),
-    Method("local shard only", partial(_prepare, _local_shard_only), control=True),
+    _method("zero-padded keys", _zero_padded_keys, control=True, fixed={"causal": False}),
+    _method("dropped tail", _dropped_tail, control=True),
+    _method("local shard only", _local_shard_only, control=True),
     BACKWARD_CONTROL,
 ]
-ORDER_CONTROL = Method(
-    "zigzag as contiguous",
-    partial(_prepare, _zigzag_as_contiguous),
-    control=True,
-    fixed={"causal": True, "order": "zigzag"},
+ORDER_CONTROL = _method(
+    "zigzag as contiguous", _zigzag_as_contiguous, control=True, fixed={"causal": True, "order": "zigzag"}
 )
+
+
+def points_shared(table: pd.DataFrame) -> list[str]:
+    """The columns on which to join two methods' rows."""
+    names = [*(axis.name for axis in AXES), *own_axes(table.get("axes", [])), "chip"]
+    return [name for name in names if name in table]
 
 
 def compare(table: pd.DataFrame, method: str, baseline: str) -> str:
     """One sentence on two methods' bytes, at the longest length at which both were right."""
-    keys = ["seq_len", "world_size", "model", "dtype", "causal", "order", "chip"]
+    keys = points_shared(table)
     right = table[(table.status == "ok") & (table.bytes_metered.fillna(0) > 0)]
     both = right[right.method == method].merge(right[right.method == baseline], on=keys)
     if both.empty:
         return ""
-    row = both.sort_values(keys[:2]).iloc[-1]
+    row = both.sort_values(["seq_len", "world_size"]).iloc[-1]
     return (
         f"For {row.model} at S = {row.seq_len} on {row.world_size} ranks, {method} sends "
         f"{row.bytes_metered_x / row.bytes_metered_y:.2f} times the bytes of {baseline}."

@@ -7,7 +7,7 @@ from torch import nn
 from spkit.checks.sharded import Sharded
 from spkit.checks.subject import Inputs, Parallelize, Subject, Sync
 from spkit.lab.harness import LIMITS, Trial
-from spkit.lab.measure import Method, Point
+from spkit.lab.study import Method, Point
 from spkit.layout.errors import one_of
 from spkit.layout.models import Geometry
 from spkit.layout.padding import ORDERS

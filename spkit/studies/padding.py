@@ -15,9 +15,8 @@ from torch.nn.functional import silu
 from spkit import compat
 from spkit.lab.comparison import OUTPUT, Expected, Part, in_float64, row_gaps
 from spkit.lab.harness import Trial
-from spkit.lab.measure import Method, Point
 from spkit.lab.oracle import Convert, Results, expect
-from spkit.lab.results import Row
+from spkit.lab.study import Method, Point, Row
 from spkit.lab.verdict import Errors
 from spkit.layout.chips import DTYPE_BYTES, can
 from spkit.layout.padding import Padding, extend
@@ -30,7 +29,11 @@ _CLEAR_LEAD = 0.1  # a smaller one comes and goes between runs
 _DX = Part("gradient", "x")
 _PREFILL = SimpleNamespace(is_only_prefill=True)
 
-Block = tuple[Tensor, Tensor, Tensor]  # the norm's gain, the column-parallel weight and the row-parallel weight
+
+class Layer(NamedTuple):
+    gain: Tensor  # the norm's
+    up: Tensor  # column-parallel
+    down: Tensor  # row-parallel
 
 
 class Wiring(NamedTuple):
@@ -41,7 +44,7 @@ class Wiring(NamedTuple):
     gather: Callable[[Tensor], Tensor] = lambda x: x
 
 
-def stack(x: Tensor, blocks: list[Block], wiring: Wiring) -> Tensor:
+def stack(x: Tensor, blocks: list[Layer], wiring: Wiring) -> Tensor:
     """[seq, hidden] -> [seq + 1, hidden]: the final states, and their mean as a last row."""
     residual = x
     for index, (gain, up, down) in enumerate(blocks):
@@ -118,7 +121,7 @@ def _my_mc2_mask(step: compat.MetadataForPadding) -> Tensor:
 
 class _Solved(NamedTuple):
     x: Tensor
-    blocks: list[Block]
+    blocks: list[Layer]
     upstream: Tensor
     expected: dict[Part, Expected]
 
@@ -131,12 +134,12 @@ def _solved(seq_len: int, hidden: int, dtype_name: str, seed: int) -> _Solved:
         return (torch.randn(*shape, generator=generator) * scale + mean).to(current_device(), dtype)
 
     weight = partial(draw, hidden, hidden, scale=hidden**-0.5)
-    blocks = [(draw(hidden, scale=0.1, mean=1), weight(), weight()) for _ in range(BLOCKS)]
+    blocks = [Layer(draw(hidden, scale=0.1, mean=1), weight(), weight()) for _ in range(BLOCKS)]
     x, upstream = draw(seq_len, hidden, mean=0.5), draw(seq_len + 1, hidden)
 
     def unsharded(convert: Convert) -> Results:
         leaf = convert(x).detach().requires_grad_()
-        out = stack(leaf, [(convert(a), convert(b), convert(c)) for a, b, c in blocks], Wiring())
+        out = stack(leaf, [Layer(*map(convert, layer)) for layer in blocks], Wiring())
         return {OUTPUT: out.detach(), _DX: torch.autograd.grad(out, leaf, convert(upstream))[0]}
 
     return _Solved(x, blocks, upstream, expect(unsharded, dtype, current_device()))
@@ -147,7 +150,7 @@ def _prepare_stack(wire: Callable[[Tensor], Wiring], point: Point, group: Group)
     data = _solved(point.seq_len, point.model.hidden_size, point.dtype, point.seed)
     x = data.x.detach().requires_grad_()
     blocks = [
-        (gain, up.tensor_split(ranks, 1)[rank].contiguous(), down.tensor_split(ranks, 0)[rank])
+        Layer(gain, up.tensor_split(ranks, 1)[rank].contiguous(), down.tensor_split(ranks, 0)[rank])
         for gain, up, down in data.blocks
     ]
 
@@ -163,7 +166,8 @@ def _prepare_stack(wire: Callable[[Tensor], Wiring], point: Point, group: Group)
         return Errors.of(found)
 
     # Every rank has the whole output, and the loss counts it once.
-    return Trial(forward, judge, lambda out: torch.autograd.grad(out, x, data.upstream * (rank == 0))[0])
+    upstream = data.upstream if rank == 0 else torch.zeros_like(data.upstream)
+    return Trial(forward, judge, lambda out: torch.autograd.grad(out, x, upstream)[0])
 
 
 def _predict_stack(sharded: bool, point: Point) -> Row:
@@ -173,7 +177,7 @@ def _predict_stack(sharded: bool, point: Point) -> Row:
         units = (1 if supports("all_to_all") or supports("reduce_scatter", op="sum") else ranks) + 1
     else:
         units = 2 if supports("all_reduce", op="sum") else ranks
-    return {"bytes_predicted": BLOCKS * units * (ranks - 1) * rows * point.model.hidden_size * DTYPE_BYTES[point.dtype]}
+    return {"bytes_predicted": BLOCKS * units * (ranks - 1) * rows * point.model.hidden_size * point.element_bytes}
 
 
 def _prepare_routing(masked: bool, point: Point, group: Group) -> Trial:
@@ -192,8 +196,11 @@ def _prepare_routing(masked: bool, point: Point, group: Group) -> Trial:
         with compat.forward_context(group=group, attn_metadata=_PREFILL):
             step = compat.init_metadata_for_sp(x, True)
         is_real = _my_mc2_mask(step)
-        routed = chosen(step.padding_slice(x)) * (is_real[:, None] if masked else 1)
-        return all_reduce(torch.cat([routed.sum(0), (routed.sum(1) * ~is_real).sum(0, keepdim=True)]), group=group)
+        routed = chosen(step.padding_slice(x))
+        if masked:
+            routed = routed.masked_fill(~is_real[:, None], 0)
+        pad_rows = routed.sum(1).masked_fill(is_real, 0).sum(0, keepdim=True)
+        return all_reduce(torch.cat([routed.sum(0), pad_rows]), group=group)
 
     return Trial(
         forward,
@@ -202,9 +209,17 @@ def _prepare_routing(masked: bool, point: Point, group: Group) -> Trial:
     )
 
 
-def _stack_method(name: str, wire: Callable[[Tensor], Wiring], control: bool = False) -> Method:
+def method(name: str, wire: Callable[[Tensor], Wiring], control: bool = False) -> Method:
+    """The stack as a method. `wire(x)` runs on each rank within `compat.forward_context`, with the whole input."""
     predict = partial(_predict_stack, wire is not _all_reduce)
-    return Method(name, partial(_prepare_stack, wire), predict, control, fixed={"order": "contiguous"})
+    return Method(
+        name,
+        partial(_prepare_stack, wire),
+        predict,
+        control,
+        {"order": "contiguous"},
+        editable=wire.__module__ != __name__,
+    )
 
 
 def _routing_method(name: str, masked: bool) -> Method:
@@ -215,16 +230,16 @@ def _routing_method(name: str, masked: bool) -> Method:
 
 
 METHODS = [
-    _stack_method("all-reduce", _all_reduce),
-    _stack_method("FlashComm", _flashcomm),
-    _stack_method("sp helpers", _helpers),
-    _stack_method("MetadataForPadding", _metadata),
+    method("all-reduce", _all_reduce),
+    method("FlashComm", _flashcomm),
+    method("sp helpers", _helpers),
+    method("MetadataForPadding", _metadata),
 ]
 CONTROLS = [
-    _stack_method("pad rows in a mean", _pad_rows_in_mean, control=True),
-    _stack_method("residual cut twice", _residual_cut_twice, control=True),
-    _stack_method("wrong mask polarity", _wrong_polarity, control=True),
-    _stack_method("gather's gradient not summed", _gather_without_sum, control=True),
+    method("pad rows in a mean", _pad_rows_in_mean, control=True),
+    method("residual cut twice", _residual_cut_twice, control=True),
+    method("wrong mask polarity", _wrong_polarity, control=True),
+    method("gather's gradient not summed", _gather_without_sum, control=True),
 ]
 ROUTING = [_routing_method("with mc2_mask", True), _routing_method("without mc2_mask", False)]
 

@@ -1,6 +1,6 @@
 """A pretrained model on real text, sharded, against the same model unsharded."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 from pathlib import Path
@@ -17,9 +17,9 @@ from spkit import hf
 from spkit.checks.subject import converted
 from spkit.lab.comparison import OUTPUT, Expected, Part
 from spkit.lab.harness import Trial
-from spkit.lab.measure import Method, Point
 from spkit.lab.oracle import Convert, Results, expect
-from spkit.lab.results import Row, read_text
+from spkit.lab.study import Method, Point, Row
+from spkit.lab.text import read_text
 from spkit.lab.verdict import Errors
 from spkit.layout.display import count_text
 from spkit.layout.errors import Unsupported
@@ -30,7 +30,19 @@ from spkit.studies.attention import head_ranks, predicted
 
 import transformers  # isort: skip  (after spkit.hf, which says what to install)
 
-_POSITIONS_RESTART, _NOT_SUMMED = "positions restart", "gradients not summed"  # the controls
+
+class Fault(NamedTuple):
+    """What a control gets wrong."""
+
+    spoil: Callable[[hf.Batch, int], None] = lambda batch, rank: None  # changes a rank's batch, in place
+    sums_gradients: bool = True
+
+
+def _restart_positions(batch: hf.Batch, rank: int) -> None:
+    positions = batch.inputs["position_ids"]
+    batch.inputs["position_ids"] = torch.arange(positions.size(1), device=positions.device)[None]
+
+
 _active: list[hf.Parallelized] = []
 
 
@@ -50,9 +62,17 @@ def read_prose(text_file: Path | None) -> str:
 
 
 def methods(
-    model: Geometry, text: str, seq_lens: Iterable[int], strategies: Iterable[str], grad_seq_lens: Iterable[int] = ()
+    model: Geometry,
+    text: str,
+    seq_lens: Iterable[int],
+    strategies: Iterable[str],
+    grad_seq_lens: Iterable[int] = (),
+    controls: Mapping[str, Callable[[hf.Batch, int], None]] | None = None,
 ) -> list[Method]:
-    """One method a strategy, and the controls. A language model is judged by its logits, an encoder by its states."""
+    """One method a strategy, and the controls. A language model is judged by its logits, an encoder by its states.
+
+    `controls` are more of your own, by name: `spoil(batch, rank)` changes a rank's batch before the model sees it.
+    """
     source = str(Path(model.source).expanduser().parent if model.source.endswith(".json") else model.source)
     try:
         config, tokenizer = (
@@ -72,8 +92,8 @@ def methods(
 
     with_grads = frozenset(grad_seq_lens)
 
-    def predict(strategy: str, fault: str, point: Point) -> Row:
-        if fault == _NOT_SUMMED and point.seq_len not in with_grads:
+    def predict(strategy: str, fault: Fault, point: Point) -> Row:
+        if not fault.sums_gradients and point.seq_len not in with_grads:
             raise Unsupported("It is wrong only in backward, which runs at the lengths in grad_seq_lens.")
         if point.seq_len > most:
             raise Unsupported(f"{source} has {most} positions.")
@@ -82,13 +102,17 @@ def methods(
         row = predicted(strategy, point)
         return {**row, "bytes_predicted": row["bytes_predicted"] * config.num_hidden_layers}
 
-    def method(strategy: str, fault: str = "") -> Method:
-        prepare = partial(_prepare, ids, strategy, fault, with_grads)
+    def method(name: str, strategy: str, fault: Fault | None = None) -> Method:
+        prepare = partial(_prepare, ids, strategy, fault or Fault(), with_grads)
         fixed = {"model": replace(model, name=source), "causal": causal}
-        return Method(fault or strategy, prepare, partial(predict, strategy, fault), bool(fault), fixed)
+        predicts = partial(predict, strategy, fault or Fault())
+        return Method(name, prepare, predicts, fault is not None, fixed, editable=name in own_faults)
 
-    faults = [_POSITIONS_RESTART, _NOT_SUMMED] if causal and with_grads else [_POSITIONS_RESTART]
-    return [*map(method, strategies), *(method("ulysses", fault) for fault in faults)]
+    own_faults = {name: Fault(spoil) for name, spoil in (controls or {}).items()}
+    faults = {"positions restart": Fault(_restart_positions), **own_faults}
+    if causal and with_grads:
+        faults["gradients not summed"] = Fault(sums_gradients=False)
+    return [*(method(name, name) for name in strategies), *(method(name, "ulysses", f) for name, f in faults.items())]
 
 
 @lru_cache(maxsize=1)
@@ -136,7 +160,7 @@ def _solved(model: Any, tokens: tuple[int, ...], with_grads: bool) -> _Solved:
 
 
 def _prepare(
-    ids: Tensor, strategy: str, fault: str, grad_seq_lens: frozenset[int], point: Point, group: Group
+    ids: Tensor, strategy: str, fault: Fault, grad_seq_lens: frozenset[int], point: Point, group: Group
 ) -> Trial:
     while _active:
         _active.pop().undo()
@@ -147,12 +171,11 @@ def _prepare(
     truth = _solved(model, tuple(ids[0].tolist()), with_grads) if dist.get_rank(group) == 0 else None
     _active.append(hf.parallelize(model, strategy=strategy, head_ranks=head_ranks(strategy, point.world_size)))
     batch = hf.shard_batch(ids.to(current_device()), group=group, order=point.order)
-    if fault == _POSITIONS_RESTART:
-        batch.inputs["position_ids"] = torch.arange(point.padding.shard_len, device=current_device())[None]
+    fault.spoil(batch, dist.get_rank(group))
 
     def judge(out: Tensor, ran_backward: bool | None) -> Errors:
         whole = batch.gather(out.detach())[0]
-        if ran_backward and fault != _NOT_SUMMED:
+        if ran_backward and fault.sums_gradients:
             hf.sum_gradients(model, group)
         grads = _take_gradients(model)
 

@@ -7,8 +7,7 @@ import pandas as pd
 import torch
 
 from spkit.lab.dry_run import dry_run, fake_rank
-from spkit.lab.measure import Point
-from spkit.lab.results import Row
+from spkit.lab.study import Point, Row
 from spkit.layout.cost import predict
 from spkit.layout.errors import Unsupported
 from spkit.layout.problem import Problem

@@ -1,0 +1,105 @@
+"""The lengths of the user's documents, read from a file, and the packs that are drawn from them."""
+
+import csv
+import json
+import random
+import re
+import zlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from spkit.lab.text import read_text
+
+_LENGTH_NAMES = re.compile(r"len|token|长度", re.IGNORECASE)
+_SHOWN = 6
+
+
+@dataclass(frozen=True)
+class Documents:
+    lengths: tuple[int, ...] = field(repr=False)
+
+    def pack(self, seq_len: int, seed: int) -> list[int]:
+        """cu_seqlens for documents drawn with replacement. The last is cut short to fit."""
+        chance, bounds = random.Random(seed), [0]
+        while bounds[-1] < seq_len:
+            bounds.append(min(bounds[-1] + chance.choice(self.lengths), seq_len))
+        return bounds
+
+    def __str__(self) -> str:
+        """What rows are stored under, so it tells different lengths apart."""
+        if len(self.lengths) <= _SHOWN:
+            return f"lengths {' '.join(map(str, self.lengths))}"
+        return f"{len(self.lengths)} lengths, CRC {zlib.crc32(repr(self.lengths).encode()):08x}"
+
+
+def read_lengths(text: str) -> list[tuple[str, Any]]:
+    """Each length in a file, unparsed, with where it stands. `text` is a path, or `path:column` for one of several."""
+    path, column = Path(text).expanduser(), None
+    if not path.exists() and ":" in text:
+        name, column = text.rsplit(":", 1)
+        path = Path(name).expanduser()
+    try:
+        content = read_text(path)
+    except OSError as error:
+        raise ValueError(
+            f"documents: {text!r} is neither lengths nor a file that can be read ({error.strerror})."
+        ) from None
+    if content.lstrip()[:1] in ("[", "{"):
+        return [(f"{path}, entry {n}", value) for n, value in enumerate(_from_json(path, content, column), 1)]
+    return [(f"{path}, line {n}", cell) for n, cell in _from_csv(path, content, column)]
+
+
+def _from_json(path: Path, content: str, column: str | None) -> list[Any]:
+    try:
+        data = json.loads(content)
+    except ValueError as error:
+        raise ValueError(f"documents: {path} cannot be read as JSON: {error}") from None
+    if isinstance(data, dict):
+        lists = [name for name, value in data.items() if isinstance(value, list)]
+        data = data[_pick(path, lists, column)]
+    if data and all(isinstance(record, dict) for record in data):
+        name = _pick(path, list(data[0]), column)
+        return [record.get(name) for record in data]
+    return data
+
+
+def _from_csv(path: Path, content: str, column: str | None) -> list[tuple[int, str]]:
+    lines = {n: line for n, line in enumerate(content.split("\n"), 1) if line.strip(' \t\xa0,;|"') and line[0] != "#"}
+    if not lines:
+        return []
+    last = re.sub(r'"[^"]*"', "", lines[max(lines)])
+    delimiter = next((mark for mark in "\t;|," if mark in last), ";")
+    cells = csv.reader(lines.values(), delimiter=delimiter, skipinitialspace=True)
+    rows = {n: [cell.strip() for cell in row] for n, row in zip(lines, cells)}
+    start = next(
+        (n for n, row in rows.items() if any(re.fullmatch(r"[-+]?\d[\d\W_]*[km]?", c) for c in row)), max(rows)
+    )
+    header = next((row for n, row in reversed(rows.items()) if n < start), None)  # below any title
+    rows = {n: row for n, row in rows.items() if n >= start and row != header}
+    filled = sorted({index for row in rows.values() for index, cell in enumerate(row) if cell})
+    if header and any(header[filled[-1] :]):
+        names = {header[index]: index for index in filled}
+        index = names[_pick(path, list(names), column)]
+    elif len(filled) == 1 and not column:
+        index = filled[0]
+    elif len(rows) == 1 and not column:
+        return [(start, lines[start].replace("|", " "))]
+    else:
+        raise ValueError(
+            f"documents: {path} has rows of {len(filled)} numbers, and no header that names them all. Write one length "
+            "a line, without thousands separators, or name the columns."
+        )
+    # Within a cell, a separator can only part thousands.
+    cut = {n: row[index] if index < len(row) else "" for n, row in rows.items()}
+    return [(n, re.sub(r"(?<=\d)[,'\u2019\s](?=\d{3}(?!\d))", "", cell)) for n, cell in cut.items()]
+
+
+def _pick(path: Path, names: list[str], column: str | None) -> str:
+    if column:
+        fitting = [name for name in names if name.lower() == column.strip().lower()]
+    else:
+        fitting = names if len(names) == 1 else [name for name in names if _LENGTH_NAMES.search(name)]
+    if len(fitting) != 1:
+        raise ValueError(f"documents: {path} has the columns {names}. Say which holds the lengths, as in {path}:NAME.")
+    return fitting[0]

@@ -1,0 +1,137 @@
+"""What a study is made of: the axes of a sweep, its points, and the methods that run at each.
+
+Keys, stored columns and the panels of figures all follow from `AXES`, and from the axes that a run adds to them.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from spkit.lab.documents import Documents
+from spkit.layout.chips import DTYPE_BYTES, Chip
+from spkit.layout.errors import Unsupported
+from spkit.layout.models import Geometry
+from spkit.layout.padding import Padding
+from spkit.layout.problem import Problem
+
+if TYPE_CHECKING:
+    from spkit.lab.harness import Trial
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str  # of the point's field, and of the column
+    kind: type  # of the column
+    default: Any
+    label: str  # along a figure's axis
+    text: Callable[[Any], str]  # a stored value, in a title or a legend
+    parameter: str = ""  # where it is not the name
+    optional: bool = False  # a method must say that it applies this, to run at any value but the default
+
+    @property
+    def setting(self) -> str:
+        return self.parameter or self.name
+
+
+AXES = (  # the last varies fastest
+    Axis("model", str, "qwen2.5-0.5b", "model", str),
+    Axis("world_size", int, 4, "ranks P", "P = {}".format),
+    Axis("dtype", str, "float32", "dtype", str),
+    Axis("causal", bool, False, "causal", lambda causal: "causal" if causal else "non-causal"),
+    Axis("order", str, "contiguous", "order", str),
+    Axis("batch", int, 1, "batch B", "B = {}".format, optional=True),
+    Axis("window", int, None, "window (tokens)", "window {:,}".format, optional=True),
+    Axis("documents", str, None, "documents", "packs of {}".format, optional=True),
+    Axis("seq_len", int, 128, "sequence length S (tokens)", "S = {:,}".format, parameter="seq_lens"),
+)
+OPTIONAL_AXES = tuple(axis.name for axis in AXES if axis.optional)
+
+
+@dataclass(frozen=True)
+class Point:
+    """One combination of a sweep's settings. `axes` holds the values of the run's own axes, by name."""
+
+    model: Geometry
+    world_size: int
+    seq_len: int
+    dtype: str
+    causal: bool
+    order: str
+    chip: Chip | None
+    seed: int
+    batch: int = 1
+    window: int | None = None
+    documents: Documents | None = None
+    axes: Mapping[str, Any] = field(default_factory=dict, hash=False)
+
+    @property
+    def padding(self) -> Padding:
+        return Padding(self.seq_len, self.world_size, self.order)
+
+    @property
+    def element_bytes(self) -> int:
+        return DTYPE_BYTES[self.dtype]
+
+    @property
+    def cu_seqlens(self) -> list[int] | None:
+        """The bounds of this length's pack of documents."""
+        return self.documents.pack(self.seq_len, self.seed) if self.documents else None
+
+    @property
+    def problem(self) -> Problem:
+        return Problem.of(
+            self.model,
+            self.seq_len,
+            self.world_size,
+            dtype=self.dtype,
+            batch=self.batch,
+            causal=self.causal,
+            cu_seqlens=self.cu_seqlens,
+            window=self.window,
+            order=self.order,
+            chip=self.chip,
+        )
+
+    @property
+    def optional_axes_set(self) -> list[str]:
+        return [axis.name for axis in AXES if axis.optional and getattr(self, axis.name) != axis.default]
+
+    def row(self, method: str, device: str, source: str, control: bool = False) -> Row:
+        """The columns that say what a result is of."""
+        return {
+            "method": method,
+            "control": control,
+            **{axis.name: getattr(self, axis.name) for axis in AXES},
+            "model": self.model.name,
+            "documents": str(self.documents or ""),
+            "device": device,
+            "chip": self.chip.name if self.chip else "",
+            "source": source,
+            "axes": " ".join(self.axes),
+            **self.axes,
+        }
+
+
+@dataclass(frozen=True)
+class Method:
+    """One way of doing what a study is about."""
+
+    name: str
+    prepare: "Callable[[Point, Any], Trial]"  # on each rank, with the process group
+    predict: Callable[[Point], Row] = lambda point: {}  # in the kernel: bytes_predicted, and columns of your own
+    control: bool = False  # wrong on purpose, to show that the check can fail
+    fixed: Mapping[str, Any] = field(default_factory=dict)  # what it sets of a point, whatever the sweep says
+    members: Callable[[int], range] = range  # which ranks take part, by the world size
+    refusals: tuple[type[Exception], ...] = (Unsupported,)  # raised before any communication, these mean "unsupported"
+    editable: bool | None = None  # its stored rows may be of other code. By default, unless spkit defines `prepare`.
+    applies: Collection[str] = ()  # which of batch, window and documents it takes from the point
+    family: str = ""  # methods of different families are not compared in one panel
+
+    @property
+    def is_editable(self) -> bool:
+        if self.editable is not None:
+            return self.editable
+        function = getattr(self.prepare, "func", self.prepare)
+        return not str(getattr(function, "__module__", "")).startswith("spkit.")
