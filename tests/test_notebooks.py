@@ -1,8 +1,12 @@
 """Every notebook at tiny sizes, through `spkit report` and through plain papermill."""
 
+import os
 import re
+import signal
 import subprocess
 import sys
+from base64 import b64decode
+from pathlib import Path
 
 import nbformat
 import papermill
@@ -13,6 +17,8 @@ from support import eventually, has_ended
 import spkit
 from spkit.cli import main
 from spkit.cli.notebooks import find, shipped
+
+RELEASED = Path(__file__).parent / "data" / "released_notebooks"
 
 
 def papermill_command(notebook, folder, *more):
@@ -29,17 +35,34 @@ def test_notebooks_are_clean_and_list_every_parameter(path):
     assert {"seq_lens", "world_size", "model", "dtype", "device", "chip", "out_dir"} <= set(listed)
 
 
-def test_the_report(tmp_path, device, capsys):
-    (tmp_path / "tiny.yaml").write_text(
-        "seq_lens: 3, 8\nworld_size: 2\nplanned_world_sizes: 2 8\ntraced_world_sizes: 2\n"
+def tiny_report(folder, device, *notebooks):
+    (folder / "tiny.yaml").write_text(
+        "seq_lens: 3, 8\nworld_size: 3\nplanned_world_sizes: 2 8\ntraced_world_sizes: 2\n"
     )
-    arguments = ["-f", str(tmp_path / "tiny.yaml"), "-p", "dtype", "FP32", "-p", "device", device]
-    assert main(["report", "--out", str(tmp_path), *arguments]) == 0
+    arguments = ["-f", str(folder / "tiny.yaml"), "-p", "dtype", "FP32", "-p", "device", device]
+    return main(["report", *map(str, notebooks), "--out", str(folder), *arguments])
+
+
+def test_the_released_notebooks_still_run_unedited(tmp_path, device):
+    assert tiny_report(tmp_path, device, *(path for path in sorted(RELEASED.iterdir()) if "05" not in path.name)) == 0
+
+
+def test_the_report(tmp_path, device, capsys):
+    assert tiny_report(tmp_path, device) == 0
     assert re.search(r"emulated points: .*unsupported", capsys.readouterr().out)
     page, table = (tmp_path / "report.html").read_text(), spkit.load_results(tmp_path)
     names = [path.stem for path in shipped() if path.stem != "05_real_model"]
     assert list(table.notebook.unique()) == names and set(table.source) >= {"measured", "traced", "predicted"}
-    assert all((tmp_path / f"{name}.ipynb").exists() for name in names)
+    links = set(re.findall(r'href="\./([^"]*)"', page))
+    assert links == {path.name for pattern in ("*.ipynb", "*.csv", "*.pdf") for path in tmp_path.glob(pattern)}
+    inside = re.findall(r'download="([^"]*)" href="data:text/csv;base64,([^"]*)"', page)
+    assert len(inside) == len(names) and all(b64decode(data) == (tmp_path / name).read_bytes() for name, data in inside)
+
+    controls = table[table.control]
+    assert set(controls.method) == set(controls.method[controls.status == "wrong"])
+    in_backward = controls[(controls.row_error <= controls.row_tolerance) & (controls.status == "wrong")]
+    assert set(in_backward.notebook) == set(names) - {"07_your_own_study"}
+    assert page.count("equals the meter at") == len(names)
     assert (
         page.count("data:image/png;base64,iVBOR")
         == len(list(tmp_path.glob("*.png")))
@@ -53,7 +76,10 @@ def test_the_report(tmp_path, device, capsys):
     )
 
 
-def test_the_real_model_notebook_on_tiny_models_under_a_310p(tmp_path, device):
+@pytest.mark.parametrize(
+    ("notebook", "more_controls"), [("05", 1), (RELEASED / "05_real_model.ipynb", 0)], ids=["now", "released"]
+)
+def test_the_real_model_notebook_on_tiny_models_under_a_310p(tmp_path, device, notebook, more_controls):
     import tokenizers
     import transformers
     from test_hf import tiny
@@ -68,15 +94,15 @@ def test_the_real_model_notebook_on_tiny_models_under_a_310p(tmp_path, device):
     settings = {"model": tmp_path / "model", "encoder": tmp_path / "encoder", "text_file": text, "device": device}
     settings |= {"seq_lens": "5,99", "grad_seq_lens": 7, "strategies": "ulysses,auto", "chip": "310p"}
     arguments = [str(word) for name, value in settings.items() for word in ("-p", name, value)]
-    assert main(["report", "05", "--out", str(tmp_path / "out"), *arguments]) == 0
+    assert main(["report", str(notebook), "--out", str(tmp_path / "out"), *arguments]) == 0
     table = spkit.load_results(tmp_path / "out")
     assert table.groupby(["control", "status"]).size().to_dict() == {
         (False, "ok"): 8,
         (False, "unsupported"): 4,
-        (True, "wrong"): 4,
-        (True, "unsupported"): 2,
+        (True, "wrong"): 5 + 2 * more_controls,
+        (True, "unsupported"): 4 + more_controls,
     }
-    assert table.grad_error.notna().sum() == 2
+    assert table.grad_error[~table.control].notna().sum() == 2
 
 
 def test_a_wrong_method_fails_its_notebook_after_saving_and_the_others_still_run(tmp_path, capsys):
@@ -84,7 +110,8 @@ def test_a_wrong_method_fails_its_notebook_after_saving_and_the_others_still_run
     notebook = nbformat.read(edited := tmp_path / "mine" / "02_attention.ipynb", 4)
     sweep = next(cell for cell in notebook.cells if "run.sweep" in cell.source)
     sweep.source = (
-        "table = run.sweep([studies.attention.method(lambda q, k, v, **_: q + 0 * (k + v).sum(), '<b>mine</b>')])"
+        "table = run.sweep([studies.attention.method(lambda q, k, v, **_: q + 0 * (k + v).sum(), '<b>mine</b>')])\n"
+        "run.figure('error', plots.error(table), '')"
     )
     nbformat.write(notebook, edited)
     nbformat.write(nbformat.v4.new_notebook(metadata=notebook.metadata), other := tmp_path / "other.ipynb")
@@ -113,6 +140,55 @@ def test_the_report_refuses_bad_input_at_once(tmp_path, capsys, arguments, match
     assert match in capsys.readouterr().err and not (tmp_path / "out").exists()
 
 
+def own_notebook(path, *cells):
+    """With no kernelspec, and its first cell for parameters."""
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source) for source in cells])
+    notebook.cells[0].metadata["tags"] = ["parameters"]
+    nbformat.write(notebook, path)
+    return str(path)
+
+
+def test_a_users_own_notebook_gets_its_parameters_whatever_its_comments_and_paths(tmp_path):
+    parameters = "seq_lens = [3]  # S = tokens\nout_dir = None  # None = a new folder\nuse_fix: bool = True\nlayers = 1"
+    notebook = own_notebook(
+        tmp_path / "{mine}.ipynb", parameters, "open(out_dir + '/seen', 'w').write(repr((seq_lens, use_fix, layers)))"
+    )
+    out, arguments = tmp_path / "r{x}", ["-p", "seq_lens", "5", "-p", "use_fix", "False", "-p", "layers", "3"]
+    assert main(["report", notebook, "--out", str(out), *arguments]) == 0
+    assert (out / "seen").read_text() == "(5, False, 3)" and (out / "{mine}.ipynb").exists()
+
+
+def test_ctrl_c_ends_a_report_in_one_line(tmp_path):
+    waits = own_notebook(
+        tmp_path / "waits.ipynb", "out_dir = None", "open(out_dir + '/up', 'w')\nimport time\ntime.sleep(99)"
+    )
+    command = [sys.executable, "-m", "spkit", "report", waits, "01", "--out", tmp_path / "out"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as report:
+        eventually((tmp_path / "out/up").exists)
+        family = psutil.Process(report.pid).children(recursive=True)
+        os.killpg(report.pid, signal.SIGINT)
+        said = report.communicate(timeout=60)[1]
+    assert report.returncode == 130 and "Traceback" not in said and "interrupted" in said.splitlines()[-1], said
+    eventually(lambda: all(map(has_ended, family)))
+    assert not list((tmp_path / "out").glob("01*"))
+
+
+def test_a_cluster_that_cannot_be_reached_still_gets_a_report(tmp_path, monkeypatch):
+    monkeypatch.setenv("SPKIT_ADDRESS", "no port")
+    assert (
+        main(
+            [
+                "report",
+                own_notebook(tmp_path / "n.ipynb", "", "import spkit\nspkit.Ranks(2)"),
+                "--out",
+                str(tmp_path / "out"),
+            ]
+        )
+        == 1
+    )
+    assert "SPKIT_ADDRESS" in (tmp_path / "out/report.html").read_text()
+
+
 def test_a_misspelt_name_fails_plain_papermill(tmp_path):
     done = subprocess.run(papermill_command("02", tmp_path, "-y", "seq_len: 8"), capture_output=True, text=True)
     assert done.returncode and "Did you mean 'seq_lens'" in done.stderr and not list(tmp_path.glob("*.csv"))
@@ -130,6 +206,6 @@ def test_a_killed_notebook_leaves_no_process_and_resumes(tmp_path):
         first.kill()
     eventually(lambda: all(map(has_ended, family)))
     saved = results.read_text()
-    assert len(family) == 3 and 3 <= len(spkit.load_results(tmp_path)) < 20
+    assert len(family) == 3 and 3 <= len(spkit.load_results(tmp_path)) < 28
     subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
-    assert results.read_text().startswith(saved) and len(spkit.load_results(tmp_path)) == 20
+    assert results.read_text().startswith(saved) and len(spkit.load_results(tmp_path)) == 28

@@ -1,0 +1,41 @@
+"""The manual's Python runs as it stands."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import spkit
+from spkit.checks.cases import cases
+
+ROOT = Path(__file__).parents[1]
+BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_snippets_run(page, gloo, tmp_path, monkeypatch):
+    for run in ("laptop", "cluster"):
+        shutil.copytree(ROOT / "tests/data/format_1", tmp_path / "runs" / run)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("spkit.lab.run.warm_ranks", lambda world_size, device: gloo)
+    monkeypatch.setattr(sys.modules[spkit.check.__module__], "cases", lambda *args: cases(*args)[:3])
+    namespace = {"__name__": "__main__", "spkit": spkit}
+    for block in BLOCK.findall(page.read_text()):
+        if block.startswith("# On each rank"):
+            gloo.run(exec, f"import spkit, torch, torch.distributed as dist\n{block}", {})
+        else:
+            exec(block, namespace)
+            assert namespace.get("verdict", True)
+
+
+def test_links_lead_somewhere():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            path = page.parent / target if target else page
+            assert path.exists(), (page.name, target)
+            headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
+            anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, (page.name, target, anchor)
