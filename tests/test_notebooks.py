@@ -37,7 +37,7 @@ def test_notebooks_are_clean_and_list_every_parameter(path):
 
 def tiny_report(folder, device, *notebooks):
     (folder / "tiny.yaml").write_text(
-        "seq_lens: 3, 8\nworld_size: 3\nplanned_world_sizes: 2 8\ntraced_world_sizes: 2\n"
+        "seq_lens: 3, 8\nworld_size: 2\nplanned_world_sizes: 2 8\ntraced_world_sizes: 2\n"
     )
     arguments = ["-f", str(folder / "tiny.yaml"), "-p", "dtype", "FP32", "-p", "device", device]
     return main(["report", *map(str, notebooks), "--out", str(folder), *arguments])
@@ -58,7 +58,7 @@ def test_the_report(tmp_path, device, capsys):
     inside = re.findall(r'download="([^"]*)" href="data:text/csv;base64,([^"]*)"', page)
     assert len(inside) == len(names) and all(b64decode(data) == (tmp_path / name).read_bytes() for name, data in inside)
 
-    controls = table[table.control]
+    controls = table[table.control & (table.status != "unsupported")]
     assert set(controls.method) == set(controls.method[controls.status == "wrong"])
     in_backward = controls[(controls.row_error <= controls.row_tolerance) & (controls.status == "wrong")]
     assert set(in_backward.notebook) == set(names) - {"07_your_own_study"}

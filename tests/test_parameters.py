@@ -184,6 +184,8 @@ def test_values_are_typed_as_under_papermill_unless_that_would_change_one_of_spk
         ",0\n0,100\n1,1024\n2,7\n".replace(",0", ",len", 1),
         "100, 1024, 7",
         "[100, 1024, 7]",
+        '{"length": 100}\n{"length": 1024}\n{"length": 7}\n',
+        '{"length": {"0": 100, "1": 1024, "2": 7}}',
         '{"name": "x", "lengths": [100, 1024, 7]}',
         '[{"id": 1, "tokens": 100}, {"id": 2, "tokens": 1024}, {"id": 3, "tokens": 7}]',
     ],
@@ -198,6 +200,8 @@ def test_files_of_documents(tmp_path, content):
     [
         ("a,b\n1,2\n3,4\n", "Say which holds"),
         ("100\n1,024\n", "thousands separators"),
+        ("id,filename,words\n1,77,2\n2,78,3\n", "Say which holds"),
+        ("length,count\n10,500\n900,2\n", "histogram"),
         ("5\n-3\n", "line 2: '-3'"),
         ("len\n5\n1.024\n", "line 3: .* ambiguous"),
         ("id,len\n1,5\n2,many\n", "line 3"),

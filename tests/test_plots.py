@@ -86,6 +86,15 @@ def test_panels_follow_from_the_axes_and_share_their_scale():
         plots.lines(table, "seq_len", "score", ax=Figure().add_subplot())
 
 
+def test_columns_that_the_user_splits_by_are_named_and_keep_their_own_baseline():
+    table = pd.concat([REAL.assign(trial=1), REAL.assign(trial=2, time_ms=5 * REAL.time_ms)])
+    figure = plots.lines(table, "seq_len", ["time_ms", "bytes_wire"], baseline="ulysses", split_by="trial")
+    assert all(list(curves(figure, panel)["ulysses"].get_ydata()) == [1, 1] for panel in range(4))
+    assert "trial = 2" in figure.axes[3].get_title("left")
+    means = table.groupby(["method", "seq_len"], as_index=False).time_ms.mean()
+    assert list(curves(plots.lines(means, "seq_len", "time_ms"))) == ["inner", "ulysses"]
+
+
 def test_the_users_axes_and_rcparams_are_obeyed():
     settings = {"font.size": 20, "font.family": "serif", "axes.prop_cycle": mpl.cycler(color=["red", "blue"])}
     with mpl.rc_context(settings):

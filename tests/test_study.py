@@ -50,10 +50,10 @@ def test_a_setting_that_a_method_does_not_apply_is_never_ok(new_run):
         studies.padding.METHODS[0],
         exact(),
     ]
-    run = new_run(seq_lens=8, window=2)
-    assert list(run.sweep(methods).status) == ["ok"] + ["unsupported"] * 3
-    with pytest.raises(AssertionError, match="mine ran at no point"):
-        run.finish()
+    run = new_run(seq_lens=8, window=[2, None])
+    assert list(run.sweep(methods).status[:4]) == ["ok"] + ["unsupported"] * 3
+    with pytest.raises(ValueError, match="does not apply window"):
+        run.sweep(methods, window=2)
 
 
 def test_names_that_would_be_ignored_are_refused(new_run):
@@ -67,7 +67,10 @@ def test_names_that_would_be_ignored_are_refused(new_run):
         (lambda: new_run(axes={"status": [1]}), "uses the name"),
         (lambda: new_run(axes={"block": []}), "is empty"),
         (lambda: new_run(axes={"f": [lambda: 1, lambda: 2]}), "both be stored"),
-        (lambda: run.sweep([exact(extras=lambda point: {"seq_len": 1})]), "part of its point"),
+        (lambda: run.sweep([exact(extras=lambda point: {"seq_len": 1})]), "uses itself"),
+        (lambda: run.sweep([exact(extras=lambda point: {"max_abs_error": 1.0})]), "uses itself"),
+        (lambda: new_run(axes={"block": [1, "1"]}), "both be stored"),
+        (lambda: run.check_formula("minee", len), "Did you mean 'mine'"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()
@@ -146,6 +149,10 @@ def test_a_formula_that_differs_from_the_meter_fails_the_run(new_run):
     run.sweep([exact()])
     assert list(run.check_formula("mine", lambda point: 0 if point.seq_len == 3 else 1).equal) == [True, False]
     with pytest.raises(AssertionError, match="equals the meter at 1 of 2 points"):
+        run.finish()
+    run.check_formula("mine", lambda point: 0)
+    run.sweep([replace(ULYSSES[0], name="mine", editable=True)])  # an edit, since the formula was checked
+    with pytest.raises(AssertionError, match="equals the meter at 0 of 2 points"):
         run.finish()
 
 

@@ -124,7 +124,8 @@ def _own_kernel() -> Iterator[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         spec = Path(folder, "kernels", "spkit", "kernel.json")
         spec.parent.mkdir(parents=True)
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        quiet = "--log-level=CRITICAL"  # an interrupted kernel logs tracebacks of its own shutdown
+        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", quiet]
         spec.write_text(json.dumps({"argv": argv, "display_name": "spkit", "language": "python"}))
         with _environment("JUPYTER_PATH", os.pathsep.join(filter(None, [folder, os.environ.get("JUPYTER_PATH")]))):
             # Socket files in a private folder keep other users out, where the path is short enough for them.

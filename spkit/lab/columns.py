@@ -41,6 +41,17 @@ def plain_cell(value: Any) -> Any:
     return re.sub(r"\s*[\r\n\0]\s*", " ", str(getattr(value, "__name__", value))).strip()
 
 
+def joined(*parts: Row) -> Row:
+    """One row from its parts. A study's column must not take the place of another."""
+    row: Row = {}
+    for part in parts:
+        for name, value in part.items():
+            if name in ("run", "notebook") or (name in row and cell_text(row[name]) != cell_text(value)):
+                raise ValueError(f"A method returned a column {name!r}, a name that spkit uses itself. Rename it.")
+        row |= part
+    return row
+
+
 def cell_text(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
@@ -62,12 +73,12 @@ def key_of(row: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
 
 def own_columns(rows: Iterable[Row]) -> dict[str, type]:
     """The columns that a study has added, each with the type that holds all its values."""
-    found: dict[str, set[type]] = {}
+    found: dict[str, set[type]] = {}  # an empty cell fits any
     for row in rows:
         for name in row:
             if name not in COLUMNS:
                 found.setdefault(name, set()).update([] if row[name] in (None, "") else [type(row[name])])
-    return {name: _widest(kinds) if kinds else FORMAT_1_EXTRAS.get(name, str) for name, kinds in found.items()}
+    return {name: _widest(kinds) if kinds else FORMAT_1_EXTRAS.get(name, float) for name, kinds in found.items()}
 
 
 def _widest(kinds: set[type]) -> type:

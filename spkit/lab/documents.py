@@ -11,7 +11,8 @@ from typing import Any
 
 from spkit.lab.text import read_text
 
-_LENGTH_NAMES = re.compile(r"len|token|长度", re.IGNORECASE)
+_LENGTH_NAMES = re.compile(r"(?<![a-z])(seq|doc|n|num)?(len|length|token)s?(?![a-z])|长度", re.IGNORECASE)
+_COUNT_NAMES = ("count", "counts", "freq", "frequency", "percent", "weight")
 _SHOWN = 6
 
 
@@ -52,12 +53,15 @@ def read_lengths(text: str) -> list[tuple[str, Any]]:
 
 def _from_json(path: Path, content: str, column: str | None) -> list[Any]:
     try:
-        data = json.loads(content)
+        lines = content.strip().split("\n")
+        is_one_a_line = len(lines) > 1 and all(line.startswith("{") and line.endswith("}") for line in lines)
+        data = list(map(json.loads, lines)) if is_one_a_line else json.loads(content)
     except ValueError as error:
         raise ValueError(f"documents: {path} cannot be read as JSON: {error}") from None
     if isinstance(data, dict):
-        lists = [name for name, value in data.items() if isinstance(value, list)]
+        lists = [name for name, value in data.items() if isinstance(value, list | dict)]
         data = data[_pick(path, lists, column)]
+        data = list(data.values()) if isinstance(data, dict) else data  # as pandas writes a column
     if data and all(isinstance(record, dict) for record in data):
         name = _pick(path, list(data[0]), column)
         return [record.get(name) for record in data]
@@ -100,6 +104,11 @@ def _pick(path: Path, names: list[str], column: str | None) -> str:
         fitting = [name for name in names if name.lower() == column.strip().lower()]
     else:
         fitting = names if len(names) == 1 else [name for name in names if _LENGTH_NAMES.search(name)]
+    if not column and len(names) > 1 and any(name.lower() in _COUNT_NAMES for name in names):
+        raise ValueError(
+            f"documents: {path} looks like a histogram, and spkit would not weigh its rows. List each document's "
+            f"length, or name the column as in {path}:NAME to draw its values evenly."
+        )
     if len(fitting) != 1:
         raise ValueError(f"documents: {path} has the columns {names}. Say which holds the lengths, as in {path}:NAME.")
     return fitting[0]

@@ -8,8 +8,8 @@ from typing import Any
 import psutil
 
 from spkit.lab import parameters
-from spkit.lab.columns import COLUMNS, FORMAT_1_EXTRAS, plain_cell
-from spkit.lab.study import AXES, Point
+from spkit.lab.columns import COLUMNS, FORMAT_1_EXTRAS, cell_text, plain_cell
+from spkit.lab.study import AXES, Method, Point
 from spkit.layout.display import bytes_text
 from spkit.layout.errors import suggestion
 from spkit.layout.limits import MAX_POINTS
@@ -52,8 +52,12 @@ def parse_own_axes(axes: Any) -> dict[str, list[Any]]:
             raise ValueError(f"axes: {name} is empty. Give at least one value.")
         by_cell: dict[Any, Any] = {}
         for value in values:
-            if (first := by_cell.setdefault(plain_cell(value), value)) is not value and repr(first) != repr(value):
-                raise ValueError(f"axes: two values of {name} would both be stored as {plain_cell(value)!r}.")
+            cell = plain_cell(value)
+            first = by_cell.setdefault(
+                cell_text(int(cell) if isinstance(cell, float) and cell.is_integer() else cell), value
+            )
+            if first is not value and repr(first) != repr(value):
+                raise ValueError(f"axes: two values of {name} would both be stored as {cell!r}.")
         parsed[name] = list(by_cell.values())
     return parsed
 
@@ -84,6 +88,24 @@ def points(settings: Mapping[str, Any], own_axes: Mapping[str, list[Any]], chang
         )
         for combination in product(*values)
     ]
+
+
+def require_methods(methods: list[Method], points: list[Point]) -> None:
+    if strays := [method for method in methods if not isinstance(method, Method)]:
+        raise ValueError(
+            f"sweep takes methods, not {strays[0]!r}. Make them with studies.attention.methods([strategy, ...]), "
+            "studies.attention.method(fn) or spkit.Method."
+        )
+    named = [(method.name, method.fixed.get("chip", "")) for method in methods]
+    if repeated := [name for name, chip in named if named.count((name, chip)) > 1]:
+        raise ValueError(f"Two methods are named {repeated[0]!r}. Give each a name of its own.")
+    for method in methods:
+        ignored = [method.ignores(method.at(point)) for point in points]
+        if all(ignored) and not method.control:
+            raise ValueError(
+                f"{method.name} does not apply {ignored[0][0]}, which is set at every point. A function applies window "
+                "by naming it, and documents by naming cu_seqlens. A spkit.Method lists them in `applies`."
+            )
 
 
 def require_fit(points: list[Point], token_bytes: int | None) -> None:

@@ -3,6 +3,7 @@
 import json
 from functools import partial
 
+from spkit.lab.columns import joined
 from spkit.lab.harness import Attempt, Job, attempt
 from spkit.lab.harness import Trial as Trial
 from spkit.lab.study import Method, Point, Row
@@ -23,7 +24,7 @@ def measure(ranks: Ranks, method: Method, point: Point, repeats: int) -> Row:
     """The columns that `point.row` leaves open."""
     try:
         require_runnable(point, ranks)
-        if ignored := [name for name in point.optional_axes_set if name not in method.applies]:
+        if ignored := method.ignores(point):
             raise Unsupported(f"It does not apply {ignored[0]}, so its result would not be of this point.")
         predicted = dict(method.predict(point))
     except Unsupported as error:
@@ -37,7 +38,7 @@ def measure(ranks: Ranks, method: Method, point: Point, repeats: int) -> Row:
     if found.status in ("hung", "crashed"):
         return {**predicted, "status": "failed", "reason": found.reason}
 
-    row = predicted | found.errors.columns | found.samples[0].extras | _costs(found, members, links)
+    row = joined(predicted | found.samples[0].extras, found.errors.columns, _costs(found, members, links))
     faults = found.errors.faults
     if row["bytes_metered"] is not None and row.get("bytes_predicted") not in (None, row["bytes_metered"]):
         faults.append(f"{row['bytes_metered']} bytes were metered, and {row['bytes_predicted']} predicted")

@@ -139,7 +139,7 @@ def documents(name: str, value: Any) -> list[Documents | None]:
     if isinstance(value, Documents) or value is None:
         return [value]
     if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
-        items = list(value)
+        items = value.tolist() if hasattr(value, "tolist") else list(value)
         if all(_is_number(item) for item in items):
             return [_documents([(name, item) for item in items], name)]
         return list(dict.fromkeys(each for item in items for each in documents(name, item)))

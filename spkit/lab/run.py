@@ -5,21 +5,23 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import partial
+from itertools import product
 from typing import Any
 
 import pandas as pd
 from tqdm.auto import tqdm
 
 from spkit.lab import grid, notebook, parameters, provenance
-from spkit.lab.columns import to_table
+from spkit.lab.columns import joined, to_table
 from spkit.lab.harness import is_emulated
+from spkit.lab.ledger import Formula, Ledger
 from spkit.lab.measure import measure
 from spkit.lab.store import Key, Store, new_folder, stored_key, writing
 from spkit.lab.study import AXES, Method, Point, Row
-from spkit.lab.verdict import Verdict, counts, faults, remarks
+from spkit.lab.verdict import Verdict
 from spkit.layout.chips import CHIPS
-from spkit.layout.display import count_text, html_table
-from spkit.layout.errors import suggestion
+from spkit.layout.display import html_table
+from spkit.layout.errors import one_of, suggestion
 from spkit.ranks.ranks import Ranks
 
 _DEFAULTS = {axis.setting: axis.default for axis in AXES} | {
@@ -79,11 +81,7 @@ class Run:
         }
         self._store = Store(self.folder, name, description, self.settings["overwrite"])
         self._id = secrets.token_hex(8)  # marks this run's tables, and so the figures that are drawn from them
-        self._asked: dict[Key, str] = {}  # by this run's sweeps, each with its method
-        self._measured: set[Key] = set()  # by this run. The rest were resumed.
-        self._points: dict[Key, Point] = {}
-        self._editable: set[str] = set()
-        self._formulas: dict[str, tuple[bool, str]] = {}  # by method: whether it held, and that in words
+        self._ledger = Ledger(self._store)
 
     @property
     def ranks(self) -> Ranks:
@@ -109,26 +107,27 @@ class Run:
         return grid.points(self.settings, self.axes, changes)
 
     def sweep(self, methods: Sequence[Method], *, repeats: int | None = None, **changes: Any) -> pd.DataFrame:
-        """Measure each method at each point, saving rows as they come, and return those rows."""
-        methods = list(methods)
-        _require_methods(methods)
-        repeats = self.settings["repeats"] if repeats is None else parameters.parse({"repeats": repeats})["repeats"]
-        points = self.points(**changes)
+        """Measure each method at each point, saving rows as they come, and return those rows.
+
+        `changes` are to the run's axes, chip or seed. With `repeats` of its own, a sweep times every point again.
+        """
+        methods, points = list(methods), self.points(**changes)
+        grid.require_methods(methods, points)
+        laps = self.settings["repeats"] if repeats is None else parameters.parse({"repeats": repeats})["repeats"]
         if max(point.world_size for point in points) > max(self.settings["world_size"]):
             raise ValueError(f"A sweep's world_size cannot pass the run's, {self.settings['world_size']}.")
         ranks, jobs, stale = self.ranks, [], []
         real_chip = CHIPS.get(ranks.chip) if is_emulated(self.settings["chip"], ranks) else self.settings["chip"]
-        for point in points:
-            for method in methods:
-                own = replace(point, **method.fixed)
-                own = replace(own, chip=own.chip or real_chip or CHIPS.get(ranks.chip))
-                source = "emulated" if is_emulated(own.chip, ranks) else "measured"
-                row = own.row(method.name, ranks.device, source, method.control) | {"family": method.family}
-                jobs.append((row, partial(measure, ranks, method, own, repeats)))
-                self._points[stored_key(row)] = own
-                if method.is_editable:
-                    stale.append(stored_key(row))
-                    self._editable.add(method.name)
+        for point, method in product(points, methods):
+            point = method.at(point)
+            point = replace(point, chip=point.chip or real_chip or CHIPS.get(ranks.chip))
+            source = "emulated" if is_emulated(point.chip, ranks) else "measured"
+            row = point.row(method.name, ranks.device, source, method.control) | {"family": method.family}
+            jobs.append((row, partial(measure, ranks, method, point, laps)))
+            self._ledger.points[stored_key(row)] = point
+            if method.is_editable or laps != self.settings["repeats"]:
+                stale.append(stored_key(row))
+        self._ledger.editable.update(method.name for method in methods if method.is_editable)
         self._store.drop(stale)
         known = self._store.description["hardware"]
         new = [kind for kind in provenance.kinds_of_rank(ranks.hardware) if kind not in known]
@@ -139,81 +138,48 @@ class Run:
         """For each job whose row is not stored yet, work out the rest of the row and store it."""
         self._store.reopen()
         by_key = {stored_key(row): (row, finish) for row, finish in jobs}
-        self._asked |= {key: row["method"] for key, (row, _) in by_key.items()}
+        self._ledger.asked |= {key: row["method"] for key, (row, _) in by_key.items()}
         missing = [key for key in by_key if key not in self._store.rows]
         if missing:
             self._store.describe(unfinished=True, verdict=None)
         for key in tqdm(missing, self.name, len(by_key), initial=len(by_key) - len(missing), unit="point"):
             row, finish = by_key[key]
-            results = finish()
-            if clashes := [name for name in results if name in row and results[name] != row[name]]:
-                raise ValueError(
-                    f"{row['method']} returned a column {clashes[0]!r}, which is part of its point. Rename it."
-                )
-            self._store.append(row | results)
-            self._measured.add(key)
-        self._store.describe(unfinished=bool(self._missing))
+            self._store.append(joined(row, finish()))
+            self._ledger.measured.add(key)
+        self._store.describe(unfinished=bool(self._ledger.missing))
         return self._table(by_key)
 
     def forget(self, *methods: str) -> None:
         """Delete the rows of the methods with these names, such as a function that has since been renamed."""
         self._store.reopen()
-        known = self._asked | {key: row["method"] for key, row in self._store.rows.items()}
+        ledger = self._ledger
+        known = ledger.asked | {key: row["method"] for key, row in self._store.rows.items()}
         for name in methods:
-            if name not in known.values():
-                raise ValueError(f"There is no method {name!r} in this run.{suggestion(name, set(known.values()))}")
+            one_of("The method to forget", name, sorted(set(known.values())))
+            ledger.formulas.pop(name, None)
         self._store.drop(key for key, name in known.items() if name in methods)
-        self._asked = {key: name for key, name in self._asked.items() if name not in methods}
-        self._formulas = {name: found for name, found in self._formulas.items() if name not in methods}
-        self._store.describe(unfinished=bool(self._missing))
+        ledger.asked = {key: name for key, name in ledger.asked.items() if name not in methods}
+        self._store.describe(unfinished=bool(ledger.missing))
 
-    @property
-    def _missing(self) -> list[Key]:
-        return [key for key in self._asked if key not in self._store.rows]
-
-    @property
-    def _incomplete(self) -> str:
-        if not self._store.description["unfinished"]:
-            return ""
-        missing = f"{len(self._missing)} of {count_text(len(self._asked), 'point')}" if self._missing else "some points"
-        return f"The run is incomplete: a sweep stopped with {missing} still to measure. Run it again."
-
-    def check_formula(self, method: str, formula: Callable[[Point], float | None]) -> pd.DataFrame:
+    def check_formula(self, method: str, formula: Formula) -> pd.DataFrame:
         """Set your own formula for a method's forward bytes beside the meter, at each point where it gives a number.
 
         The verdict says how that went, and fails where they differ.
         """
-        rows = ((point, self._store.rows.get(key, {})) for key, point in self._points.items())
-        metered = [
-            (p, row["bytes_metered"])
-            for p, row in rows
-            if row.get("method") == method and row.get("bytes_metered") is not None
-        ]
-        table = pd.DataFrame(
-            [
-                (p.world_size, p.seq_len, p.dtype, value, count)
-                for p, count in metered
-                if (value := formula(p)) is not None
-            ],
-            columns=["world_size", "seq_len", "dtype", "formula", "bytes_metered"],
-        )
-        table["equal"] = (table.formula - table.bytes_metered).abs() < 0.5
-        said = (
-            f"equals the meter at {table.equal.sum()} of {count_text(len(table), 'point')}"
-            if len(table)
-            else "met no point"
-        )
-        self._formulas[method] = bool(table.equal.all()), f"The notebook's formula for {method} {said}."
-        return table
+        swept = set(self._ledger.asked.values())
+        if method not in swept and (hint := suggestion(method, swept, cutoff=0.8)):
+            raise ValueError(f"No sweep had a method {method!r}.{hint}")
+        self._ledger.formulas[method] = formula
+        return self._ledger.formula_beside_meter(method)
 
     def figure(self, name: str, figure: Any, caption: str) -> Any:
         """Save a figure as PNG and PDF, and return it for display."""
         from IPython.display import Image
 
-        if self._incomplete:
+        if self._ledger.incomplete:
             if getattr(figure, "drawn_from", None) not in (None, self._id):
                 raise ValueError(
-                    f"{self._incomplete} This figure is of an earlier run's table, and run.table is this one's."
+                    f"{self._ledger.incomplete} This figure is of an earlier run's table, and run.table is this one's."
                 )
             caption = f"Incomplete: the sweep had not finished. {caption}"
         stem = f"{self.name}_{name}"
@@ -230,19 +196,7 @@ class Run:
         method that is no control was wrong or failed.
         """
         self._store.reopen()
-        keys = [key for key in self._store.rows if key in self._asked or not self._asked]
-        table = self._table(keys).assign(resumed=[key not in self._measured for key in keys])
-        tally, wrong = list(counts(table)), list(faults(table, self._editable))
-        lines = [self._incomplete, *tally, *wrong, *remarks(table), *(words for _, words in self._formulas.values())]
-        if others := sorted({row["method"] for key, row in self._store.rows.items() if key not in set(keys)}):
-            lines.append(
-                f"Left out, since no sweep of this run asked for them: stored rows of {', '.join(others)}. "
-                "run.forget(name) deletes a method's rows."
-            )
-        held = all(holds for holds, _ in self._formulas.values())
-        verdict = Verdict(
-            bool(ok) and held and not wrong and not self._incomplete, [*filter(None, [*lines, *findings])]
-        )
+        verdict, tally = self._ledger.verdict(findings, ok)
         self._store.describe(verdict=verdict._asdict() | {"counts": tally})
         self._store.release()
         if not verdict.ok:
@@ -253,14 +207,3 @@ class Run:
         settings = self._store.description["settings"].items()
         rows = ((name, ", ".join(map(str, value)) if isinstance(value, list) else value) for name, value in settings)
         return html_table(f"Results go to {self._store.csv}", ("setting", "value"), rows)
-
-
-def _require_methods(methods: list[Method]) -> None:
-    if strays := [method for method in methods if not isinstance(method, Method)]:
-        raise ValueError(
-            f"sweep takes methods, not {strays[0]!r}. Make them with studies.attention.methods([strategy, ...]), "
-            "studies.attention.method(fn) or spkit.Method."
-        )
-    named = [(method.name, method.fixed.get("chip", "")) for method in methods]
-    if repeated := [name for name, chip in named if named.count((name, chip)) > 1]:
-        raise ValueError(f"Two methods are named {repeated[0]!r}. Give each a name of its own.")

@@ -108,7 +108,7 @@ def _kind_of(cells: list[str], mark: str) -> type:
     filled = [cell for cell in cells if cell]
     if filled and all(cell.lower() in ("true", "false") for cell in filled):
         return bool
-    if filled and all(re.fullmatch(r"-?(0|[1-9]\d{0,17})", cell) for cell in filled):
+    if filled and all(re.fullmatch(r"-?(0|[1-9]\d{0,18})", cell) for cell in filled):
         return int
     decimal = rf"-?((0|[1-9]\d{{0,14}})({re.escape(mark)}\d+)?([eE][-+]?\d+)?|inf)"
     return float if filled and all(re.fullmatch(decimal, cell) for cell in filled) else str

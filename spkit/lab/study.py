@@ -4,7 +4,7 @@ Keys, stored columns and the panels of figures all follow from `AXES`, and from 
 """
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from spkit.lab.documents import Documents
@@ -44,7 +44,7 @@ AXES = (  # the last varies fastest
     Axis("batch", int, 1, "batch B", "B = {}".format, optional=True),
     Axis("window", int, None, "window (tokens)", "window {:,}".format, optional=True),
     Axis("documents", str, None, "documents", "packs of {}".format, optional=True),
-    Axis("seq_len", int, 128, "sequence length S (tokens)", "S = {:,}".format, parameter="seq_lens"),
+    Axis("seq_len", int, 128, "sequence length S", "S = {:,}".format, parameter="seq_lens"),
 )
 OPTIONAL_AXES = tuple(axis.name for axis in AXES if axis.optional)
 
@@ -94,10 +94,6 @@ class Point:
             chip=self.chip,
         )
 
-    @property
-    def optional_axes_set(self) -> list[str]:
-        return [axis.name for axis in AXES if axis.optional and getattr(self, axis.name) != axis.default]
-
     def row(self, method: str, device: str, source: str, control: bool = False) -> Row:
         """The columns that say what a result is of."""
         return {
@@ -128,6 +124,17 @@ class Method:
     editable: bool | None = None  # its stored rows may be of other code. By default, unless spkit defines `prepare`.
     applies: Collection[str] = ()  # which of batch, window and documents it takes from the point
     family: str = ""  # methods of different families are not compared in one panel
+
+    def at(self, point: Point) -> Point:
+        """The point as this method runs it."""
+        own = {name: value for name, value in self.fixed.items() if name in point.axes}
+        others = {name: value for name, value in self.fixed.items() if name not in own}
+        return replace(point, **others, axes={**point.axes, **own})
+
+    def ignores(self, point: Point) -> list[str]:
+        """The optional axes that are set at the point, and that it does not apply."""
+        is_set = (axis.name for axis in AXES if axis.optional and getattr(point, axis.name) != axis.default)
+        return [name for name in is_set if name not in self.applies]
 
     @property
     def is_editable(self) -> bool:

@@ -108,9 +108,7 @@ def faults(table: pd.DataFrame, editable: Collection[str]) -> Iterator[str]:
     if (real.status == "failed").any():
         yield "A rerun keeps failed rows. To measure one again, delete its row from the CSV."
     for method, rows in real[real.method.isin(editable)].groupby("method", sort=False):
-        if (rows.status == "unsupported").all():
-            yield f"{method} ran at no point, so nothing was shown of it."
-        if not (rows.status == "ok").any() or rows.status.isin(["wrong", "failed"]).any():
+        if rows.status.isin(["wrong", "failed"]).any():
             yield f"If you have since replaced {method}, run.forget({method!r}) deletes its rows."
 
 

@@ -36,6 +36,8 @@ def error(
     **options: Any,
 ) -> Figure:
     """Outputs and gradients, as a multiple of the tolerance by the stricter rule. What lies above 1 is caught."""
+    if options.get("per_token") or options.get("baseline"):
+        raise ValueError("An error is drawn over its tolerance. To divide it otherwise, use plots.lines.")
     table, quantities = complete(table), []
     is_exact = table.tolerance == 0
     for what, rules in _RULES.items():
@@ -92,8 +94,9 @@ def sawtooth(table: pd.DataFrame, baseline: str = "all-reduce", **options: Any) 
     guide = Guide("padded length / S (predicted)", teeth, {"color": GREY, "linewidth": 0.9, "zorder": 1})
     sent = Quantity("bytes_predicted", "bytes", marks=_COUNTS[:1], guide=guide)
     options.setdefault("title", f"What padding adds to the bytes of the {baseline}")
+    options.setdefault("joined", False)
     table = table if (table.method == baseline).any() else table[:0]
-    return lines(table, "seq_len", sent, baseline=baseline, joined=False, **options)
+    return lines(table, "seq_len", sent, baseline=baseline, **options)
 
 
 def quality(table: pd.DataFrame, **options: Any) -> Figure:

@@ -110,22 +110,25 @@ def lines(
         if not pd.api.types.is_numeric_dtype(table[quantity.column]) and (table[quantity.column] != "").any():
             raise ValueError(f"y must be a column of numbers, and {quantity.column} holds text.")
     xscale = xscale and one_of("xscale", xscale, _SCALES)
+    keys = facets.panel_keys(table, x, colour_by) if split_by is None else split_by
     if per_token or baseline:
-        table, quantities[0] = _divided(table, quantities[0], per_token, baseline)
+        for index, quantity in enumerate(quantities):
+            table, quantities[index] = _divided(table, quantity, per_token, baseline, [x, colour_by, *keys])
     if yscale:
         quantities = [replace(quantity, scale=one_of("yscale", yscale, _SCALES)) for quantity in quantities]
 
-    keys = facets.panel_keys(table, x, colour_by) if split_by is None else split_by
     every = ((_having(rows, quantity), quantity) for rows in facets.groups(table, keys) for quantity in quantities)
     parts = [(rows, quantity) for rows, quantity in every if len(rows)]
     figure, panels = canvas(title, len(parts), (5.4, 3.8), table=table, ax=ax, size=size)
 
+    inches = figure.bbox.width / figure.dpi / max(min(len(panels), 2), 1) - 0.7
+    characters = max(int(inches * 135 / mpl.rcParams["font.size"]), 16)  # that fit across a panel
     curve_entries: dict[str, Any] = {}
     key_entries: dict[str, Any] = {}
     for axes, (rows, quantity) in zip(panels, parts):
         # Panels that will be compared share an axis.
         place_y = _y_axis(axes, [other for other, theirs in parts if theirs is quantity], quantity)
-        place_x = x_axis(axes, rows[x], xscale)
+        place_x = x_axis(axes, rows[x], xscale, most_ticks=characters // 6)
         for curve in _curves(rows, table, x, quantity, colour_by):
             if not joined:
                 curve.style |= {"linestyle": "none", "marker": curve.style.get("marker", ".")}
@@ -138,7 +141,7 @@ def lines(
             else:
                 axes.plot(place_x(values.index.to_series()), place_y(values), **guide.style)
             key_entries[guide.label] = guide.style
-        _title(axes, f"{facets.setting(rows, table, x, quantity.what)}\n{quantity.note(rows)}", len(panels))
+        _title(axes, f"{facets.setting(rows, table, x, quantity.what, keys)}\n{quantity.note(rows)}", characters)
     legend(panels, curve_entries | key_entries)
     return figure
 
@@ -147,10 +150,7 @@ def _having(rows: pd.DataFrame, quantity: Quantity) -> pd.DataFrame:
     return rows[(rows[quantity.columns].notna() & (rows[quantity.columns] != "")).any(axis=1)]
 
 
-def _title(axes: Axes, text: str, panels: int) -> None:
-    figure: Any = axes.get_figure()
-    inches = figure.bbox.width / figure.dpi / max(min(panels, 2), 1) - 0.7
-    width = max(int(inches * 135 / mpl.rcParams["font.size"]), 16)
+def _title(axes: Axes, text: str, width: int) -> None:
     whole_phrases = text.replace(" ", "\N{NO-BREAK SPACE}").replace("·\N{NO-BREAK SPACE}", "· ")
     wrapped = [
         part
@@ -161,7 +161,7 @@ def _title(axes: Axes, text: str, panels: int) -> None:
 
 
 def _divided(
-    table: pd.DataFrame, quantity: Quantity, per_token: bool, baseline: str | None
+    table: pd.DataFrame, quantity: Quantity, per_token: bool, baseline: str | None, shown: list[str]
 ) -> tuple[pd.DataFrame, Quantity]:
     if per_token and baseline:
         raise ValueError("Pass per_token or baseline, not both: a ratio is the same for each token.")
@@ -174,7 +174,8 @@ def _divided(
         one_of("baseline", baseline, list(table.method.unique()) or [str(baseline)])
         base = _having(table[table.method == baseline], quantity)
         # The baseline's own settings, such as the order that it is fixed to, do not keep other methods from it.
-        keys = [*facets.panel_keys(table, "family"), *facets.varying(base, ["chip", "run"])]
+        keys = [*facets.panel_keys(table), *shown, *facets.varying(table, ["run"]), *facets.varying(base, ["chip"])]
+        keys = [key for key in dict.fromkeys(keys) if key not in ("method", "family")]
         values = base[keys].assign(divisor=base[quantity.columns].astype(float).bfill(axis=1).iloc[:, 0])
         divisor = numbers(table[keys].merge(values.drop_duplicates(keys), "left", on=keys).divisor)
         quantity = replace(quantity, label=f"{quantity.label}, over {baseline}'s", scale="linear", text=None)
@@ -215,7 +216,7 @@ def _curves(rows: pd.DataFrame, table: pd.DataFrame, x: str, quantity: Quantity,
         name = facets.short_name(first) if colour_by == "method" else facets.value_text(colour_by, first)
         notes = [*(["control"] if first.control else []), *(facets.value_text(variant, first) for variant in variants)]
         style = {"color": by_name[name], "linestyle": _DASHES[seen.count(name) % len(_DASHES)]}
-        curve = _Curve(group.sort_values(x, kind="stable"), [name], notes, style)
+        curve = _Curve(group, [name], notes, style)
         seen.append(name)
         if twin := next((other for other in curves if _coincide(other, curve, x, quantity)), None):
             twin.names.append(name)
@@ -244,7 +245,7 @@ def _coincide(a: _Curve, b: _Curve, x: str, quantity: Quantity) -> bool:
 
 def _draw(axes: Axes, curve: _Curve, x: str, quantity: Quantity, place_x: Place, place_y: Place) -> dict[str, Any]:
     """Returns the legend's entries for the shapes that it used."""
-    rows, style = curve.rows, curve.style
+    rows, style = curve.rows.iloc[np.argsort(place_x(curve.rows[x]), kind="stable")], curve.style
     used: dict[str, Any] = {}
     on_line = rows.dropna(subset=quantity.column)
     axes.plot(place_x(on_line[x]), place_y(on_line[quantity.column]), label=literal(curve.label), **style)

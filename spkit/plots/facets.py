@@ -65,10 +65,14 @@ def short_name(row: Any) -> str:
     return str(row["method"]).removeprefix(f"{row['family']}: ")
 
 
-def setting(rows: pd.DataFrame, whole: pd.DataFrame, x: str = "seq_len", what: str = "") -> str:
+def setting(
+    rows: pd.DataFrame, whole: pd.DataFrame, x: str = "seq_len", what: str = "", split_by: Sequence[str] = ()
+) -> str:
     """A panel's title: what was run, and on what. `whole` is the figure's table."""
     first = rows.iloc[0]
     shared = [name for name in axes_of(rows) if name != x and not varying(rows, [name])]
+    if pd.isna(first["world_size"]):  # a table of the user's own making, which may lack any of spkit's axes
+        shared = [name for name in shared if name not in _AXES or varying(whole, [name])]
     top = [what, first["family"]]
     if first["dtype"] != "int64" and "model" in shared:  # integer traffic is no model's
         top.append(first["model"])
@@ -83,6 +87,11 @@ def setting(rows: pd.DataFrame, whole: pd.DataFrame, x: str = "seq_len", what: s
         )
         if is_worth_saying and name not in ("model", "dtype", "world_size"):
             bottom.append(value_text(name, first))
+    bottom += [
+        value_text(name, first)
+        for name in split_by
+        if name not in shared and varying(whole, [name]) and name != "family"
+    ]
     return "\n".join(" · ".join(filter(None, line)) for line in (top, bottom))
 
 
@@ -101,5 +110,5 @@ def _hardware(rows: pd.DataFrame, one_world_size: bool) -> Iterator[str]:
     yield from dict.fromkeys(
         phrases[source].format(chip.upper()) for source, chip in zip(rows.source, rows.chip) if chip
     )
-    if real.empty:
+    if real.empty and rows.source.any():
         yield f"{' and '.join(rows.source.unique())}, not measured"

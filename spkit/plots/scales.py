@@ -14,19 +14,19 @@ from spkit.plots.style import literal
 Place = Callable[[pd.Series], np.ndarray]  # where a column's values go on an axis
 
 _LABELS = {axis.name: axis.label for axis in AXES}
-_MOST_TICKS = 11
 
 
 def numbers(column: pd.Series) -> np.ndarray:
     return column.to_numpy(float, na_value=np.nan)
 
 
-def x_axis(axes: Axes, values: pd.Series, scale: str | None = None) -> Place:
+def x_axis(axes: Axes, values: pd.Series, scale: str | None = None, most_ticks: int = 11) -> Place:
     """For the column `values`. By default it is logarithmic where they are sizes that span a wide range."""
     axes.set_xlabel(literal(_LABELS.get(str(values.name), values.name)))
     axes.grid(True)
     distinct = list(values.drop_duplicates())
-    if not pd.api.types.is_numeric_dtype(values) or pd.api.types.is_bool_dtype(values) or values.isna().any():
+    is_number = pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values)
+    if not is_number or not np.isfinite(numbers(values)).all():
         labels = ["none" if pd.isna(value) or value == "" else literal(value) for value in distinct]
         axes.set_xticks(range(len(distinct)), labels)
         return lambda column: pd.Index(values.drop_duplicates()).get_indexer(column)
@@ -36,9 +36,9 @@ def x_axis(axes: Axes, values: pd.Series, scale: str | None = None) -> Place:
     if scale == "log" or (scale is None and low > 0 and (is_length or high >= 8 * low)):
         axes.set_xscale("log", base=2)
         first, last = math.floor(math.log2(low)), math.ceil(math.log2(high) - 0.05)
-        axes.set_xticks([2**n for n in range(first, last + 1, 1 + (last - first) // _MOST_TICKS)])
+        axes.set_xticks([2**n for n in range(first, last + 1, 1 + (last - first) // most_ticks)])
         axes.xaxis.set_minor_locator(NullLocator())
-    if not is_length and len(distinct) <= _MOST_TICKS and pd.api.types.is_integer_dtype(values):
+    if not is_length and len(distinct) <= most_ticks + 2 and pd.api.types.is_integer_dtype(values):
         axes.set_xticks(sorted(distinct))
     axes.xaxis.set_major_formatter(lambda n, _: f"{n / 1024:g}k" if is_length and n and n % 1024 == 0 else f"{n:g}")
     return numbers
