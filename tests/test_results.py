@@ -169,6 +169,12 @@ def test_own_columns_keep_their_types_and_any_method_name_its_rows(store):
     ]
 
 
+def test_a_sheet_without_its_empty_columns_is_still_format_2(store):
+    store.append(row(3, batch=4))
+    pd.read_csv(store.csv).drop(columns=["family", "axes", "window"]).to_csv(store.csv, index=False)
+    assert list(spkit.load_results(store.csv).batch) == [1, 1, 4]
+
+
 def test_a_newer_format_is_refused(store):
     store.json.write_text(json.dumps({"format_version": 99}))
     with pytest.raises(ValueError, match="format 99"):

@@ -88,5 +88,5 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"spkit {command}: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print(f"spkit {command}: interrupted. Rows that were measured are saved.", file=sys.stderr)
+        print(f"spkit {command}: interrupted.", file=sys.stderr)
         return 130

@@ -30,6 +30,11 @@ FORMAT_1_EXTRAS: dict[str, type] = {
 _PANDAS_TYPES: dict[type, Any] = {int: "Int64", float: float, bool: "boolean"}
 
 
+def is_format_1(names: Iterable[str]) -> bool:
+    """By its columns, since a CSV may travel without its JSON file, and may have lost an empty column or two."""
+    return {"family", "axes", "row_error", "calls_metered"}.isdisjoint(names)
+
+
 def plain_cell(value: Any) -> Any:
     """A value as a row stores it: None, a flag, a number, or text on one line."""
     if hasattr(value, "tolist"):  # a tensor, or numpy's

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from spkit.lab import spreadsheet
-from spkit.lab.columns import COLUMNS, FORMAT_1_EXTRAS, STATUSES, cell_text, to_table
+from spkit.lab.columns import COLUMNS, FORMAT_1_EXTRAS, STATUSES, cell_text, is_format_1, to_table
 from spkit.lab.study import AXES, Row
 
 FORMAT_VERSION = 2
@@ -108,9 +108,10 @@ def _unguarded(value: Any) -> Any:
 
 def _from_format_1(row: Row) -> Row:
     """Format 1 measured everything at the optional axes' defaults, and kept a method's family in its name."""
-    if "family" in row:
-        return row
+    defaults = {axis.name: axis.default for axis in AXES if axis.optional}
+    if not is_format_1(row):
+        return row | {name: default for name, default in defaults.items() if name not in row}
     family = row["method"].partition(": ")[0] if row["dtype"] == "int64" and ": " in row["method"] else ""
     # A column of that name in such a file was the user's own note, and not what was measured.
-    notes = {f"{axis.name}_note": row[axis.name] for axis in AXES if axis.optional and axis.name in row}
-    return {**row, **notes, **{axis.name: axis.default for axis in AXES if axis.optional}, "family": family}
+    notes = {f"{name}_note": row[name] for name in defaults if name in row}
+    return {**row, **notes, **defaults, "family": family}

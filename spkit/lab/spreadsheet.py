@@ -10,7 +10,7 @@ from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from spkit.lab.columns import KEY, STATUSES
+from spkit.lab.columns import KEY, STATUSES, is_format_1
 from spkit.lab.study import OPTIONAL_AXES, Row
 from spkit.lab.text import read_text
 
@@ -59,7 +59,7 @@ def read_rows(path: Path, kinds: Mapping[str, type]) -> list[Row]:
         raise ValueError(f"{path} has no column {missing[0]}.")
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise ValueError(f"{path} has two columns named {repeated[0]}.")
-    if "family" not in names:  # format 1, which had no such axes
+    if is_format_1(names):  # which had no such axes
         kinds = {name: kind for name, kind in kinds.items() if name not in OPTIONAL_AXES}
 
     records = _records(path, text, header, names)

@@ -166,10 +166,8 @@ def _divided(
     if per_token and baseline:
         raise ValueError("Pass per_token or baseline, not both: a ratio is the same for each token.")
     if per_token:
-        divisor, quantity = (
-            numbers(table.seq_len * table.batch),
-            replace(quantity, label=f"{quantity.label}, per token"),
-        )
+        divisor = numbers(table.seq_len * table.batch)
+        quantity = replace(quantity, label=f"{quantity.label}, per token")
     else:
         one_of("baseline", baseline, list(table.method.unique()) or [str(baseline)])
         base = _having(table[table.method == baseline], quantity)
@@ -178,7 +176,7 @@ def _divided(
         keys = [key for key in dict.fromkeys(keys) if key not in ("method", "family")]
         values = base[keys].assign(divisor=base[quantity.columns].astype(float).bfill(axis=1).iloc[:, 0])
         divisor = numbers(table[keys].merge(values.drop_duplicates(keys), "left", on=keys).divisor)
-        quantity = replace(quantity, label=f"{quantity.label}, over {baseline}'s", scale="linear", text=None)
+        quantity = replace(quantity, label=f"{quantity.label} ÷ {baseline}", scale="linear", text=None)
     divisor = np.where(divisor > 0, divisor, np.nan)
     return table.assign(**{column: numbers(table[column]) / divisor for column in quantity.columns}), quantity
 

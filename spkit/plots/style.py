@@ -29,7 +29,7 @@ _DEFAULTS: dict[Any, Any] = {
     "axes.spines.right": False,
     "axes.titlelocation": "left",
     "axes.titlesize": "medium",
-    "figure.titleweight": "bold",
+    "figure.titlesize": "x-large",
     "grid.color": "#e6e6e6",
     "grid.linewidth": 0.6,
     "legend.fontsize": "medium",
