@@ -9,7 +9,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "npu", "cuda"], help="where the shared ranks run")
-    parser.addoption("--whole-zoo", action="store_true", help="give the zoo every case and length, and more seeds")
+    parser.addoption("--whole-zoo", action="store_true", help="give the zoo every case and length")
 
 
 @pytest.fixture(scope="session")

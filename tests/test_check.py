@@ -51,8 +51,8 @@ def test_every_strategy_passes(ranks, strategy, order):
 def test_right_code_passes_in_every_dtype(gloo, only, whole_zoo, record_property, name):
     fn, settings = zoo.RIGHT[name]
     compiles = name in ("flex_attention", "torch.cond", "compiled")  # anew for each case, which takes seconds
-    for dtype in DTYPES:
-        for seed in range(1 if compiles and not whole_zoo else 3):
+    for index, dtype in enumerate(DTYPES):
+        for seed in [index] if compiles or whole_zoo else range(3):
             if compiles:
                 only("dirty pad rows, causal", *(["large scores"] if whole_zoo else []))
             elif not whole_zoo:

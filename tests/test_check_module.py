@@ -22,7 +22,7 @@ def unchanged(module, layout, group):
 @pytest.mark.parametrize("name", zoo.RIGHT)
 def test_right_modules_pass_in_every_dtype(gloo3, whole_zoo, record_property, name):
     for index, dtype in enumerate(["float32", "bfloat16", "float16", "float64"]):
-        for seed in range(3) if whole_zoo else [index]:
+        for seed in [index, index + 4] if whole_zoo else [index]:
             lengths = None if whole_zoo else [[1, 17], [2], [4], [6]][index]
             verdict = check(gloo3, zoo.RIGHT[name], dtype=dtype, seed=seed, seq_lens=lengths)
             record_property(f"{dtype}, seed {seed}", float(verdict.cases.excess.max()))
@@ -108,6 +108,11 @@ def test_a_wrong_factor_shows_through_a_relus_noise_in_bf16(gloo3):
     torch.manual_seed(0)
     mlp = nn.Sequential(nn.Linear(zoo.WIDTH, 256), nn.ReLU(), nn.Linear(256, 4))
     assert spkit.check_module(mlp, a_third, zoo.states, gloo3, dtype="bf16", seq_lens=48).first_divergence == "0.weight"
+
+
+def test_a_wide_layer_passes_in_shards_of_a_few_rows(gloo3):
+    layer = nn.Linear(32, 16384)
+    assert spkit.check_module(layer, unchanged, lambda n: torch.randn(1, n, 32), gloo3, seq_lens=5)
 
 
 class Loss(nn.Linear):

@@ -12,7 +12,7 @@ from spkit.checks.sharded import Sharded
 from spkit.checks.subject import converted
 from spkit.checks.taps import Call, Recording, Tap
 from spkit.lab.comparison import Comparison, Part
-from spkit.lab.oracle import Convert, Results, expect
+from spkit.lab.oracle import Convert, Results, expect, kernels_for
 from spkit.meter.meter import Meter
 from spkit.ops.transport import current_device
 from spkit.ranks.devices import on_first_rank
@@ -107,7 +107,7 @@ def _line_up(sharded: Sharded, unsharded: Recording, by_rank: list[dict[Tap, Ten
         values = _record(sharded, convert).values
         return {part(tap): by_row(x) for tap, x in values.items() if x.numel() and x.double().abs().max() < _MASK_SIZED}
 
-    expected, lined_up = expect(solve, sharded.dtype, current_device()), {}
+    expected, lined_up = expect(solve, sharded.dtype, current_device(), kernels=kernels_for(solve, layout)), {}
     for tap, like in unsharded.values.items():
         right = expected.get(part(tap))
         if right and right.values.shape == by_row(like).shape and all(tap in values for values in by_rank):

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from spkit.checks.subject import Subject, converted, gradient_of, input_gradient, outputs_of
 from spkit.lab.comparison import Comparison, Expected, Part, in_float64
 from spkit.lab.harness import Trial
-from spkit.lab.oracle import expect
+from spkit.lab.oracle import expect, kernels_for
 from spkit.lab.verdict import Errors
 from spkit.layout.errors import Unsupported
 from spkit.layout.padding import Padding
@@ -100,7 +100,8 @@ class Sharded:
         return Trial(self.forward, judge, backward, setup=self.set_up, can_backward=self._can_backward)
 
     def _expect(self) -> dict[Part, Expected]:
-        expected = expect(partial(self.subject.solve, self.unsharded, self.inputs), self.dtype, current_device())
+        solve = partial(self.subject.solve, self.unsharded, self.inputs)
+        expected = expect(solve, self.dtype, current_device(), kernels=kernels_for(solve, self.layout))
         for part, right in expected.items():
             if part.kind == "output" and right.blunt:
                 raise Unsupported(

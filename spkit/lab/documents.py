@@ -13,6 +13,7 @@ from spkit.lab.text import read_text
 
 _LENGTH_NAMES = re.compile(r"(?<![a-z])(seq|doc|n|num)?(len|length|token)s?(?![a-z])|长度", re.IGNORECASE)
 _COUNT_NAMES = ("count", "counts", "freq", "frequency", "percent", "weight")
+_TOTAL_NAMES = ("total", "sum", "合计", "总计")
 _SHOWN = 6
 
 
@@ -81,8 +82,10 @@ def _from_csv(path: Path, content: str, column: str | None) -> list[tuple[int, s
     )
     header = next((row for n, row in reversed(rows.items()) if n < start), None)  # below any title
     rows = {n: row for n, row in rows.items() if n >= start and row != header}
+    if rows and rows[max(rows)][0].lower().strip(": ") in _TOTAL_NAMES:
+        del rows[max(rows)]
     filled = sorted({index for row in rows.values() for index, cell in enumerate(row) if cell})
-    if header and any(header[filled[-1] :]):
+    if header and filled and any(header[filled[-1] :]):
         names = {header[index]: index for index in filled}
         index = names[_pick(path, list(names), column)]
     elif len(filled) == 1 and not column:

@@ -6,17 +6,21 @@ Results are laid out [rows, ...]. A row is one token's values, or the whole of a
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil, inf
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from spkit.lab.comparison import OUTPUT, Expected, Gaps, Part, in_float64, row_gaps
 from spkit.lab.verdict import Errors
+from spkit.layout.padding import Padding
 from spkit.ops.transport import current_device
 
 SLACK = 4  # times the error of the same computation, unsharded, in the same dtype
 _STEADY_VALUES = 1024  # fewer may all happen to round well, so a smaller result's error is measured several times
 _MOST_DRAWS = 8
+_SHORT_SHARD = 8  # rows
 _NO_SIZE = 2**-22  # a row below this share of the largest one is rounding noise around a right value of 0
 _NEAR, _FAR = 2**-40, 2**-34  # well above float64's epsilon, while their squares are well below
 
@@ -83,6 +87,33 @@ def judge(unsharded: Callable[..., Tensor], *inputs: Tensor) -> Callable[[Tensor
 
     expected = expect(solve, inputs[0].dtype, current_device())[OUTPUT]
     return lambda out, _: Errors.of([expected.compare(torch.atleast_1d(out))])
+
+
+def kernels_for(solve: Solve, layout: Padding) -> list[Solve]:
+    """`solve` and, where shards are short, the same with its matmuls cut as many ways as there are ranks.
+
+    BLAS multiplies a few rows by a simpler kernel, whose sums of 4,096 terms were seen to round ten times worse.
+    """
+
+    def in_pieces(convert: Convert) -> Results:
+        with _MatmulsInPieces(layout.world_size):
+            return solve(convert)
+
+    return [solve, in_pieces] if layout.shard_len <= _SHORT_SHARD else [solve]
+
+
+class _MatmulsInPieces(TorchDispatchMode):
+    def __init__(self, pieces: int) -> None:
+        super().__init__()
+        self.pieces = pieces
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.aten.mm.default:
+            return torch.cat([func(rows, args[1]) for rows in args[0].chunk(self.pieces)])
+        if func is torch.ops.aten.addmm.default and args[0].ndim == 1:
+            return torch.cat([func(args[0], rows, args[2], **kwargs) for rows in args[1].chunk(self.pieces)])
+        return func(*args, **kwargs)
 
 
 def _measure(solve: Solve, kernels: Sequence[Solve], dtype: torch.dtype, device: torch.device) -> dict[Part, _Noise]:

@@ -64,7 +64,7 @@ def read_rows(path: Path, kinds: Mapping[str, type]) -> list[Row]:
 
     records = _records(path, text, header, names)
     marks = _decimal_marks(records.values(), kinds)
-    usual = next(iter(marks.values()), "," if header.delimiter == ";" else ".")
+    usual = next((mark for name, mark in marks.items() if name in kinds), "," if header.delimiter == ";" else ".")
     rows: dict[int, Row] = {number: {} for number in records}
     for name in filter(None, names):
         mark = marks.get(name, usual)
@@ -99,7 +99,9 @@ def _decimal_marks(records: Iterable[dict[str, str]], kinds: Mapping[str, type])
     marks: dict[str, str] = {}
     for record in records:
         for name, text in record.items():
-            if kinds.get(name) is float and (mark := re.search(r"([.,])(\d\d?|\d{4,}|\d+[eE].*)$|^0([.,])", text)):
+            if kinds.get(name, float) is float and (
+                mark := re.search(r"([.,])(\d\d?|\d{4,}|\d+[eE].*)$|^0([.,])", text)
+            ):
                 marks.setdefault(name, mark[1] or mark[3])
     return marks
 

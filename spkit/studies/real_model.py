@@ -17,13 +17,14 @@ from spkit import hf
 from spkit.checks.subject import converted
 from spkit.lab.comparison import OUTPUT, Expected, Part
 from spkit.lab.harness import Trial
-from spkit.lab.oracle import Convert, Results, expect
+from spkit.lab.oracle import Convert, Results, expect, kernels_for
 from spkit.lab.study import Method, Point, Row
 from spkit.lab.text import read_text
 from spkit.lab.verdict import Errors
 from spkit.layout.display import count_text
 from spkit.layout.errors import Unsupported
 from spkit.layout.models import Geometry
+from spkit.layout.padding import Padding
 from spkit.ops.transport import Group, current_device
 from spkit.ranks.devices import on_first_rank
 from spkit.studies.attention import head_ranks, predicted
@@ -143,7 +144,7 @@ class _Solved(NamedTuple):
 
 
 @lru_cache(maxsize=1)
-def _solved(model: Any, tokens: tuple[int, ...], with_grads: bool) -> _Solved:
+def _solved(model: Any, tokens: tuple[int, ...], with_grads: bool, layout: Padding) -> _Solved:
     ids = torch.tensor([tokens])
 
     def unsharded(convert: Convert) -> Results:
@@ -156,7 +157,7 @@ def _solved(model: Any, tokens: tuple[int, ...], with_grads: bool) -> _Solved:
 
     with torch.no_grad():
         plain = model(input_ids=ids.to(model.device), use_cache=False)[0].cpu()
-    return _Solved(expect(unsharded, model.dtype, current_device()), plain)
+    return _Solved(expect(unsharded, model.dtype, current_device(), kernels=kernels_for(unsharded, layout)), plain)
 
 
 def _prepare(
@@ -168,7 +169,7 @@ def _prepare(
     has_loss = point.causal and point.seq_len > 1
     with_grads = has_loss and point.seq_len in grad_seq_lens
     # Only the first rank runs the oracle, and judges.
-    truth = _solved(model, tuple(ids[0].tolist()), with_grads) if dist.get_rank(group) == 0 else None
+    truth = _solved(model, tuple(ids[0].tolist()), with_grads, point.padding) if dist.get_rank(group) == 0 else None
     _active.append(hf.parallelize(model, strategy=strategy, head_ranks=head_ranks(strategy, point.world_size)))
     batch = hf.shard_batch(ids.to(current_device()), group=group, order=point.order)
     fault.spoil(batch, dist.get_rank(group))
