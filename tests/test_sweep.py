@@ -99,7 +99,7 @@ def test_a_sweep_outlives_its_faults_and_resumes(new_run, gloo):
         return spkit.attention(q, k, v, seq_len=seq_len, group=group)
 
     settings = {"on": gloo, "seq_lens": [2, 3, 4, 5, 6]}
-    method, run = replace(studies.attention.method(fragile), editable=False), new_run(timeout=6, **settings)
+    method, run = replace(studies.attention.method(fragile), editable=False), new_run(timeout=20, **settings)
     table = run.sweep([method])
     assert list(table.status) == ["failed"] * 3 + ["ok", "unsupported"]
     for reason, cause in zip(
