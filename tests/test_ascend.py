@@ -49,7 +49,8 @@ LAYOUTS = {
         ("310p", ("all_reduce", "float32", 2, "avg"), True),
         ("910a", ("all_to_all", "float32", 6), False),
         ("910a", ("all_to_all", "float32", 8), True),
-        ("910a", ("all_gather_uneven", "float32", 2), False),
+        ("910a", ("all_gather_uneven", "float32", 2), True),
+        ("910a", ("reduce", "bool", 2, "max"), True),
         ("910a", ("all_reduce", "int64", 2, "sum"), True),
         ("a2", ("all_reduce", "bfloat16", 2, "product"), False),
         ("a3", ("all_reduce", "float64", 2, "sum"), False),
@@ -71,8 +72,8 @@ def test_finding_a_chip():
     assert find_chip("Ascend310P") is CHIPS["310p"]
     parts = {"Ascend310P3": "310p", "910B4-1": "a2", "910b2c": "a2", "910C": "a3", "Ascend910_9391": "a3"}
     assert {part: find_chip(part).name for part in parts} == parts
-    with pytest.raises(ValueError, match="chip must be one of"):
-        find_chip("310b")
+    with pytest.raises(ValueError, match=r"chip must be one of.*'Ascend950' is unknown.*spkit doctor"):
+        find_chip("Ascend950")
     with pytest.raises(ValueError, match="names two chips"):
         find_chip("910b")
     with pytest.raises(UnsupportedCollective, match="one server"):
@@ -89,8 +90,11 @@ def test_emulation_reaches_below_the_shims(gloo):
         with emulate("310p"), shims():
             assert compat.is_310p()
             for call, match in (
-                (lambda: imported_earlier(x, 0), "no float32 broadcast"),
-                (lambda: functional.all_reduce(counts, "sum", dist.group.WORLD), "no int64 all_reduce"),
+                (lambda: imported_earlier(x, 0), "no float32 broadcast. This call bypasses the shims"),
+                (
+                    lambda: functional.all_reduce(counts, "sum", dist.group.WORLD),
+                    "no int64 all_reduce.*bypasses the shims",
+                ),
                 (lambda: hidden_all_reduce(x.double()), "no float64 all_reduce"),
                 (lambda: gathered.sum().backward(), "no bfloat16"),
                 (lambda: dist.send(x, (dist.get_rank() + 1) % 4), "no send"),

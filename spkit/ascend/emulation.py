@@ -1,13 +1,16 @@
 """A chip's limits, imposed on ranks that do not have them."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
+from spkit.ascend.refusals import find_refusal
 from spkit.ascend.stand_ins import shims
 from spkit.layout.chips import Chip, find_chip
 from spkit.layout.errors import UnsupportedCollective
-from spkit.meter.watch import Collective, Watch
+from spkit.meter.collective import Collective
+from spkit.meter.origin import find_origin
+from spkit.meter.watch import Watch
 from spkit.ops.transport import assume
 
 
@@ -38,20 +41,7 @@ class _Refuse(Watch):
         super().__init__()
         self.chip = chip
 
-    def before(self, collective: Collective) -> None:
-        if reason := next(filter(None, self._refusals(collective)), None):
-            raise UnsupportedCollective(reason)
-
-    def _refusals(self, collective: Collective) -> Iterator[str | None]:
-        inputs, outputs = collective.inputs, collective.outputs
-        kind = "send" if collective.kind == "recv" else collective.kind
-        if kind == "all_gather" and "output_tensors" in collective.arguments:
-            sizes = {x.numel() for x in outputs}
-            if len(sizes) > 1:  # torch_npu falls back on broadcasts where a piece is empty
-                kind = "gather" if 0 in sizes else "all_gather_uneven"
-        for x in inputs + outputs:
-            yield self.chip.refusal(kind, x.dtype, collective.group.size(), collective.op)
-        if not all(x.is_contiguous() for x in inputs):
-            yield f"HCCL's {collective.kind} takes contiguous tensors only. Call .contiguous() first."
-        if kind == "all_to_all" and {x.data_ptr() for x in inputs} & {x.data_ptr() for x in outputs} - {0}:
-            yield "HCCL's all_to_all cannot write over its input. Give it a separate output."
+    def around(self, collective: Collective) -> AbstractContextManager[None]:
+        if refusal := find_refusal(self.chip, collective, find_origin()):
+            raise UnsupportedCollective(f"{refusal.reason} {refusal.way_out}")
+        return nullcontext()

@@ -45,6 +45,10 @@ class NullHandle:
         return future
 
 
+def are_installed() -> bool:
+    return _route is not None
+
+
 def set_route(route: str | None) -> str | None:
     """Install the stand-ins with that route, or with None remove them. Returns the route that was in force."""
     global _route

@@ -12,20 +12,23 @@ from spkit.ascend.emulation import on_chip
 from spkit.ascend.stand_ins import LOCAL_REDUCTIONS, shims
 from spkit.lab.harness import is_emulated
 from spkit.layout.chips import DTYPE_BYTES, MOVES, REDUCE_OPS, REDUCTIONS, Chip, Entry, can
-from spkit.ops.transport import current_device
+from spkit.ops.transport import all_to_all, current_device
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
 
-ENTRIES: list[Entry] = [
-    *((collective, dtype, "") for collective in MOVES for dtype in DTYPE_BYTES),
-    *((collective, dtype, op) for collective in REDUCTIONS for dtype in DTYPE_BYTES for op in REDUCE_OPS),
+_DTYPES = sorted(DTYPE_BYTES, key=lambda dtype: dtype != "float32")
+ENTRIES: list[Entry] = [  # each after the simpler ones that it builds on
+    *((collective, dtype, "") for collective in MOVES for dtype in _DTYPES),
+    *((collective, dtype, op) for collective in REDUCTIONS for dtype in _DTYPES for op in REDUCE_OPS),
 ]
+ESSENTIAL = {("all_gather", "float32", ""), ("all_reduce", "float32", "sum"), ("all_reduce", "float32", "max")}
 
 
 class Probe(NamedTuple):
     entry: Entry
     expected: bool  # by the table
     fault: str  # empty where it worked
+    tried: bool = True  # False where a simpler call had failed, whose fault this has
 
     @property
     def differs(self) -> bool:
@@ -35,18 +38,25 @@ class Probe(NamedTuple):
 def survey(
     ranks: Ranks, chip: Chip | None, entries: list[Entry] = ENTRIES, attempt: Callable[..., bool] | None = None
 ) -> Iterator[Probe]:
-    """A probe that raises, hangs or kills a rank is a finding, and the next one gets new ranks."""
-    for collective, dtype, op in entries:
+    """A probe that raises, hangs or kills a rank is a finding, and the next one gets new ranks.
+
+    That is dear. So a collective that fails in float32 is not tried again, nor is a dtype whose sum fails.
+    """
+    faults: dict[Entry, str] = {}
+    for entry in entries:
+        collective, dtype, op = entry
         if (ranks.device, dtype) == ("npu", "float64"):  # there is no such tensor: it would be float32
             continue
+        expected, plain_op = can(chip, collective, dtype, ranks.world_size, op), "sum" if op else ""
+        if fault := faults.get((collective, "float32", plain_op)) or faults.get((collective, dtype, plain_op)):
+            yield Probe(entry, expected, fault, tried=False)
+            continue
         try:
-            right = ranks.run(
-                _on_rank, attempt or try_collective, chip, is_emulated(chip, ranks), collective, dtype, op
-            )
-            fault = "" if all(right) else "gave wrong values"
+            right = ranks.run(_on_rank, attempt or try_collective, chip, is_emulated(chip, ranks), *entry)
+            faults[entry] = "" if all(right) else "gave wrong values"
         except RankError as error:
-            fault = error.summary.splitlines()[0][:160]
-        yield Probe((collective, dtype, op), can(chip, collective, dtype, ranks.world_size, op), fault)
+            faults[entry] = error.summary.splitlines()[0][:160]
+        yield Probe(entry, expected, faults[entry])
 
 
 def as_found(chip: Chip, probes: list[Probe], world_size: int) -> Chip:
@@ -93,6 +103,11 @@ def try_collective(collective: str, dtype_name: str, op: str) -> bool:
         case "all_to_all":
             got, expected = [torch.zeros_like(pieces)], [row(sender, rank) for sender in everyone]
             dist.all_to_all_single(got[0], pieces)
+            # Attention also needs uneven splits. Here rank 0 has nothing to send, and the root gets nothing.
+            uneven = [row(sender, rank).repeat(sender * (root - rank)) for sender in everyone]
+            outbox = [row(rank, piece).repeat(rank * (root - piece)) for piece in everyone]
+            got.append(all_to_all(here(*outbox), None, list(map(len, outbox)), list(map(len, uneven))))
+            expected += uneven
         case "scatter":
             got, expected = got[:1], [row(root, rank)]
             dist.scatter(got[0], list(pieces.chunk(size)) if rank == root else None, root)

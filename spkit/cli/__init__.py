@@ -64,14 +64,15 @@ def _parser() -> argparse.ArgumentParser:
     plan.add_argument("--latency-us", "--latency", metavar="US", help="of one collective, in microseconds")
     plan.add_argument("--dry-run", action="store_true", help="also meter the pick's real code on meta tensors")
 
-    doctor = command("doctor", "doctor:doctor", "try every collective and dtype, and compare with the chip's table")
+    doctor = command("doctor", "doctor:doctor", "try the collectives against the chip's table, and time them")
     doctor.add_argument(
         "--world-size", default="2", metavar="P", help="by default 2; probe with as many as you will use"
     )
     doctor.add_argument("--device", default="auto", help="auto, cpu, npu or cuda")
     doctor.add_argument("--chip", help="the table to compare with; emulated where the ranks are not that chip")
     doctor.add_argument("--timeout", default="30", metavar="SECONDS", help="for each probe")
-    doctor.add_argument("--save", type=Path, metavar="FILE.json", help="save what was found, to pass as `chip`")
+    doctor.add_argument("--save", type=Path, metavar="FILE.json", help="save what was found, as a chip and as timings")
+    doctor.add_argument("--only", choices=("probes", "timings"), help="leave the other out")
 
     command("worker", "worker:worker", "be a rank for a notebook; for torchrun to start")
     return parser

@@ -1,63 +1,105 @@
 """`spkit doctor`"""
 
+import warnings
 from collections import Counter, defaultdict
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from spkit.checks.doctor import ENTRIES, Probe, as_found, survey
+from spkit.checks.doctor import ENTRIES, ESSENTIAL, Probe, as_found, survey
+from spkit.checks.timing import time_ranks
 from spkit.lab import parameters
 from spkit.lab.harness import is_emulated
 from spkit.lab.provenance import installed_versions
-from spkit.layout.chips import CHIPS, DTYPE_BYTES
-from spkit.layout.display import text_table
+from spkit.layout.chips import CHIPS, DOCTOR_ADVICE, DTYPE_BYTES, UNKNOWN, Chip, save_findings
+from spkit.layout.display import bytes_text, text_table
+from spkit.layout.timings import Timings
 from spkit.ranks.ranks import Ranks
 
+_TIMING_DEADLINE_S = 600  # for all sizes of one collective, on links as slow as they may be
 
-def doctor(world_size: str, save: Path | None, **rest: str) -> int:
+
+def doctor(world_size: str, save: Path | None, only: str | None, **rest: str) -> int:
     settings, size = parameters.parse(rest), parameters.integer("--world-size", world_size)
     if save and not save.parent.is_dir():
         raise ValueError(f"--save: there is no folder {save.parent}.")
     print("Versions:", ", ".join(f"{name} {version}" for name, version in installed_versions().items()))
+    warnings.filterwarnings("ignore", f".*{DOCTOR_ADVICE}")  # which is being followed
     with Ranks(size, settings["device"], timeout=settings["timeout"]) as ranks:
-        for (host, device, name), count in Counter(
-            (r["host"], r["device"], r["device_name"]) for r in ranks.hardware
-        ).items():
-            print(f"Devices: {count} {device} ranks on {host} ({name})")
-        chip = settings["chip"] or CHIPS.get(ranks.chip)
+        chip = settings["chip"] or CHIPS.get(ranks.chip) or (UNKNOWN if ranks.chip else None)
         emulated = is_emulated(chip, ranks)
-        print(
-            "Chip:",
-            chip.name.upper() + (", emulated" if emulated else "") if chip else "none that spkit has a table for",
-        )
-        if save and (not chip or emulated):
-            raise ValueError(
-                "--save records what a real Ascend chip did, and these ranks are not on one that spkit knows."
-            )
-        probes = list(tqdm(survey(ranks, chip), total=len(ENTRIES), unit="probe", leave=False, disable=None))
+        _print_hardware(ranks, chip, emulated)
+        if emulated and (save or only == "timings"):
+            raise ValueError("An emulated chip has no times, and nothing to save. Leave --chip out.")
 
-    print("\n" + _matrix(probes) + "\n")
+        probes, timings = [], None
+        if only != "timings":
+            probes = list(tqdm(survey(ranks, chip), total=len(ENTRIES), unit="probe", leave=False, disable=None))
+            _print_probes(probes, chip, ranks.device)
+        found = as_found(chip, probes, size) if chip else None
+        if only != "probes" and not emulated:
+            with ranks.deadline(_TIMING_DEADLINE_S):
+                timings = time_ranks(ranks, found)
+            _print_timings(timings)
+
+    if save:
+        save_findings(save, found, timings)
+        print(f"\nSaved {save}." + (f" Use it in place of the table with `-p chip {save}`." if found else ""))
+    # A table speaks only for its own chip. Of any other device, spkit asks just what it cannot do without.
+    has_table = ranks.chip in CHIPS and not emulated
+    broken = [p for p in probes if p.expected and p.fault and (has_table or p.entry in ESSENTIAL)]
+    if broken:
+        print(f"\n{len(broken)} of the calls that should work did not.")
+    return int(bool(broken))
+
+
+def _print_hardware(ranks: Ranks, chip: Chip | None, emulated: bool) -> None:
+    kinds = Counter((rank["host"], rank["device"], rank["device_name"]) for rank in ranks.hardware)
+    for (host, device, name), count in kinds.items():
+        print(f"Devices: {count} {device} ranks on {host} ({name})")
+    if not chip:
+        print("Chip: none that spkit has a table for")
+    elif chip == UNKNOWN:
+        print("Chip: unknown to spkit, so it is set beside the A3's table. --save keeps what is found.")
+    else:
+        print(f"Chip: {chip.title}" + (", emulated" if emulated else ""))
+
+
+def _print_probes(probes: list[Probe], chip: Chip | None, device: str) -> None:
+    cells: dict[str, dict[str, str]] = defaultdict(lambda: dict.fromkeys(DTYPE_BYTES, ""))
     differences = defaultdict(list)
-    for probe in filter(lambda probe: probe.differs, probes):
+    for probe in probes:
         collective, dtype, op = probe.entry
-        differences[dtype, probe.fault or "worked, although the table says no"].append(f"{collective} {op}".strip())
+        call = f"{collective} {op}".strip()
+        outcome = "-" if not probe.tried else "no" if probe.fault else "ok"
+        cells[call][dtype] = outcome + ("!" if probe.differs else "")
+        if probe.differs and probe.tried:
+            differences[dtype, probe.fault or "worked, although the table says no"].append(call)
+    print("\n" + text_table(["", *DTYPE_BYTES], ([call, *row.values()] for call, row in cells.items())))
+    print("- not tried, since float32 or the sum had failed. ! not as expected.\n")
+
     if chip:
         print("Where the ranks differ from the table:" if differences else "The ranks agree with the table.")
     else:
         print("What failed:" if differences else "Everything worked.")
     for (dtype, fault), calls in differences.items():
         print(f"- {dtype} {', '.join(calls)}\n    {fault}")
-    if ranks.device == "cpu":
+    if device == "cpu":
         print("These are CPU ranks, and gloo itself has no int16 and no uneven all-gather.")
-    if save and chip:
-        as_found(chip, probes, size).save(save)
-        print(f"\nSaved. Use it in place of the table with `-p chip {save}`, or `spkit.ascend.assume`.")
-    return int(bool(ranks.chip and differences))
 
 
-def _matrix(probes: list[Probe]) -> str:
-    cells: dict[str, dict[str, str]] = defaultdict(dict)
-    for probe in probes:
-        collective, dtype, op = probe.entry
-        cells[f"{collective} {op}"][dtype] = ("no" if probe.fault else "ok") + ("!" if probe.differs else "")
-    return text_table(["", *DTYPE_BYTES], ([call, *row.values()] for call, row in cells.items()))
+def _print_timings(timings: Timings) -> None:
+    header = ("measured", "ranks", "latency", "GB/s a rank", "when it sends")
+    rows = [
+        (
+            f"{curve.collective} {'within a server' if curve.link == 'within' else 'between servers'}",
+            curve.ranks,
+            f"{1e6 * curve.latency_s:,.0f} us",
+            f"{curve.bandwidth_gb_s:.3g}",
+            bytes_text(curve.bytes_sent[-1]),
+        )
+        for curve in timings.curves
+    ]
+    print("\n" + (text_table(header, rows) if rows else "No collective was timed."))
+    speeds = ", ".join(f"{tflops:.3g} in {dtype}" for dtype, tflops in timings.matmul_tflops.items())
+    print(f"Matmul, in TFLOP/s a rank: {speeds or 'not timed'}")

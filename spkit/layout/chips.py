@@ -3,10 +3,12 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
-from spkit.layout.errors import UnsupportedCollective, one_of, whole
+from spkit.layout.errors import UnsupportedCollective, suggestion, whole
+from spkit.layout.timings import Timings
 
 DEVICES = ("auto", "cpu", "npu", "cuda")
 DTYPE_BYTES = {
@@ -15,9 +17,16 @@ DTYPE_BYTES = {
 }  # fmt: skip
 MOVES = ("all_gather", "all_gather_uneven", "all_to_all", "broadcast", "gather", "scatter", "send")
 REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
+_AS_INT32 = ("all_reduce", "reduce")  # for which torch_npu casts bool and uint8
 REDUCE_OPS = ("sum", "product", "max", "min")
 
 Entry = tuple[str, str, str]  # collective, dtype, reduce operation or ""
+DOCTOR_ADVICE = "Run `spkit doctor --device npu --save mine.json` on it, and pass that file as the chip."
+
+
+class Lack(NamedTuple):
+    reason: str
+    way_out: str
 
 
 @dataclass(frozen=True)
@@ -28,47 +37,64 @@ class Chip:
     all_to_all_cluster: int = 1  # an all-to-all of more than two ranks needs a multiple of this many
     one_server: bool = False
     fused_attention: bool = False
+    shares_cards: bool = False  # whether two processes on one card can each have a communicator
     # What a probe saw on `probed_ranks` ranks. A success speaks for smaller groups too, a failure for larger ones.
     probed_ranks: int = 0
     worked: frozenset[Entry] = frozenset()
     failed: frozenset[Entry] = frozenset()
 
+    @property
+    def title(self) -> str:
+        return self.name.upper() if self.name in CHIPS else "unknown chip"
+
     def refusal(self, collective: str, dtype: object, world_size: int, op: str = "") -> str | None:
         """Why this chip cannot run the call, and the way out. None where it can."""
+        lack = self.lack(collective, dtype, world_size, op)
+        return f"{lack.reason} {lack.way_out}" if lack else None
+
+    def lack(self, collective: str, dtype: object, world_size: int, op: str = "") -> Lack | None:
         dtype = dtype_name(dtype)
         op = "sum" if op == "avg" else op  # torch_npu builds AVG from SUM
-        entry, chip = (collective, dtype, op), f"The {self.name.upper()}"
-        what = f"{dtype} {collective}" + (f" ({op})" if op else "")
+        entry, chip = (collective, dtype, op), f"The {self.title}"
+        call = f"{dtype} {collective}" + (f" ({op})" if op else "")
         if entry in self.worked and world_size <= self.probed_ranks:
             return None
         if entry in self.failed and world_size >= self.probed_ranks:
-            return f"{chip} failed {what} when it was probed on {self.probed_ranks} ranks."
+            return Lack(f"{chip} failed {call} when it was probed on {self.probed_ranks} ranks.", _way_out(entry))
         if entry not in self.allowed:
-            if collective == "broadcast" or (collective, dtype) == ("all_reduce", "int64"):
-                return f"{chip} has no {what}. spkit.ascend.shims() stands in for broadcast and int64 all_reduce."
-            if all(collective != known for known, _, _ in self.allowed):
-                return f"{chip} has no {collective}. Use all_gather and select locally."
-            if dtype in ("bfloat16", "float64"):
-                return f"{chip} has no {what}. Use float16 or float32."
-            return f"{chip} has no {what}. Use all_gather and do the rest locally, or another dtype."
+            if collective != "broadcast" and all(collective != known for known, _, _ in self.allowed):
+                return Lack(f"{chip} has no {collective}.", "Use all_gather and select locally.")
+            return Lack(f"{chip} has no {call}.", _way_out(entry))
         limit = dict(self.max_ranks).get(collective, world_size)
         if world_size > limit:
-            way_out = "fewer ranks" if collective == "all_gather" else "all_gather, or fewer ranks"
-            return f"{chip} has {collective} on at most {limit} ranks, not {world_size}. Use {way_out}."
+            way_out = "Use fewer ranks." if collective == "all_gather" else "Use all_gather, or fewer ranks."
+            return Lack(f"{chip} has {collective} on at most {limit} ranks, not {world_size}.", way_out)
         if collective == "all_to_all" and world_size > 2 and world_size % self.all_to_all_cluster:
-            return f"{chip} has all_to_all on 2 ranks or a multiple of {self.all_to_all_cluster}, not {world_size}."
+            rule = f"{chip} has all_to_all on 2 ranks or a multiple of {self.all_to_all_cluster}, not {world_size}."
+            return Lack(rule, "Use all_gather, or such a group.")
         return None
 
     def require_servers(self, servers: int) -> None:
         if self.one_server and servers > 1:
             raise UnsupportedCollective(
-                f"The {self.name.upper()} communicates within one server, but these ranks are on {servers}. "
+                f"The {self.title} communicates within one server, but these ranks are on {servers}. "
                 "Use no more ranks than one server has."
             )
 
     def save(self, path: Path) -> None:
-        found = {"ranks": self.probed_ranks, "worked": sorted(self.worked), "failed": sorted(self.failed)}
-        path.write_text(json.dumps({"format_version": 1, "chip": self.name, **found}) + "\n")
+        save_findings(path, self, None)
+
+
+def has_shim(collective: str, dtype: str, op: str) -> bool:
+    return collective == "broadcast" or (collective == "all_reduce" and dtype == "int64" and op in REDUCE_OPS)
+
+
+def _way_out(entry: Entry) -> str:
+    if has_shim(*entry):
+        return "spkit.ascend.shims() stands in for broadcast and int64 all_reduce."
+    if entry[1] in ("bfloat16", "float64"):
+        return "Use float16 or float32."
+    return "Use all_gather and do the rest locally, or another dtype."
 
 
 def dtype_name(dtype: object) -> str:
@@ -92,7 +118,7 @@ def _entries(collectives: Iterable[str], reduced: str, bf16: bool = False) -> fr
     moved = [dtype for dtype in (*DTYPE_BYTES, "uint16", "uint32", "uint64") if bf16 or dtype != "bfloat16"]
     entries = {(collective, dtype, "") for collective in MOVES for dtype in moved}
     entries |= {(collective, dtype, op) for collective in REDUCTIONS for dtype in reduced.split() for op in REDUCE_OPS}
-    entries |= {("all_reduce", dtype, op) for dtype in ("bool", "uint8") for op in REDUCE_OPS}  # cast to int32
+    entries |= {(collective, dtype, op) for collective in _AS_INT32 for dtype in ("bool", "uint8") for op in REDUCE_OPS}
     entries -= {(collective, dtype, "product") for collective in REDUCTIONS for dtype in ("int16", "bfloat16")}
     return frozenset(entry for entry in entries if entry[0] in collectives)
 
@@ -108,12 +134,13 @@ CHIPS = {
     ),
     "910a": Chip(
         "910a",
-        _entries({*MOVES, *REDUCTIONS} - {"all_gather_uneven"}, "int8 int32 int64 float16 float32"),
+        _entries(MOVES + REDUCTIONS, "int8 int32 int64 float16 float32"),  # an uneven all-gather goes by broadcasts
         all_to_all_cluster=4,
     ),
-    "a2": Chip("a2", _A2, fused_attention=True),
-    "a3": Chip("a3", _A2, fused_attention=True),
+    "a2": Chip("a2", _A2, fused_attention=True, shares_cards=True),
+    "a3": Chip("a3", _A2, fused_attention=True, shares_cards=True),
 }
+UNKNOWN = Chip("unknown", _A2)  # an NPU with no table. What the doctor did not probe is taken to be as on the newest.
 _SOC_VERSIONS = {"910a": range(100, 105), "310p": range(200, 206), "a2": range(220, 226), "a3": range(250, 257)}
 _PART_NAMES = {"310p": r"310p\d\w*", "a2": r"910b\d[\w-]*", "a3": r"910c|910_93\d*"}
 
@@ -136,12 +163,27 @@ def find_chip(chip: "str | Path | Chip") -> Chip:
                 'itself as a bare "Ascend910B".'
             )
         name = next((family for family, parts in _PART_NAMES.items() if re.fullmatch(parts, name)), name)
-        return CHIPS[one_of("chip", name, CHIPS)]
+        if name not in CHIPS:
+            raise ValueError(
+                f"chip must be one of {', '.join(CHIPS)}, and {str(chip)!r} is unknown to spkit."
+                f"{suggestion(name, CHIPS)} For another chip: {DOCTOR_ADVICE}"
+            )
+        return CHIPS[name]
     try:
         saved = json.loads(path.read_bytes())
-        worked, failed = (frozenset((a, b, c) for a, b, c in saved[key]) for key in ("worked", "failed"))
-        return replace(
-            CHIPS[saved["chip"]], probed_ranks=whole("ranks", int(saved["ranks"]), 0), worked=worked, failed=failed
-        )
+        if saved["chip"] is not None:
+            table = UNKNOWN if saved["chip"] == UNKNOWN.name else CHIPS[saved["chip"]]
+            worked, failed = (frozenset((a, b, c) for a, b, c in saved[key]) for key in ("worked", "failed"))
+            return replace(table, probed_ranks=whole("ranks", int(saved["ranks"]), 0), worked=worked, failed=failed)
     except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
         raise ValueError(f"chip: {path} is not a file from `spkit doctor --save` ({error!r}).") from None
+    raise ValueError(f"chip: {path} holds only timings, since the doctor's ranks were not on an NPU.")
+
+
+def save_findings(path: Path, chip: Chip | None, timings: Timings | None) -> None:
+    """The doctor's file. Format 1 had no timings, and always a chip."""
+    saved: dict[str, object] = {"format_version": 2, "chip": None, "timings": asdict(timings) if timings else None}
+    if chip:
+        saved |= {"chip": chip.name, "ranks": chip.probed_ranks}
+        saved |= {"worked": sorted(chip.worked), "failed": sorted(chip.failed)}
+    path.write_text(json.dumps(saved) + "\n")

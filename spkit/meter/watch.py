@@ -4,8 +4,7 @@ Every collective ends as an operator of the `c10d` namespace. Functional collect
 up on the way, so that only those few need to be understood.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -16,9 +15,9 @@ from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from spkit.meter import threads
+from spkit.meter import hccl, methods
+from spkit.meter.collective import Collective
 from spkit.ops.internals import pushed
-from spkit.ops.transport import op_name
 
 _COLLECTIVES = {
     "_allgather_base_": "all_gather",
@@ -53,57 +52,28 @@ class UnknownCollective(RuntimeError):
     """An operator communicates in a way that spkit cannot see into. Counting it as zero would be a false number."""
 
 
-@dataclass(frozen=True)
-class Collective:
-    kind: str
-    arguments: dict[str, Any]  # by the names in the operator's schema
-
-    @property
-    def group(self) -> dist.ProcessGroup:
-        return dist.ProcessGroup.unbox(self.arguments["process_group"])
-
-    @property
-    def op(self) -> str:
-        if "reduce_op" not in self.arguments:
-            return ""
-        boxed = self.arguments["reduce_op"]
-        # torch 2.7 does not tell which reduction it is.
-        return op_name(dist.ReduceOp.RedOpType(boxed.op())) if hasattr(boxed, "op") else "sum"
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return list(self._tensors("input", "tensors"))
-
-    @property
-    def outputs(self) -> list[Tensor]:
-        return list(self._tensors("output"))
-
-    def _tensors(self, *prefixes: str) -> Iterator[Tensor]:
-        for name, value in self.arguments.items():
-            if name.startswith(prefixes):
-                yield from (x for x in tree_leaves(value) if isinstance(x, Tensor))
-
-
 class Watch(TorchDispatchMode):
-    """Calls `before` and `after` around each collective that this process makes within the block."""
+    """Opens `around` for each collective that this process makes within the block."""
 
     supports_higher_order_operators = True
 
-    def before(self, collective: Collective) -> None: ...
+    def around(self, collective: Collective) -> AbstractContextManager[None]:
+        return nullcontext()
 
-    def after(self, collective: Collective) -> None: ...
+    def unknown(self, reason: str) -> None:
+        raise UnknownCollective(reason)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # or the mode would turn torch.compile off
 
     def __enter__(self) -> Any:
-        threads.share(self)
+        methods.share(self)
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
-        threads.unshare(self)
+        methods.unshare(self)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -115,17 +85,28 @@ class Watch(TorchDispatchMode):
             return NotImplemented  # a DTensor or the like unwraps itself first, and may communicate as it does
         if func.namespace in _NEVER_COMMUNICATE:
             return func(*args, **kwargs)
-        name, names = func._opname, [argument.name for argument in func._schema.arguments]
-        if func.namespace == "c10d" and name in _COLLECTIVES:
-            collective = Collective(_COLLECTIVES[name], {**dict(zip(names, args)), **kwargs})
-            self.before(collective)
-            result = func(*args, **kwargs)
-            self.after(collective)
-            return result
-        if (func.namespace in ("c10d", "symm_mem") and name != "check_for_nan") or _HCCL_HANDLES.intersection(names):
-            raise UnknownCollective(f"{func} communicates in a way that spkit cannot count or check.")
+        if func.namespace == "c10d" and func._opname in _COLLECTIVES:
+            arguments = {argument.name: value for argument, value in zip(func._schema.arguments, args)} | kwargs
+            group = dist.ProcessGroup.unbox(arguments["process_group"])
+            collective = Collective(_COLLECTIVES[func._opname], group, arguments)
+            if any(x.is_sparse for x in collective.inputs):
+                self.unknown("spkit cannot count a sparse tensor's bytes, which depend on the backend.")
+                return func(*args, **kwargs)
+            with self.around(collective):
+                return func(*args, **kwargs)
+        if _communicates(func):
+            if not (func.name() in hccl.OPERATORS and methods.hccl_reports_itself()):
+                self.unknown(f"{func} communicates in a way that spkit cannot count or check.")
+            return func(*args, **kwargs)
         with pushed(self):  # a mode is switched off while it handles an operator, and would miss what is inside
             return func.redispatch(_backend_keys(func, (args, kwargs)), *args, **kwargs)
+
+
+def _communicates(func: Any) -> bool:
+    if func.namespace in ("c10d", "symm_mem", "npu_custom_dist"):
+        return func._opname != "check_for_nan"
+    handles = _HCCL_HANDLES | {"group"} if func.namespace == "npu" else _HCCL_HANDLES
+    return any(argument.name in handles and "str" in str(argument.type) for argument in func._schema.arguments)
 
 
 def _backend_keys(func: Any, arguments: Any) -> torch.DispatchKeySet:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch.distributed as dist
 from torch.utils import _python_dispatch
@@ -10,12 +11,19 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 def collectives_entered(group: dist.ProcessGroup) -> int | None:
     """The backends' own count of the group's calls, from every thread. None where they keep none."""
-    counts = {}
-    for device in group._device_types:
+    counts = []
+    for backend in _backends(group):
         with suppress(RuntimeError, AttributeError):
-            backend = group._get_backend(device)
-            counts[backend.name()] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
-    return sum(counts.values()) if counts else None
+            counts.append(backend._get_sequence_number_for_group())
+    return sum(counts) if counts else None
+
+
+def _backends(group: dist.ProcessGroup) -> set[Any]:
+    return {group._get_backend(device) for device in group._device_types}  # gloo is one backend for two devices
+
+
+def group_of(backend: Any) -> dist.ProcessGroup:
+    return next(group for group in list(dist.distributed_c10d._world.pg_map) if backend in _backends(group))
 
 
 def collectives_by_group() -> dict[str, int]:

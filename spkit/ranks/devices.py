@@ -4,8 +4,9 @@ import os
 import pickle
 import platform
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
@@ -15,11 +16,14 @@ import torch
 import torch.distributed as dist
 
 from spkit.ascend.stand_ins import set_route
+from spkit.layout.chips import UNKNOWN
 from spkit.layout.errors import missing_cann
 from spkit.ops.transport import all_to_all, chip_of, current_device, place
 
 BACKENDS = {"cpu": "gloo", "npu": "cpu:gloo,npu:hccl", "cuda": "cpu:gloo,cuda:nccl"}
 GROUP_TIMEOUT = timedelta(days=1)  # the driver's deadline comes first, because it can tell who is at fault
+# What CANN's operator compiler imports and torch-npu does not bring, by module and by package.
+_CANN_NEEDS = {"decorator": "decorator", "scipy": "scipy", "attr": "attrs", "google": "protobuf", "absl": "absl-py"}
 
 Result = TypeVar("Result")
 
@@ -52,11 +56,12 @@ def bind(kind: str, local_rank: int) -> dict[str, Any]:
                 f"Local rank {local_rank} has no device: {socket.gethostname()} has {count} of kind {kind}, and each "
                 f"rank needs its own. Ask for at most {count} ranks a host."
             )
-        getattr(torch, kind).set_device(local_rank)
+        if kind == "npu":
+            _bind_npu(local_rank)
+        else:
+            torch.cuda.set_device(local_rank)
         name = getattr(torch, kind).get_device_name(local_rank)
-    chip = chip_of(kind)
-    if chip and chip.name == "310p":
-        set_route("gather")
+    chip = chip_of(kind) or (UNKNOWN if kind == "npu" else None)
     return {
         "host": socket.gethostname(),
         "node": int(os.environ.get("GROUP_RANK", 0)),
@@ -68,6 +73,26 @@ def bind(kind: str, local_rank: int) -> dict[str, Any]:
     }
 
 
+def _bind_npu(local_rank: int) -> None:
+    npu = import_module("torch_npu").npu
+    try:
+        npu.set_device(local_rank)
+    except RuntimeError as error:
+        if missing := [package for module, package in _CANN_NEEDS.items() if not find_spec(module)]:
+            cure = f"CANN needs Python packages that are not installed. Run `pip install {' '.join(missing)}`."
+            raise ValueError(f"The NPU could not start. {cure}\n{error}") from None
+        raise
+    # The 310P and 910A would otherwise compile each new shape, and a sweep is all new shapes.
+    npu.set_compile_mode(jit_compile=os.environ.get("SPKIT_NPU_JIT_COMPILE") == "1")
+    chip = chip_of("npu")
+    if chip and chip.name == "310p":
+        set_route("gather")
+    if chip and chip.shares_cards:  # HCCL's ports are fixed by default, so a second process on the card would fail
+        os.environ.setdefault("HCCL_NPU_SOCKET_PORT_RANGE", "auto")
+        if "HCCL_IF_BASE_PORT" not in os.environ:  # which a range would overrule
+            os.environ.setdefault("HCCL_HOST_SOCKET_PORT_RANGE", "auto")
+
+
 def _cpu_name() -> str:
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
@@ -76,10 +101,17 @@ def _cpu_name() -> str:
 
 def join(kind: str, store: dist.Store, rank: int, world_size: int) -> None:
     dist.init_process_group(BACKENDS[kind], store=store, rank=rank, world_size=world_size, timeout=GROUP_TIMEOUT)
-    chip = chip_of(kind)
-    # The first collective builds the communicator. A 310P has none across servers, which a sweep reports by row.
-    if not (chip and chip.one_server and world_size > int(os.environ.get("LOCAL_WORLD_SIZE", world_size))):
-        largest(0, None)
+    round_trip()  # the first collective builds the communicator
+
+
+def round_trip() -> None:
+    """Raises unless the device computes and its ranks reach each other."""
+    (rank, size), chip = place(None), chip_of(current_device().type)
+    # A 310P has no communicator across servers, which a sweep reports by row.
+    if chip and chip.one_server and size > int(os.environ.get("LOCAL_WORLD_SIZE", size)):
+        synchronize()
+    elif (found := largest(rank + 1, None)) != size:
+        raise RuntimeError(f"The largest of the numbers 1 to {size}, by all-reduce, came out as {found}.")
 
 
 def leave() -> None:
@@ -88,7 +120,7 @@ def leave() -> None:
         dist.destroy_process_group()
 
 
-def subgroup(ranks: range) -> Any:
+def subgroup(ranks: Sequence[int]) -> Any:
     """The group of those ranks, made once, since each HCCL communicator holds 400 MB. Every rank must call this."""
     key = tuple(ranks)
     if len(key) == dist.get_world_size():

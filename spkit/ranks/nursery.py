@@ -33,6 +33,7 @@ def main(folder: Path, device: str) -> None:
         on_cpu = device == "cpu" or (device == "auto" and not torch.version.cuda and not find_spec("torch_npu"))
         if on_cpu:
             import_module("spkit.ranks.worker")
+            import_module("spkit.lab.harness")  # or each new rank would load it, and pandas, within a point's deadline
         with open(0, "rb", buffering=0) as orders:
             while os.getppid() == kernel:
                 if select.select([orders], [], [], 0.05)[0]:

@@ -20,6 +20,7 @@ from spkit.ranks.link import Link, WrongKey, join_timeout_s, versions
 
 _DISMISS_S = 30  # how long to wait for restarting workers, only to tell them to stop
 _GRACE_S = 2.0  # how long after a failure the other ranks have to say what they saw
+_ROUND_TRIP_S = 10
 _WATCH_S = 0.5  # how long ranks are watched, to tell work from waiting
 _WORKING_SHARE = 0.1  # of a core, over all ranks. Ranks that wait in a collective use next to none.
 
@@ -53,8 +54,8 @@ class Pool:
             token = secrets.token_hex(8)
             try:
                 store_file = self._gather(token, deadline)
-                settings = {"device": self.device, "world_size": self.world_size, "store_file": store_file}
-                return self.ask("start", {**settings, "token": token}, max(deadline - time.monotonic(), 10))
+                settings = self.device, self.world_size, store_file, token
+                return self.ask("start", settings, max(deadline - time.monotonic(), 10))
             except RankError as error:
                 self.abandon()
                 if error.kind == "raised" and error.raised[error.rank].type == "ValueError":
@@ -171,8 +172,12 @@ class Pool:
             self._show(rank, stream, "\n" if rest else "")
         if len(outcome.results) == self.world_size:
             return [pickle.loads(outcome.results[rank]) for rank in range(self.world_size)]
-        if not outcome.ranks_can_go_on:
+        if kind == "round trip" or not outcome.ranks_can_go_on:
             self.abandon()
+        elif kind == "call":
+            # They are in step, but an error can also leave a backend inside a group call, or end a device's queue.
+            with suppress(RankError):
+                self.ask("round trip", (), _ROUND_TRIP_S)
         raise outcome.error(waited_s, output)
 
     def _is_working(self, outcome: Outcome) -> bool:

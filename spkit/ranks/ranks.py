@@ -2,15 +2,18 @@
 
 import sys
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from spkit.layout.chips import DEVICES
+from spkit.layout.chips import CHIPS, DEVICES, DOCTOR_ADVICE, UNKNOWN
 from spkit.layout.errors import one_of, seconds, whole
 from spkit.ranks.link import dumps
 from spkit.ranks.pool import Pool
+
+_sole_users: "weakref.WeakSet[Ranks]" = weakref.WeakSet()  # those on cards that serve one process at a time
 
 
 class Ranks:
@@ -27,12 +30,24 @@ class Ranks:
         self._busy, self._extensions = threading.Lock(), 0
         self._finalizer = weakref.finalize(self, self._pool.close)
         try:
-            self.hardware: list[dict[str, Any]] = self._pool.start()  # by rank: host, device, chip and so on
+            self.hardware: list[dict[str, Any]] = self._start()  # by rank: host, device, chip and so on
         except BaseException:
             self.close()
             raise
         self.device: str = self.hardware[0]["device"]
         self.chip: str = self.hardware[0]["chip"]
+        if self.chip == UNKNOWN.name:
+            name = self.hardware[0]["device_name"]
+            warnings.warn(f"{name} is a chip unknown to spkit, so no limits are assumed. {DOCTOR_ADVICE}", stacklevel=2)
+        if self.chip and not CHIPS.get(self.chip, UNKNOWN).shares_cards:
+            _sole_users.add(self)
+
+    def _start(self) -> list[dict[str, Any]]:
+        if self._pool.device != "cpu":
+            for other in list(_sole_users):
+                if not other._busy.locked():
+                    other.restart()  # it takes the cards back at its next call
+        return self._pool.start()
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """`fn(*args, **kwargs)` on every rank, and the results by rank. Tensors come back on the CPU."""
@@ -41,7 +56,7 @@ class Ranks:
         payload = dumps((fn, args, kwargs))
         with self._busy:
             if not self._pool.is_ready():
-                self._pool.start()
+                self._start()
             return self._pool.ask("call", (sys.path, payload), self.timeout, self._extensions)
 
     @contextmanager

@@ -5,33 +5,26 @@ import io
 import os
 import pickle
 import queue
-import site
 import socket
 import sys
-import sysconfig
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from typing import Any, NoReturn
 
 import psutil
 import torch.distributed as dist
 
-import spkit.compat  # registers torch.ops.spkit, which a cell's function may name
+import spkit.compat  # noqa: F401  It registers torch.ops.spkit, which a cell's function may name
 from spkit.meter import wire
+from spkit.meter.origin import is_installed
 from spkit.ops.internals import collectives_by_group
 from spkit.ranks import devices
 from spkit.ranks.blame import State
 from spkit.ranks.link import Link, WrongKey, dumps, join_timeout_s, read_address, read_key, versions
 
-_INSTALLED = (
-    sysconfig.get_path("stdlib"),
-    *site.getsitepackages(),
-    site.getusersitepackages(),
-    spkit.__path__[0] + os.sep,
-)
 _modules_seen: set[str] = set()
 
 
@@ -73,10 +66,7 @@ def _serve(link: Link) -> str:
     while (order := orders.get())[0] not in ("stop", "detach"):
         try:
             with redirect_stdout(_Forward(link, "stdout")), redirect_stderr(_Forward(link, "stderr")):
-                reply: tuple[str, Any] = (
-                    "result",
-                    dumps(_start(**order[1]) if order[0] == "start" else _call(*order[1])),
-                )
+                reply: tuple[str, Any] = "result", dumps(_ORDERS[order[0]](*order[1]))
         except BaseException as error:  # sys.exit in a cell's function is that call's failure, not the worker's
             cause = type(error.__cause__).__name__ if error.__cause__ else ""
             reply = "error", (type(error).__name__, str(error), traceback.format_exc(), cause)
@@ -105,12 +95,15 @@ def _call(path: list[str], payload: bytes) -> Any:
     return function(*args, **kwargs)
 
 
+_ORDERS: dict[str, Callable[..., Any]] = {"start": _start, "call": _call, "round trip": devices.round_trip}
+
+
 def _new_own_modules() -> Iterator[str]:
     """The files of the user's own modules, which may be edited, that were imported since the last look."""
     for name in sys.modules.keys() - _modules_seen if len(sys.modules) != len(_modules_seen) else ():
         _modules_seen.add(name)
         file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-        if isinstance(file, str) and os.path.isabs(file) and not file.startswith(_INSTALLED):
+        if isinstance(file, str) and os.path.isabs(file) and not is_installed(file):
             yield file
 
 
