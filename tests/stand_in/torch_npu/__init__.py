@@ -1,0 +1,16 @@
+"""A stand-in for torch_npu, for tests only: a device "npu" in CPU memory, and an HCCL made of gloo.
+
+STAND_IN_CHIP picks the chip. It shares no code and no table with spkit, and says nothing of a real chip's speed or
+arithmetic. It is there so that the code paths of an NPU run at all.
+"""
+
+
+def _autoload():  # torch asks for this as it is imported, which may be from the lines below
+    pass
+
+
+from types import SimpleNamespace  # noqa: E402
+
+from torch_npu import hccl, npu  # noqa: E402, F401
+
+_C = SimpleNamespace(_distributed_c10d=SimpleNamespace(ProcessGroupHCCL=hccl.ProcessGroupHCCL))
