@@ -29,12 +29,15 @@ if TYPE_CHECKING:
     from spkit.layout.cost import predict as predict
     from spkit.layout.errors import Unsupported as Unsupported
     from spkit.layout.models import Geometry as Geometry
+    from spkit.layout.padding import Layout as Layout
     from spkit.layout.padding import Padding as Padding
     from spkit.layout.problem import Problem as Problem
     from spkit.meter.meter import Meter as Meter
     from spkit.ops.attention import attention as attention
     from spkit.ops.collectives import all_gather as all_gather
     from spkit.ops.collectives import reduce_scatter as reduce_scatter
+    from spkit.ops.decode import decode_attention as decode_attention
+    from spkit.ops.decode import shard_cache as shard_cache
     from spkit.ops.transport import current_device as current_device
     from spkit.ranks.blame import RankError as RankError
     from spkit.ranks.ranks import Ranks as Ranks
@@ -43,6 +46,7 @@ _SUBMODULES = ("ascend", "compat", "hf", "plots", "studies")
 _HOMES = {
     "Errors": "lab.verdict",
     "Geometry": "layout.models",
+    "Layout": "layout.padding",
     "Meter": "meter.meter",
     "Method": "lab.study",
     "Padding": "layout.padding",
@@ -59,12 +63,14 @@ _HOMES = {
     "check_module": "checks.module",
     "compare": "lab.changes",
     "current_device": "ops.transport",
+    "decode_attention": "ops.decode",
     "dry_run": "lab.dry_run",
     "judge": "lab.oracle",
     "load_results": "lab.results",
     "notebook_parameters": "lab.notebook",
     "predict": "layout.cost",
     "reduce_scatter": "ops.collectives",
+    "shard_cache": "ops.decode",
 }
 __all__ = list(_HOMES)
 

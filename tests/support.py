@@ -1,7 +1,9 @@
 """What several test files need."""
 
+import random
 import time
 from functools import partial
+from itertools import pairwise
 
 import psutil
 import pytest
@@ -35,6 +37,14 @@ def _member(members, fn, args, kwargs):
 def draw(*shape, seed=0, dtype=torch.float32):
     """Small whole numbers, whose sums are exact in any order."""
     return torch.randint(-8, 9, shape, generator=torch.Generator().manual_seed(seed)).to(spkit.current_device(), dtype)
+
+
+def scattered(seq_len, world_size, seed=0):
+    """A layout with no pattern: ranks hold unequal numbers of tokens, perhaps none."""
+    chance, spans = random.Random(seed), [[] for _ in range(world_size)]
+    for start, stop in pairwise(sorted([0, seq_len, *chance.choices(range(seq_len), k=2 * world_size)])):
+        chance.choice(spans).append(range(start, stop))
+    return spkit.Layout(spans)
 
 
 def refused(call, match, kind=ValueError):

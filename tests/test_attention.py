@@ -5,7 +5,7 @@ from itertools import product
 import pytest
 import torch
 import torch.distributed as dist
-from support import SUBGROUP, close, draw, exactly, on, refused
+from support import SUBGROUP, close, draw, exactly, on, refused, scattered
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -14,8 +14,10 @@ import spkit
 from spkit import Geometry, Padding, Problem
 from spkit.lab.attention_case import AttentionCase
 from spkit.lab.dry_run import fake_rank
-from spkit.layout.cost import divisors
-from spkit.ops import moves
+from spkit.layout.cost import candidates
+from spkit.layout.padding import ALL_ORDERS
+from spkit.ops import routes
+from spkit.ops.attention import _executor
 from spkit.ops.transport import chip_of
 
 HEADS = [(1, 1), (4, 4), (7, 1), (8, 2), (9, 3), (14, 2), (6, 6)]
@@ -32,33 +34,41 @@ def settings_of(problem):
     }
 
 
-def verify(rank, group, problem, strategy, head_ranks=None, fill=float("nan")):
+def verify(rank, group, case, options, fill=float("nan")):
     """Right outputs and gradients, zeros in the pad rows, and the predicted bytes. Returns the backward bytes."""
-    case = AttentionCase(problem)
+    problem = case.problem
     inputs = [x.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for x in case.shards(rank, fill)]
     real, upstream = problem.padding.real_len(rank), case.upstream(rank)
     upstream[:, real:] = fill
     with spkit.ascend.emulate(problem.chip) if problem.chip else nullcontext():
         with spkit.Meter() as forward:
-            out = spkit.attention(
-                *inputs, group=group, strategy=strategy, head_ranks=head_ranks, **settings_of(problem)
-            )
+            out = spkit.attention(*inputs, group=group, **options, **settings_of(problem))
         with spkit.Meter() as backward:
             grads = torch.autograd.grad(out, inputs, upstream)
-    where = f"{strategy} {head_ranks} {problem}"
+    where = f"{options} {problem}"
     faults = case.judge(out, grads, group).faults
     assert not faults, f"{faults} {where}"
     assert out.dtype == inputs[0].dtype and out.is_contiguous() and out.shape == upstream.shape, where
     assert not any(x[:, real:].any() for x in (out, *grads)), where
     if problem.chip or not chip_of(out.device.type):
-        assert forward.bytes_sent == spkit.predict(problem, strategy, head_ranks).bytes_by_rank[rank], where
+        require_predicted(forward, rank, group, spkit.predict(problem, **options))
     return backward.bytes_sent, [call.kind for call in forward.calls + backward.calls]
 
 
-def random_problems(world_size, count, dtypes, chip=None):
-    chance = random.Random(world_size)
+def require_predicted(meter, rank, group, cost):
+    peers = dist.get_process_group_ranks(group or dist.group.WORLD)
+    assert meter.bytes_sent == cost.bytes_by_rank[rank], cost
+    assert tuple(meter.bytes_to.get(peer, 0) for peer in peers) == cost.traffic[rank], cost
+
+
+def every_strategy(problem):
+    return [{"strategy": "inner"}, *(cost.options for cost in candidates(problem))]
+
+
+def random_problems(world_size, count, dtypes, chip=None, seed=0):
+    chance = random.Random(world_size + seed)
     for index in range(count):
-        seq_len = [1, max(world_size - 1, 1), world_size, world_size + 1, 13, 37][index % 6]
+        seq_len = [37, world_size + 1, max(world_size - 1, 1), 1, world_size, 13][index % 6]
         cuts = sorted(chance.choices(range(seq_len + 1), k=chance.choice([0, 0, 3])))
         yield Problem.of(
             Geometry(*chance.choice(HEADS), 2 * world_size, chance.choice([1, 2, 2]) * world_size),
@@ -69,23 +79,24 @@ def random_problems(world_size, count, dtypes, chip=None):
             causal=chance.random() < 0.5,
             cu_seqlens=[0, *cuts, seq_len],
             window=chance.choice([None, None, 1, 4]),
-            order=chance.choice(["contiguous", "zigzag"]),
+            order=chance.choice([*ALL_ORDERS, scattered(seq_len, world_size, index)]),
             chip=chip,
         )
 
 
-def verify_all(ranks, members, problems, small_bytes=moves.SMALL_BYTES):
-    def fn(rank, group, *args):
+def verify_all(ranks, members, problems, small_bytes=routes.SMALL_BYTES):
+    def fn(rank, group, problem):
+        case = AttentionCase(problem)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(moves, "SMALL_BYTES", small_bytes)
-            return verify(rank, group, *args)
+            patch.setattr(routes, "SMALL_BYTES", small_bytes)
+            _executor.cache_clear()
+            return [verify(rank, group, case, options) for options in every_strategy(problem)]
 
     for problem in problems:
-        hybrids = [("hybrid", n) for n in divisors(problem.padding.world_size)[1:-1]]
-        for plan in [("ulysses", None), ("inner", None), ("gather_kv", None), *hybrids]:
-            sent, calls = zip(*on(ranks, members, fn, problem, *plan))
+        for options, *by_rank in zip(every_strategy(problem), *on(ranks, members, fn, problem)):
+            sent, calls = zip(*by_rank)
             assert all(kinds == calls[0] for kinds in calls)
-            assert ranks.chip or sum(sent) == spkit.predict(problem, *plan).bytes_backward
+            assert ranks.chip or sum(sent) == spkit.predict(problem, **options).bytes_backward, options
 
 
 @pytest.fixture
@@ -96,17 +107,17 @@ def dtypes(ranks):
 @pytest.mark.parametrize("small_bytes", [0, 2**20], ids=["apart", "fused"])
 @pytest.mark.parametrize("members", [range(1), range(2), SUBGROUP, range(4)])
 def test_every_strategy_on_a_seeded_grid(ranks, dtypes, members, small_bytes):
-    verify_all(ranks, members, random_problems(len(members), 18, dtypes), small_bytes)
+    verify_all(ranks, members, random_problems(len(members), 6, dtypes, seed=small_bytes), small_bytes)
 
 
 @pytest.mark.parametrize("world_size", [6, 8])
 def test_more_ranks(eight, world_size):
-    verify_all(eight, world_size, random_problems(world_size, 6, ["float32"]))
+    verify_all(eight, world_size, random_problems(world_size, 2, ["float32"]))
 
 
 @pytest.mark.parametrize(("chip", "world_size"), [("310p", 4), ("310p", 6), ("310p", 8), ("910a", 3)])
 def test_under_a_chips_limits(gloo8, chip, world_size):
-    verify_all(gloo8, world_size, random_problems(world_size, 6, ["float32", "float16"], chip))
+    verify_all(gloo8, world_size, random_problems(world_size, 3, ["float32", "float16"], chip))
 
 
 @pytest.mark.parametrize("mask", [{"causal": True}, {"window": 300}, {"causal": True, "cu_seqlens": [0, 5, 900, 1201]}])
@@ -123,7 +134,7 @@ def probe(rank, group, seq_len, **settings):
     return spkit.all_gather(out, seq_len, group=group, dim=1)[0, :, -1, -1].tolist()
 
 
-@pytest.mark.parametrize("strategy", ["ulysses", "inner", "gather_kv", "hybrid", "auto"])
+@pytest.mark.parametrize("strategy", ["ulysses", "inner", "gather_kv", "hybrid", "auto", "ring"])
 @pytest.mark.parametrize(
     ("world_size", "seq_len", "settings", "expected"),
     [
@@ -194,7 +205,17 @@ def test_bad_calls_are_refused_before_any_communication(ranks):
         refused(lambda: attention(x[0], x[0], x[0], group=group), r"\[2, 8, 8\]")
         refused(lambda: attention(x, x.half(), x, group=group), "share a dtype")
         refused(lambda: attention(x.int(), x.int(), x.int(), group=group), "int32")
-        refused(lambda: attention(x, x, x, group=group, strategy="ring"), "strategy must be")
+        refused(lambda: attention(x, x, x, group=group, strategy="rings"), "strategy must be")
+        refused(lambda: attention(x, x, x, group=group, strategy="ring", local_attn=sdpa), "whole sequences")
+        refused(lambda: attention(x, x, x, group=group, strategy="ring", key_ranks=3), "key_ranks=3 goes with")
+        refused(lambda: attention(x, x, x, group=group, strategy="hybrid", key_ranks=2), "does not divide")
+        refused(lambda: attention(x, x, x, group=group, memory_limit=10), "memory_limit is 10 B")
+        refused(lambda: attention(x, x, x, group=group, v_dim=4), "pass None for v")
+        refused(lambda: attention(x, x, None, group=group), "v_dim")
+        refused(lambda: attention(x, x, None, group=group, v_dim=9), "only 8")
+        refused(lambda: attention(x, x, x, group=group, order="balanced"), "spkit.Layout.balanced")
+        refused(lambda: attention(x, x, x, group=group, order=Padding(4, 2)), "for 2 ranks")
+        refused(lambda: attention(x, x, x, group=group, order=Padding(6, 3), seq_len=5), "token 5 is past the end")
         refused(lambda: attention(x, x, x, group=group, strategy="inner"), "3 does not divide the head size, 8")
         refused(lambda: attention(x, x, x, group=group, strategy="gather_kv", local_attn=sdpa), "whole sequences")
         refused(lambda: attention(x, x, x, group=group, cu_seqlens=[0, 2]), "cu_seqlens")

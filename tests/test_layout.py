@@ -13,6 +13,7 @@ import spkit
 from spkit import Geometry, Padding, Problem, predict
 from spkit.layout.cost import divisors
 from spkit.layout.mask import Mask
+from spkit.layout.padding import ALL_ORDERS
 from spkit.layout.plan import split_heads
 
 orders = st.sampled_from(["contiguous", "zigzag"])
@@ -29,7 +30,7 @@ def problems(draw):
         causal=draw(st.booleans()),
         cu_seqlens=[0, *sorted(draw(st.lists(st.integers(0, seq_len), max_size=4))), seq_len],
         window=draw(st.none() | st.integers(1, 12)),
-        order=draw(orders),
+        order=draw(st.sampled_from(ALL_ORDERS)),
     )
 
 
@@ -91,32 +92,38 @@ def test_head_split_has_the_fewest_copies_and_favours_low_ranks(kv_heads, per_kv
     assert tuple(map(len, split_heads(heads, kv_heads, ways))) == max(splits, key=lambda runs: (-copies(runs), runs))
 
 
+def splits(ranks):
+    return [(head_ranks, key_ranks) for head_ranks in divisors(ranks) for key_ranks in divisors(ranks // head_ranks)]
+
+
 @given(problems())
-def test_plans_cover_each_query_once_and_cost_what_they_need(problem):
+def test_plans_cover_each_pair_once_and_cost_what_they_need(problem):
     geometry, padding, mask = problem.geometry, problem.padding, problem.mask
     tokens, per_kv = range(padding.seq_len), geometry.heads // geometry.kv_heads
     holder = {i: rank for rank in range(padding.world_size) for span in padding.spans(rank) for i in span}
-    for head_ranks in divisors(padding.world_size):
-        cost, sent, covered = predict(problem, "hybrid", head_ranks), [0] * padding.world_size, []
+    for head_ranks, key_ranks in splits(padding.world_size):
+        cost, covered = predict(problem, "hybrid", head_ranks, key_ranks), []
+        sent = torch.zeros(padding.world_size, padding.world_size, dtype=torch.int64)
         for rank, (q, k) in enumerate(zip(cost.plan.queries, cost.plan.keys)):
-            rows = [i for span in q.rows for i in span]
-            queries = list(product(rows, q.heads))
-            keys = set(product({j for i in rows for j in tokens if sees(mask, i, j)}, {h // per_kv for h in q.heads}))
-            assert keys == set(product((j for span in k.rows for j in span), k.heads))
-            assert cost.work_by_rank[rank] == sum(sees(mask, i, j) for i in rows for j in tokens) * len(q.heads)
-            covered += queries
-            for i, _ in queries:
-                sent[holder[i]] += geometry.head_dim * (holder[i] != rank)
-                sent[rank] += geometry.v_dim * (holder[i] != rank)
-            for j, _ in keys:
-                sent[holder[j]] += (geometry.head_dim + geometry.v_dim) * (holder[j] != rank)
-        assert sorted(covered) == list(product(tokens, range(geometry.heads)))
-        assert cost.bytes_by_rank == tuple(4 * problem.batch * n for n in sent)
+            rows, columns = ([i for span in share.rows for i in span] for share in (q, k))
+            pairs = [(i, j) for i in rows for j in columns if sees(mask, i, j)]
+            assert set(product(columns, k.heads)) == {(j, h // per_kv) for _, j in pairs for h in q.heads}
+            assert cost.work_by_rank[rank] == len(pairs) * len(q.heads)
+            covered += product(pairs, q.heads)
+            for i in rows:
+                sent[holder[i], rank] += geometry.head_dim * len(q.heads)
+                sent[rank, holder[i]] += (geometry.v_dim + (1 if key_ranks > 1 else 0)) * len(q.heads)
+            for j in columns:
+                sent[holder[j], rank] += (geometry.head_dim + geometry.v_dim) * len(k.heads)
+        visible = [pair for pair in product(tokens, tokens) if sees(mask, *pair)]
+        assert sorted(covered) == list(product(visible, range(geometry.heads)))
+        sent = 4 * problem.batch * sent.fill_diagonal_(0)
+        assert list(map(list, cost.traffic)) == sent.tolist() and list(cost.bytes_by_rank) == sent.sum(1).tolist()
 
 
 @given(problems())
 def test_auto_is_the_cheapest_balanced_plan(problem):
-    costs = [predict(problem, "hybrid", n) for n in divisors(problem.padding.world_size)]
+    costs = [predict(problem, "hybrid", *split) for split in splits(problem.padding.world_size)]
     limit = min(max(cost.work_by_rank) for cost in costs) * 115
     balanced = [(cost.bytes_total, max(cost.work_by_rank)) for cost in costs if max(cost.work_by_rank) * 100 <= limit]
     pick = predict(problem, "auto")

@@ -105,7 +105,7 @@ def test_results_of_other_source_are_refused(new_run, tmp_path, monkeypatch):
     monkeypatch.setattr(provenance, "_PACKAGE", shutil.copytree(provenance._PACKAGE, tmp_path / "spkit"))
     new_run().sweep([exact()])
     new_run()
-    with open(tmp_path / "spkit/ops/kernel.py", "a") as file:
+    with open(tmp_path / "spkit/ops/kernels.py", "a") as file:
         file.write("# edited\n")
     with pytest.raises(ValueError, match="fingerprint of spkit's source was"):
         new_run()

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from spkit.compat.context import current
 from spkit.layout.padding import Padding
-from spkit.ops.collectives import all_gather_op, all_reduce_op, differentiate, reduce_scatter_op
-from spkit.ops.transport import name_of, place, with_rows
+from spkit.ops.collectives import all_gather_op, all_reduce_op, differentiate, reduce_scatter
+from spkit.ops.transport import name_of, named, place, with_rows
 
 
 def maybe_chunk_residual(x: Tensor, residual: Tensor) -> Tensor:
@@ -53,13 +53,13 @@ def _chunk_residual(residual: Tensor, rank: int, world_size: int) -> Tensor:
 
 @torch.library.custom_op("spkit::maybe_all_gather_and_maybe_unpad", mutates_args=())
 def _gather_and_unpad(x: Tensor, num_tokens: int, world_size: int, group_name: str) -> Tensor:
-    return all_gather_op(x, num_tokens, world_size, group_name, 0, "contiguous")
+    return all_gather_op(x, num_tokens, world_size, group_name, 0, "contiguous", None)
 
 
 @torch.library.custom_op("spkit::maybe_pad_and_reduce", mutates_args=())
 def _pad_and_reduce(x: Tensor, enabled: bool, world_size: int, group_name: str) -> Tensor:
     if enabled:
-        return reduce_scatter_op(x, world_size, group_name, 0, "contiguous")
+        return reduce_scatter(x, group=named(group_name))
     return all_reduce_op(x, world_size, group_name)
 
 

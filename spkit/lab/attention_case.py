@@ -39,7 +39,7 @@ class AttentionCase:
     Args:
         values: "random"; "large", whose scores overflow an exponential; or a probe with Q = K = 0, where V is each
             token's number ("tokens") or each K/V head's ("heads").
-        any_kernel: For code whose kernel is unknown, and may keep its scores in the inputs' dtype, or merge blocks.
+        any_kernel: For code whose kernel is unknown, and may keep its scores in the inputs' dtype.
         most_scores: How many query-key pairs the float64 sample may have, beyond the rows that it needs.
     """
 
@@ -71,6 +71,8 @@ class AttentionCase:
         elif self.values != "random":
             numbers = torch.arange(1, seq_len + 1)[:, None] if self.values == "tokens" else torch.arange(v.size(2))
             q, k, v, upstream = q * 0, k * 0, v * 0 + numbers[..., None], upstream * 0 + 1
+        if problem.latent:
+            v = k[..., : geometry.v_dim]
         dtype = getattr(torch, problem.dtype)
         return q.to(dtype), k.to(dtype), v.to(dtype), upstream.to(dtype)
 
@@ -154,9 +156,9 @@ class AttentionCase:
 
     @cached_property
     def _expected(self) -> dict[Part, Expected]:
-        kernels: list[Kernel] = [by_torch]
+        kernels: list[Kernel] = [by_torch, partial(by_merging, self.problem.padding.world_size)]
         if self.any_kernel:
-            kernels += [by_definition, partial(by_merging, self.problem.padding.world_size)]
+            kernels.append(by_definition)
         expected = expect(
             partial(self._reference.solve, by_definition),
             self.tensors[0].dtype,

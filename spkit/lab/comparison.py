@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spkit.layout.padding import Padding
+from spkit.layout.padding import Layout
 from spkit.layout.problem import FLOATS
 
 _ROWS_AT_ONCE = 4096  # bounds the float64 copies of a long result
@@ -82,7 +82,7 @@ class Comparison:
         absolute = self.error / self.tolerance if self.tolerance else 0.0
         return max(self.row_error / self.row_tolerance, absolute)
 
-    def placed(self, layout: Padding) -> "Comparison":
+    def placed(self, layout: Layout) -> "Comparison":
         """With the rank that holds the first bad row."""
         if self.row is None:
             return self

@@ -44,7 +44,13 @@ def fake_rank(rank: int, world_size: int) -> Iterator[None]:
         sys.excepthook = excepthook  # torch wraps it once more for every group
 
 
-def dry_run(problem: Problem, strategy: str = "ulysses", head_ranks: int | None = None) -> tuple[int, ...]:
+def dry_run(
+    problem: Problem,
+    strategy: str = "ulysses",
+    head_ranks: int | None = None,
+    key_ranks: int | None = None,
+    memory_limit: int | None = None,
+) -> tuple[int, ...]:
     """By rank, the bytes that `spkit.attention` hands to torch.distributed in the forward pass. Traced, not sent."""
     geometry, padding, mask = problem.geometry, problem.padding, problem.mask
     if padding.world_size > MAX_TRACED_RANKS:
@@ -53,13 +59,14 @@ def dry_run(problem: Problem, strategy: str = "ulysses", head_ranks: int | None 
         torch.empty(problem.batch, padding.shard_len, *shape, dtype=getattr(torch, problem.dtype), device="meta")
         for shape in geometry.shapes
     )
+    values: dict[str, Any] = {"v": None, "v_dim": geometry.v_dim} if problem.latent else {"v": v}
     sent = []
     for rank in range(padding.world_size):
         with fake_rank(rank, padding.world_size), emulate(problem.chip) if problem.chip else nullcontext():
             with Meter() as meter:
                 attention(
-                    q, k, v, seq_len=padding.seq_len, causal=mask.causal, cu_seqlens=mask.bounds, window=mask.window,
-                    strategy=strategy, order=padding.order, head_ranks=head_ranks,
+                    q, k, **values, causal=mask.causal, cu_seqlens=mask.bounds, window=mask.window, order=padding,
+                    strategy=strategy, head_ranks=head_ranks, key_ranks=key_ranks, memory_limit=memory_limit,
                 )  # fmt: skip
             sent.append(meter.bytes_sent)
     return tuple(sent)

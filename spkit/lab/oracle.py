@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from spkit.lab.comparison import OUTPUT, Expected, Gaps, Part, in_float64, row_gaps
 from spkit.lab.verdict import Errors
-from spkit.layout.padding import Padding
+from spkit.layout.padding import Layout
 from spkit.ops.transport import current_device
 
 SLACK = 4  # times the error of the same computation, unsharded, in the same dtype
@@ -89,7 +89,7 @@ def judge(unsharded: Callable[..., Tensor], *inputs: Tensor) -> Callable[[Tensor
     return lambda out, _: Errors.of([expected.compare(torch.atleast_1d(out))])
 
 
-def kernels_for(solve: Solve, layout: Padding) -> list[Solve]:
+def kernels_for(solve: Solve, layout: Layout) -> list[Solve]:
     """`solve` and, where shards are short, the same with its matmuls cut as many ways as there are ranks.
 
     BLAS multiplies a few rows by a simpler kernel, whose sums of 4,096 terms were seen to round ten times worse.

@@ -18,7 +18,7 @@ from spkit.layout.cost import STRATEGIES
 from spkit.layout.errors import one_of, suggestion
 from spkit.layout.limits import MAX_POINTS, MAX_SEQ_LEN, MAX_TRACED_RANKS, MAX_WORLD_SIZE
 from spkit.layout.models import Geometry, find_model
-from spkit.layout.padding import ORDERS
+from spkit.layout.padding import ALL_ORDERS
 from spkit.layout.problem import float_dtype
 
 _NONE = ("", "none", "null", "~")
@@ -171,7 +171,7 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "model": several(lambda name, value: find_model(value)),
     "dtype": several(dtype),
     "causal": several(flag),
-    "order": several(choice(ORDERS)),
+    "order": several(choice(ALL_ORDERS)),
     "batch": several(integer),
     "window": several(optional(integer)),
     "documents": documents,

@@ -5,13 +5,14 @@ Keys, stored columns and the panels of figures all follow from `AXES`, and from 
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from spkit.lab.documents import Documents
 from spkit.layout.chips import DTYPE_BYTES, Chip
 from spkit.layout.errors import Unsupported
 from spkit.layout.models import Geometry
-from spkit.layout.padding import Padding
+from spkit.layout.padding import Layout
 from spkit.layout.problem import Problem
 
 if TYPE_CHECKING:
@@ -67,8 +68,8 @@ class Point:
     axes: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @property
-    def padding(self) -> Padding:
-        return Padding(self.seq_len, self.world_size, self.order)
+    def padding(self) -> Layout:
+        return self.problem.padding
 
     @property
     def element_bytes(self) -> int:
@@ -79,7 +80,7 @@ class Point:
         """The bounds of this length's pack of documents."""
         return self.documents.pack(self.seq_len, self.seed) if self.documents else None
 
-    @property
+    @cached_property
     def problem(self) -> Problem:
         return Problem.of(
             self.model,

@@ -3,34 +3,54 @@
 Bytes are payload sent to other ranks. Nothing here is shared with the executor's routes or with the meter.
 """
 
-from bisect import bisect_left
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import accumulate
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
+from typing import Any, NamedTuple
 
-from spkit.layout.chips import DTYPE_BYTES
-from spkit.layout.errors import one_of, whole
-from spkit.layout.plan import Plan, Share
-from spkit.layout.problem import Problem, inner_size
+from spkit.layout.chips import DTYPE_BYTES, Chip, can, find_chip, first_supported
+from spkit.layout.display import bytes_text
+from spkit.layout.errors import Unsupported, UnsupportedCollective, one_of, whole
+from spkit.layout.models import Geometry
+from spkit.layout.plan import InnerSP, Plan, Strategy, split_heads
+from spkit.layout.problem import Problem, float_dtype, inner_size
+from spkit.layout.spans import Tally, count
 
-STRATEGIES = ("ulysses", "inner", "gather_kv", "hybrid", "auto")
+STRATEGIES = ("ulysses", "inner", "gather_kv", "hybrid", "auto", "ring")
 WORK_SLACK_PERCENT = 15
+_RANKS_PRICED = 4096  # over all plans that split the keys, of which a large group has hundreds
+
+Traffic = tuple[tuple[int, ...], ...]
 
 
 @dataclass(frozen=True)
 class Cost:
-    plan: Plan | None  # inner SP has none
+    strategy: Strategy
     bytes_by_rank: tuple[int, ...]  # sent in the forward pass
     bytes_backward: int
     work_by_rank: tuple[int, ...]  # visible query-key pairs times heads
     useful_work: int  # the same count for unsharded attention
     buffer_bytes: int  # q, k, v and output as the fullest rank computes with them, or as an all-gather delivers them
     steps: int  # exchanges that wait for one another
+    _traffic: Callable[[], Traffic] = field(compare=False, repr=False)
+
+    @cached_property
+    def traffic(self) -> Traffic:
+        """Bytes [from][to], in the forward pass."""
+        return self._traffic()
+
+    @property
+    def plan(self) -> Plan | None:
+        """The tiles, where the strategy has them."""
+        return self.strategy if isinstance(self.strategy, Plan) else None
 
     @property
     def name(self) -> str:
-        return self.plan.name if self.plan else "inner"
+        return self.strategy.name
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.strategy.options
 
     @property
     def bytes_total(self) -> int:
@@ -46,106 +66,278 @@ class Cost:
         return max(self.bytes_by_rank) / bandwidth_gb_s / 1e6 + self.steps * latency_us / 1e3
 
 
-def predict(problem: Problem, strategy: str = "ulysses", head_ranks: int | None = None) -> Cost:
-    """What `spkit.attention` will cost with that strategy, and the plan that it will run."""
+def predict(
+    problem: Problem,
+    strategy: str = "ulysses",
+    head_ranks: int | None = None,
+    key_ranks: int | None = None,
+    memory_limit: int | None = None,
+) -> Cost:
+    """What `spkit.attention` will cost with those arguments, and the plan that it will run."""
     one_of("strategy", strategy, STRATEGIES)
-    world_size = problem.padding.world_size
-    if head_ranks is not None:
-        if strategy != "hybrid":
-            raise ValueError(f'head_ranks={head_ranks} goes with strategy="hybrid", not "{strategy}".')
-        head_ranks = whole("head_ranks", head_ranks)
-        if world_size % head_ranks:
-            raise ValueError(
-                f"head_ranks is {head_ranks}, which does not divide the {world_size} ranks. "
-                f"Pass one of {divisors(world_size)}, or None for the best."
-            )
+    ranks = problem.padding.world_size
+    head_ranks = _ways("head_ranks", head_ranks, strategy, ("hybrid", "ring"), ranks)
+    key_ranks = _ways("key_ranks", key_ranks, strategy, ("hybrid",), ranks // (head_ranks or 1))
     if strategy == "inner":
-        return _inner_cost(problem)
-    head_ranks = {"ulysses": world_size, "gather_kv": 1}.get(strategy, head_ranks)
-    return _plan_cost(problem, head_ranks) if head_ranks else _cheapest(problem)
+        costs = [_inner_cost(problem)]
+    elif strategy == "ring":
+        costs = [_plan_cost(problem, head_ranks or 1, ring=True)]
+    elif strategy in ("ulysses", "gather_kv"):
+        costs = [_plan_cost(problem, ranks if strategy == "ulysses" else 1)]
+    elif head_ranks:
+        costs = [_plan_cost(problem, head_ranks, key_ranks or 1)]
+    elif key_ranks:
+        costs = [_plan_cost(problem, ways, key_ranks) for ways in divisors(ranks // key_ranks)]
+    else:
+        costs = list(_one_step_costs(problem))
+        if memory_limit is not None and not _fitting(costs, memory_limit):
+            costs += _ring_costs(problem)
+
+    if memory_limit is not None:
+        if not _fitting(costs, memory_limit):
+            leanest = min(costs, key=lambda cost: cost.buffer_bytes)
+            way_out = "more ranks or a smaller batch" if len(costs) > 1 else 'strategy="auto", or more ranks'
+            raise Unsupported(
+                f"memory_limit is {bytes_text(memory_limit)}, but even {leanest.name} needs "
+                f"{bytes_text(leanest.buffer_bytes)} of buffers on a rank. Use {way_out}."
+            )
+        costs = _fitting(costs, memory_limit)
+    least_work = min(max(cost.work_by_rank) for cost in costs)
+    balanced = [cost for cost in costs if 100 * max(cost.work_by_rank) <= (100 + WORK_SLACK_PERCENT) * least_work]
+    return min(balanced, key=lambda cost: (cost.bytes_total, max(cost.work_by_rank)))
+
+
+def candidates(problem: Problem) -> list[Cost]:
+    """Every plan that `auto` weighs. It turns to the rings, which come last, only where no other fits in memory."""
+    return [*_one_step_costs(problem), *_ring_costs(problem)]
+
+
+def predict_decode(
+    geometry: Geometry,
+    world_size: int,
+    *,
+    batch: int = 1,
+    tokens: int = 1,
+    dtype: object = "float32",
+    chip: str | Chip | None = None,
+) -> int:
+    """The bytes that each rank sends in `spkit.decode_attention`, whatever the context's length."""
+    dtype, chip = float_dtype(dtype), find_chip(chip) if chip else None
+    if geometry.heads % whole("world_size", world_size):
+        raise Unsupported(f"Decode gives each rank as many heads, and {world_size} does not divide {geometry.heads}.")
+    first_supported(chip, ["all_gather"], dtype, world_size)
+    element, wide = DTYPE_BYTES[dtype], _lse_bytes(dtype)
+    if can(chip, "all_to_all", "uint8", world_size):
+        result = geometry.v_dim * element + wide
+    else:  # all ranks' LSEs are gathered, and the weighted outputs are summed by a reduce-scatter
+        result = (world_size + geometry.v_dim) * wide
+    rows = whole("batch", batch) * whole("tokens", tokens) * geometry.heads // world_size
+    return (world_size - 1) * rows * (geometry.head_dim * element + result)
 
 
 def divisors(n: int) -> list[int]:
     return [i for i in range(1, n + 1) if n % i == 0]
 
 
-@lru_cache(maxsize=64)
-def _cheapest(problem: Problem) -> Cost:
-    costs = [_plan_cost(problem, head_ranks) for head_ranks in divisors(problem.padding.world_size)]
-    least_work = min(max(cost.work_by_rank) for cost in costs)
-    balanced = [cost for cost in costs if 100 * max(cost.work_by_rank) <= (100 + WORK_SLACK_PERCENT) * least_work]
-    return min(balanced, key=lambda cost: (cost.bytes_total, max(cost.work_by_rank)))
+def _ways(name: str, ways: int | None, strategy: str, strategies: tuple[str, ...], ranks: int) -> int | None:
+    if ways is None:
+        return None
+    if strategy not in strategies:
+        known = " or ".join(f'"{each}"' for each in strategies)
+        raise ValueError(f'{name}={ways} goes with strategy={known}, not "{strategy}".')
+    ways = whole(name, ways)
+    if ranks % ways:
+        raise ValueError(
+            f"{name} is {ways}, which does not divide the {ranks} ranks{' a head has' if name == 'key_ranks' else ''}. "
+            f"Pass one of {divisors(ranks)}, or None."
+        )
+    return ways
 
 
-@lru_cache(maxsize=64)
-def _plan_cost(problem: Problem, head_ranks: int) -> Cost:
-    geometry, padding, mask = problem.geometry, problem.padding, problem.mask
-    plan = Plan(padding, mask, geometry.heads, geometry.kv_heads, head_ranks)
-    ranks, d, dv = padding.world_size, geometry.head_dim, geometry.v_dim
-    buffer = (d + dv) * max(q.size + k.size for q, k in zip(plan.queries, plan.keys))
+def _fitting(costs: list[Cost], memory_limit: int) -> list[Cost]:
+    return [cost for cost in costs if cost.buffer_bytes <= whole("memory_limit", memory_limit)]
+
+
+@lru_cache(maxsize=16)
+def _one_step_costs(problem: Problem) -> tuple[Cost, ...]:
+    """Every split of the heads. Of the splits of the keys, all up to 128 ranks, and above that the likeliest."""
+    geometry, ranks, size = problem.geometry, problem.padding.world_size, _Sizes.of(problem)
+
+    def unmasked_bytes(split: tuple[int, int]) -> int:
+        plan = Plan(problem.padding, problem.mask, geometry.heads, geometry.kv_heads, *split)
+        kv_copies = count(plan.member_kv_heads) * plan.teams // plan.key_ranks
+        return (size.query + size.output) * geometry.heads * plan.key_ranks + size.key_value * kv_copies
+
+    def shares_work_evenly(head_ranks: int) -> bool:
+        most = max(map(len, split_heads(geometry.heads, geometry.kv_heads, head_ranks)))
+        return 100 * most * head_ranks <= (100 + WORK_SLACK_PERCENT) * geometry.heads
+
+    ways = divisors(ranks)
+    tiles = [(head_ranks, key_ranks) for head_ranks in ways for key_ranks in divisors(ranks // head_ranks)[1:]]
+    if len(tiles) * ranks > _RANKS_PRICED:
+        even = set(filter(shares_work_evenly, ways))
+        tiles = sorted((split for split in tiles if split[0] in even), key=unmasked_bytes)
+        del tiles[max(_RANKS_PRICED // ranks, 2) :]
+    return tuple(_plan_cost(problem, *split) for split in [*((head_ranks, 1) for head_ranks in ways), *tiles])
+
+
+def _ring_costs(problem: Problem) -> list[Cost]:
+    if problem.by_gather:
+        return []
+    return [_plan_cost(problem, ways, ring=True) for ways in divisors(problem.padding.world_size)[:-1]]
+
+
+def _lse_bytes(dtype: str) -> int:
+    return max(DTYPE_BYTES[dtype], 4)
+
+
+class _Sizes(NamedTuple):
+    """The bytes of one head of one token, over the batch."""
+
+    query: int
+    key_value: int
+    output: int
+    lse: int
+
+    @classmethod
+    def of(cls, problem: Problem) -> "_Sizes":
+        channels = (problem.geometry.head_dim, problem.kv_channels, problem.geometry.v_dim)
+        query, key_value, output = (problem.batch * DTYPE_BYTES[problem.dtype] * n for n in channels)
+        return cls(query, key_value, output, problem.batch * _lse_bytes(problem.dtype))
+
+
+def _plan_cost(problem: Problem, head_ranks: int, key_ranks: int = 1, ring: bool = False) -> Cost:
+    geometry = problem.geometry
+    plan = Plan(problem.padding, problem.mask, geometry.heads, geometry.kv_heads, head_ranks, key_ranks, ring)
+    return _price(problem, plan)
+
+
+@lru_cache(maxsize=128)
+def _price(problem: Problem, plan: Plan) -> Cost:
+    ranks, size = problem.padding.world_size, _Sizes.of(problem)
+    heads, kv_heads = list(map(len, plan.member_heads)), list(map(len, plan.member_kv_heads))
+    query_rows, key_rows = list(map(count, plan.team_queries)), list(map(count, plan.team_keys))
+    # Where keys are split, a result brings its LSE, and backward takes the merged result back with its gradient.
+    result = size.output + size.lse if plan.key_ranks > 1 else size.output
+    gradient = size.output + result if plan.key_ranks > 1 else size.output
+
+    keys_at_once = key_rows
+    if plan.ring:  # the team's own keys, those being computed with, and those that are arriving
+        most = 3 * max(query_rows)
+        keys_at_once = [min(rows, most) for rows in key_rows]
+    buffer = max(
+        (size.query + size.output) * queries * head_count + size.key_value * keys * kv_head_count
+        for queries, keys in set(zip(query_rows, keys_at_once))
+        for head_count, kv_head_count in set(zip(heads, kv_heads))
+    )
+    if plan.key_ranks > 1:
+        buffer += result * plan.key_ranks * problem.padding.shard_len * plan.heads
 
     if problem.by_gather:  # every buffer goes to every rank, padded to the longest
-        moves_q = head_ranks > 1
-        q_shard, q_share = moves_q * padding.shard_len * plan.heads, moves_q * max(q.size for q in plan.queries)
-        k_shard, k_share = padding.shard_len * plan.kv_heads, max(k.size for k in plan.keys)
-        forward = [(ranks - 1) * (d * q_shard + (d + dv) * k_shard + dv * q_share)] * ranks
-        backward = ranks * (ranks - 1) * (dv * q_shard + (d + dv) * k_share + d * q_share)
-        buffer += ranks * max(d * q_shard, d * k_shard, dv * k_shard, dv * q_share)
+        if plan.steps > 1:
+            assert problem.chip
+            raise UnsupportedCollective(
+                f"A ring's steps are all-to-alls. {problem.chip.refusal('all_to_all', problem.dtype, ranks)} "
+                'strategy="gather_kv" runs by all-gather.'
+            )
+        q_shard, q_tile = problem.padding.shard_len * plan.heads, max(query_rows) * max(heads)
+        k_shard, k_tile = problem.padding.shard_len * plan.kv_heads, max(key_rows) * max(kv_heads)
+        if not plan.moves_queries:
+            q_shard = q_tile = 0
+        to_each = size.query * q_shard + size.key_value * k_shard + result * q_tile
+        forward, traffic = [(ranks - 1) * to_each] * ranks, partial(_even_traffic, ranks, to_each)
+        backward = ranks * (ranks - 1) * (gradient * q_shard + size.key_value * k_tile + size.query * q_tile)
+        buffer += ranks * max(size.query * q_shard, max(size.query, size.output) * k_shard, result * q_tile)
     else:
-        wanted_before = _demand(plan.keys)
-        forward = []
-        for held, q, k in zip(plan.held, plan.queries, plan.keys):
-            rows = sum(map(len, held))
-            keys_out = sum(wanted_before(span.stop) - wanted_before(span.start) for span in held) - rows * len(k.heads)
-            queries_out, outputs_back = rows * (plan.heads - len(q.heads)), q.size - rows * len(q.heads)
-            forward.append(d * queries_out + (d + dv) * keys_out + dv * outputs_back)
-        backward = sum(forward)  # each piece's gradient goes back the way that the piece came
+        sent = _heads_sent(plan, query_rows)
+        forward = [size.query * q + size.key_value * k + result * out for q, k, out in zip(*sent)]
+        traffic = partial(_traffic, plan, size.query, size.key_value, result)
+        backward = (size.query + gradient) * sum(sent.queries) + size.key_value * sum(sent.keys)
+        if plan.ring:  # it has kept only its own team's K and V, and fetches the others again
+            from_other_teams = (sum(key_rows) - problem.padding.seq_len) * sum(kv_heads)
+            backward += size.key_value * from_other_teams
 
-    work = [sum(map(mask.pairs, q.rows)) * len(q.heads) for q in plan.queries]
-    return _scaled(problem, plan, forward, backward, work, buffer, steps=(ranks > 1) + (head_ranks > 1))
+    pairs = _pairs_by_team(plan)
+    work = tuple(team_pairs * head_count for team_pairs in pairs for head_count in heads)
+    steps = 0 if ranks == 1 else plan.steps if plan.head_ranks > 1 else max(plan.steps - 1, 1)
+    if plan.moves_queries:
+        steps += 1
+    return Cost(plan, tuple(forward), backward, work, sum(work), buffer, steps, traffic)
 
 
-def _demand(shares: Sequence[Share]) -> Callable[[int], int]:
-    """n -> how many (token, head) pairs below token n the shares hold between them. Quick for thousands of ranks."""
-    edges = sorted(
-        (at, sign * len(share.heads))
-        for share in shares
-        for span in share.rows
-        for at, sign in ((span.start, 1), (span.stop, -1))
-    )
-    slopes = [0, *accumulate(heads for _, heads in edges)]
-    offsets = [0, *accumulate(at * heads for at, heads in edges)]
+def _pairs_by_team(plan: Plan) -> list[int]:
+    return [
+        sum(plan.mask.pairs(span, keys) for span in queries)
+        for queries, keys in zip(plan.team_queries, map(Tally, plan.team_keys))
+    ]
 
-    def before(n: int) -> int:
-        passed = bisect_left(edges, (n,))
-        return n * slopes[passed] - offsets[passed]
 
-    return before
+class _HeadsSent(NamedTuple):
+    """By rank, the pairs of token and head that it sends to others."""
+
+    queries: list[int]
+    keys: list[int]
+    results: list[int]
+
+
+def _heads_sent(plan: Plan, query_rows: list[int]) -> _HeadsSent:
+    """In time that is linear in the ranks: a key goes to each team that wants it, but for the part that stays."""
+    wanted = Tally(span for spans in plan.team_keys for span in spans)
+    kv_copies, sent = count(plan.member_kv_heads), _HeadsSent([], [], [])
+    for rank, held in enumerate(plan.held):
+        team, member = divmod(rank, plan.head_ranks)
+        rows, heads = count(held), len(plan.member_heads[member])
+        sent.queries.append(rows * (plan.heads * plan.key_ranks - heads))
+        sent.keys.append(wanted.within(held) * kv_copies - rows * len(plan.member_kv_heads[member]))
+        sent.results.append((query_rows[team] - rows) * heads)
+    return sent
+
+
+def _traffic(plan: Plan, query_bytes: int, key_value_bytes: int, result_bytes: int) -> Traffic:
+    traffic = [[0] * len(plan.held) for _ in plan.held]
+    for team in range(plan.teams):
+        queries, keys = Tally(plan.team_queries[team]), Tally(plan.team_keys[team])
+        for holder, held in enumerate(plan.held):
+            query_rows, key_rows = queries.within(held), keys.within(held)
+            for rank, heads, kv_heads in zip(plan.members(team), plan.member_heads, plan.member_kv_heads):
+                if rank != holder:
+                    traffic[holder][rank] += query_bytes * query_rows * len(heads)
+                    traffic[holder][rank] += key_value_bytes * key_rows * len(kv_heads)
+                    traffic[rank][holder] += result_bytes * query_rows * len(heads)
+    return tuple(map(tuple, traffic))
+
+
+def _even_traffic(ranks: int, to_each: int, team_size: int = 1, more_to_teammates: int = 0) -> Traffic:
+    def between(sender: int, receiver: int) -> int:
+        if sender == receiver:
+            return 0
+        return to_each + more_to_teammates if sender // team_size == receiver // team_size else to_each
+
+    return tuple(tuple(between(sender, receiver) for receiver in range(ranks)) for sender in range(ranks))
 
 
 def _inner_cost(problem: Problem) -> Cost:
-    geometry, padding = problem.geometry, problem.padding
-    ranks, d, dv = padding.world_size, geometry.head_dim, geometry.v_dim
-    size = inner_size(geometry.heads, ranks, d, dv)
-    shard = padding.shard_len * geometry.heads  # K and V are repeated to H heads, and pad rows travel
-    buffer = 2 * (d + dv) * shard * size
-    if problem.by_gather:
-        exchange, regather = (ranks - 1) * shard, (ranks - 1) * shard * (size > 1)
-        buffer += ranks * shard * max(d, dv)
+    geometry, padding, size = problem.geometry, problem.padding, _Sizes.of(problem)
+    ranks = padding.world_size
+    team = inner_size(geometry.heads, ranks, geometry.head_dim, geometry.v_dim)
+    # K and V are repeated to H heads, and pad rows travel.
+    inputs, output = (padding.shard_len * geometry.heads * n for n in (size.query + size.key_value, size.output))
+    buffer = (inputs + output) * team
+    if problem.by_gather:  # the swaps and the team's gathers all become all-gathers of whole shards
+        gathers = 1 if team > 1 else 0
+        to_each, to_teammates = inputs + output + gathers * inputs, 0
+        backward = ranks * (ranks - 1) * (inputs + output + gathers * output)
+        buffer += ranks * padding.shard_len * geometry.heads * max(size.query, size.output)
     else:
-        exchange, regather = (ranks - 1) * shard, (size - 1) * shard * ranks
-    parts = 1 if problem.by_gather else ranks  # an all-to-all sends each peer one part of the shard
-    forward = (2 * (d + dv) * exchange + (2 * d + dv) * regather) // parts
-    backward = ranks * (2 * (d + dv) * exchange + dv * regather) // parts
-    work = problem.mask.pairs(range(padding.seq_len)) * geometry.heads * size // ranks
-    steps = 4 * (ranks > 1) + 3 * (size > 1)
-    return _scaled(problem, None, [forward] * ranks, backward, [work] * ranks, buffer, steps)
+        to_each, to_teammates = (inputs + output) // ranks, inputs
+        backward = ranks * ((ranks - 1) * to_each + (team - 1) * output)
+    forward = (ranks - 1) * to_each + (team - 1) * to_teammates
 
-
-def _scaled(
-    problem: Problem, plan: Plan | None, forward: list[int], backward: int, work: list[int], buffer: int, steps: int
-) -> Cost:
-    """From elements of one batch row to bytes."""
-    scale = problem.batch * DTYPE_BYTES[problem.dtype]
-    useful = problem.mask.pairs(range(problem.padding.seq_len)) * problem.geometry.heads
-    return Cost(plan, tuple(scale * n for n in forward), scale * backward, tuple(work), useful, scale * buffer, steps)
+    useful_work = problem.mask.pairs(range(padding.seq_len)) * geometry.heads
+    tensors_in = 2 if problem.latent else 3
+    steps = 0 if ranks == 1 else tensors_in + 1
+    if team > 1:
+        steps += tensors_in
+    traffic = partial(_even_traffic, ranks, to_each, team, to_teammates)
+    work = (useful_work * team // ranks,) * ranks
+    return Cost(InnerSP(team), (forward,) * ranks, backward, work, useful_work, buffer, steps, traffic)

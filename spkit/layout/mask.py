@@ -6,21 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from spkit.layout.errors import whole
-
-
-def overlap(a: range, b: range) -> range:
-    return range(max(a.start, b.start), min(a.stop, b.stop))
-
-
-def union(spans: Iterable[range]) -> tuple[range, ...]:
-    """The same positions as sorted runs that do not touch."""
-    runs: list[range] = []
-    for span in sorted(spans, key=lambda span: span.start):
-        if runs and span.start <= runs[-1].stop:
-            runs[-1] = range(runs[-1].start, max(runs[-1].stop, span.stop))
-        else:
-            runs.append(span)
-    return tuple(runs)
+from spkit.layout.spans import Spans, Tally, overlap, union
 
 
 @dataclass(frozen=True)
@@ -66,13 +52,26 @@ class Mask:
         stop = self.bounds[bisect_right(self.bounds, queries.stop - 1)]
         return overlap(range(start, stop), range(queries.start - self.behind, queries.stop + self.ahead))
 
-    def pairs(self, queries: range) -> int:
-        """How many query-key pairs are visible."""
-        total = len(queries)
-        for doc, rows in self.by_document(queries):
-            total += _ramp(rows.stop - doc.start, self.behind) - _ramp(rows.start - doc.start, self.behind)
-            total += _ramp(doc.stop - rows.start, self.ahead) - _ramp(doc.stop - rows.stop, self.ahead)
-        return total
+    def seen_by(self, queries: Spans) -> Spans:
+        return union(map(self.keys, queries))
+
+    def pairs(self, queries: range, keys: Tally | None = None) -> int:
+        """How many query-key pairs are visible, among all keys or among those given."""
+        keys = keys or Tally([range(self.bounds[-1])])
+        return sum(
+            _keys_before(keys, rows, self.ahead + 1, document) - _keys_before(keys, rows, -self.behind, document)
+            for document, rows in self.by_document(queries)
+        )
+
+
+def _keys_before(keys: Tally, queries: range, shift: int, document: range) -> int:
+    """Over the queries, the sum of the keys before position `query + shift`, which is held within the document."""
+    start, stop = queries.start + shift, queries.stop + shift
+    early, late = len(range(start, min(stop, document.start))), len(range(max(start, document.stop), stop))
+    total = early * keys.below(document.start) + late * keys.below(document.stop)
+    if inside := overlap(range(start, stop), document):
+        total += keys.sum_below(inside.stop) - keys.sum_below(inside.start)
+    return total
 
 
 def _first_fault(bounds: list[int], seq_len: int) -> str:
@@ -82,9 +81,3 @@ def _first_fault(bounds: list[int], seq_len: int) -> str:
         if not before <= bound <= seq_len:
             return f"entry {index} is {bound}, after {before}"
     return f"it ends at {bounds[-1]}" if bounds[-1] != seq_len else ""
-
-
-def _ramp(n: int, cap: int) -> int:
-    """sum(min(i, cap) for i in range(n))"""
-    rising = min(n, cap)
-    return rising * (rising - 1) // 2 + (n - rising) * cap

@@ -2,34 +2,82 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
+from spkit.layout import balance
 from spkit.layout.display import html_table, spans_text
 from spkit.layout.errors import one_of, whole
+from spkit.layout.mask import Mask
+from spkit.layout.spans import Spans, count
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 ORDERS = ("contiguous", "zigzag")
+DOCUMENT_ORDERS = ("per_document", "balanced")  # these depend on the documents' lengths
+ALL_ORDERS = ORDERS + DOCUMENT_ORDERS
 
 
-@dataclass(frozen=True)
-class Padding:
-    """`seq_len` tokens, padded at the end and cut into equal chunks for `world_size` ranks.
+class Layout:
+    """Any placement of tokens on ranks: for each rank, rising ranges of global positions.
 
-    In contiguous order rank r holds chunk r of P. In zigzag order it holds chunks r and 2P-1-r of 2P, which evens
-    out causal work. Either way a shard's real rows come before its pad rows.
+    Shards are padded to the longest, and a shard's real rows come before its pad rows. Pad rows count as positions
+    from `seq_len` on. So the padded sequence is a row of chunks, and each rank holds some of them.
     """
 
     seq_len: int
     world_size: int
-    order: str = "contiguous"
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "seq_len", whole("seq_len", self.seq_len))
-        object.__setattr__(self, "world_size", whole("world_size", self.world_size))
-        one_of("order", self.order, ORDERS)
+    def __init__(
+        self, spans_by_rank: Iterable[Iterable[Any]], seq_len: int | None = None, name: str = "custom"
+    ) -> None:
+        held = [_rising(spans, rank) for rank, spans in enumerate(spans_by_rank)]
+        chunks = sorted((span.start, span.stop, rank) for rank, spans in enumerate(held) for span in spans)
+        self.seq_len, self.world_size, self._name = _covered(chunks, seq_len), len(held), name
+        # What a custom operator takes in the layout's place. torch.compile reads an array as a tensor.
+        self.table = np.array(chunks, dtype=np.int64)
+
+        self._shard_len = max(map(count, held))
+        self._edges = [0, *(stop for _, stop, _ in chunks)]
+        self._chunks_held: list[list[int]] = [[] for _ in held]
+        for chunk, (_, _, rank) in enumerate(chunks):
+            self._chunks_held[rank].append(chunk)
+        for rank, spans in enumerate(held):
+            if pad_rows := self._shard_len - count(spans):
+                self._chunks_held[rank].append(len(self._edges) - 1)
+                self._edges.append(self._edges[-1] + pad_rows)
+        self._key = (self.world_size, self.table.tobytes())
+
+    @staticmethod
+    def per_document(cu_seqlens: Iterable[int], world_size: int) -> Layout:
+        """Zigzag within each document, as in Megatron. Remainders are dealt out, so no document is padded."""
+        spans = balance.per_document(_bounds(cu_seqlens), whole("world_size", world_size))
+        return Layout(spans, name="per_document")
+
+    @staticmethod
+    def balanced(cu_seqlens: Iterable[int], world_size: int, causal: bool = True) -> Layout:
+        """At most ceil(S/P) tokens a rank, even attention work, and then few K/V rows to send. It is deterministic."""
+        spans = balance.balanced(_bounds(cu_seqlens), whole("world_size", world_size), bool(causal))
+        return Layout(spans, name="balanced")
+
+    @property
+    def order(self) -> str | Layout:
+        """What to pass as `order=` for this layout."""
+        return self
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def shard_len(self) -> int:
+        return self._shard_len
 
     @property
     def padded_len(self) -> int:
@@ -39,39 +87,38 @@ class Padding:
     def pad_len(self) -> int:
         return self.padded_len - self.seq_len
 
-    @property
-    def shard_len(self) -> int:
-        return self._chunk_len * len(self._chunks(0))
+    def _edge(self, chunk: int) -> int:
+        """The position at which a chunk starts, and the one before it stops."""
+        return self._edges[chunk]
 
-    @property
-    def _chunk_len(self) -> int:
-        chunks = self.world_size * len(self._chunks(0))
-        return (self.seq_len + chunks - 1) // chunks
+    def _chunks_of(self, rank: int) -> Sequence[int]:
+        return self._chunks_held[rank]
 
-    def _chunks(self, rank: int) -> tuple[int, ...]:
+    def _chunks(self, rank: int) -> Sequence[int]:
         if not 0 <= rank < self.world_size:
             raise ValueError(f"rank must be from 0 to {self.world_size - 1}, not {rank}.")
-        return (rank,) if self.order == "contiguous" else (rank, 2 * self.world_size - 1 - rank)
+        return self._chunks_of(rank)
 
-    def spans(self, rank: int) -> tuple[range, ...]:
+    def spans(self, rank: int) -> Spans:
         """The real tokens that `rank` holds, as runs of global positions."""
-        size = self._chunk_len
-        runs = (range(chunk * size, min((chunk + 1) * size, self.seq_len)) for chunk in self._chunks(rank))
+        runs = (range(self._edge(chunk), min(self._edge(chunk + 1), self.seq_len)) for chunk in self._chunks(rank))
         return tuple(run for run in runs if run)
 
     def real_len(self, rank: int) -> int:
-        return sum(map(len, self.spans(rank)))
+        return count(self.spans(rank))
 
     def holder(self, token: int) -> tuple[int, int]:
         """The rank that holds a token, and its row in that rank's shard."""
-        chunk, offset = divmod(token, self._chunk_len)
-        return divmod(self._chunks_by_rank().index(chunk) * self._chunk_len + offset, self.shard_len)
+        chunks = self._chunks_by_rank()
+        chunk = bisect_right(range(len(chunks)), token, key=self._edge) - 1
+        rows_before = sum(self._lengths(chunks[: chunks.index(chunk)]))
+        return divmod(rows_before + token - self._edge(chunk), self.shard_len)
 
     def positions(self, rank: int) -> Tensor:
         """The global index of each row of `rank`'s shard. Pad rows run on from `seq_len`."""
         import torch
 
-        return torch.cat([torch.arange(self._chunk_len) + chunk * self._chunk_len for chunk in self._chunks(rank)])
+        return torch.cat([torch.arange(self._edge(chunk), self._edge(chunk + 1)) for chunk in self._chunks(rank)])
 
     def is_padding(self, rank: int | None = None) -> Tensor:
         """True on the pad rows of `rank`'s shard, or of the whole padded sequence."""
@@ -91,15 +138,18 @@ class Padding:
     def to_rank_order(self, x: Tensor, dim: int = 0) -> Tensor:
         """[seq, ...] -> [padded, ...]: all the shards, one after another."""
         x = self.pad(x, dim)
-        return x if self.order == "contiguous" else self._take(x, self._chunks_by_rank(), dim)
+        return x if self._is_in_order() else self._take(x, self._chunks_by_rank(), dim)
 
     def from_rank_order(self, x: Tensor, dim: int = 0) -> Tensor:
         """[padded, ...] -> [seq, ...], the reverse of `to_rank_order`."""
+        import torch
+
         if x.size(dim) != self.padded_len:
             raise ValueError(f"Got {x.size(dim)} rows, but all the shards of {self} have {self.padded_len}.")
-        if self.order != "contiguous":
+        if not self._is_in_order():
             chunks = self._chunks_by_rank()
-            x = self._take(x, tuple(sorted(range(len(chunks)), key=chunks.__getitem__)), dim)
+            pieces = dict(zip(chunks, x.split(self._lengths(chunks), dim)))
+            x = torch.cat([pieces[chunk] for chunk in range(len(chunks))], dim)
         return x.narrow(dim, 0, self.seq_len)
 
     def require_full(self, rows: int, name: str = "The tensor") -> None:
@@ -118,24 +168,140 @@ class Padding:
 
     def _sizes(self) -> str:
         return (
-            f"The sequence has {self.seq_len} tokens, so a {self.order} shard on {self.world_size} ranks has "
+            f"The sequence has {self.seq_len} tokens, so a {self.name} shard on {self.world_size} ranks has "
             f"{self.shard_len} rows."
         )
 
-    def _chunks_by_rank(self) -> tuple[int, ...]:
-        return tuple(chunk for rank in range(self.world_size) for chunk in self._chunks(rank))
+    def _chunks_by_rank(self) -> list[int]:
+        return [chunk for rank in range(self.world_size) for chunk in self._chunks(rank)]
 
-    def _take(self, x: Tensor, chunks: tuple[int, ...], dim: int) -> Tensor:
+    def _is_in_order(self) -> bool:
+        return all(chunk == index for index, chunk in enumerate(self._chunks_by_rank()))
+
+    def _lengths(self, chunks: Iterable[int]) -> list[int]:
+        return [self._edge(chunk + 1) - self._edge(chunk) for chunk in chunks]
+
+    def _take(self, x: Tensor, chunks: Sequence[int], dim: int) -> Tensor:
+        """One split, since the gradient of a slice for each chunk would be a whole tensor for each."""
         import torch
 
-        return torch.cat([x.narrow(dim, chunk * self._chunk_len, self._chunk_len) for chunk in chunks], dim)
+        pieces = x.split(self._lengths(range(len(self._chunks_by_rank()))), dim)
+        return torch.cat([pieces[chunk] for chunk in chunks], dim)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is Layout and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __repr__(self) -> str:
+        return f"<{self.name} Layout of {self.seq_len} tokens on {self.world_size} ranks>"
 
     def _repr_html_(self) -> str:
         return html_table(
-            f"{self.seq_len} tokens, padded to {self.padded_len}, in {self.order} shards of {self.shard_len} rows",
+            f"{self.seq_len} tokens, padded to {self.padded_len}, in {self.name} shards of {self.shard_len} rows",
             ("rank", "tokens", "pad rows"),
             ((r, spans_text(*self.spans(r)), self.shard_len - self.real_len(r)) for r in range(self.world_size)),
         )
+
+
+@dataclass(frozen=True)
+class Padding(Layout):
+    """The two simplest layouts: `seq_len` tokens, padded at the end and cut into equal chunks.
+
+    In contiguous order rank r holds chunk r of P. In zigzag order it holds chunks r and 2P-1-r of 2P, which evens
+    out causal work. The chunks are worked out and not stored, so under torch.compile the length may be symbolic.
+    """
+
+    seq_len: int
+    world_size: int
+    order: str = "contiguous"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "seq_len", whole("seq_len", self.seq_len))
+        object.__setattr__(self, "world_size", whole("world_size", self.world_size))
+        if self.order in DOCUMENT_ORDERS:
+            raise ValueError(
+                f'The order "{self.order}" depends on the documents. Make it once, by '
+                f"spkit.Layout.{self.order}(cu_seqlens, world_size), cut the shards with that, and pass it as order."
+            )
+        one_of("order", self.order, ORDERS)
+
+    @property
+    def name(self) -> str:
+        return self.order
+
+    @property
+    def shard_len(self) -> int:
+        return self._edge(len(self._chunks_of(0)))
+
+    def _edge(self, chunk: int) -> int:
+        chunks = self.world_size * len(self._chunks_of(0))
+        return chunk * ((self.seq_len + chunks - 1) // chunks)
+
+    def _chunks_of(self, rank: int) -> Sequence[int]:
+        return (rank,) if self.order == "contiguous" else (rank, 2 * self.world_size - 1 - rank)
+
+
+def find_layout(order: str | Layout, seq_len: int, world_size: int, mask: Mask | None = None) -> Layout:
+    """The layout that `order` names, or is. The names of `DOCUMENT_ORDERS` need the mask."""
+    if isinstance(order, Layout):
+        if order.world_size != world_size:
+            raise ValueError(f"order is a layout for {order.world_size} ranks, but there are {world_size}.")
+        if order.seq_len != seq_len:
+            fault = "is past the end" if order.seq_len > seq_len else "is on no rank"
+            raise ValueError(
+                f"order is a layout of {order.seq_len} tokens, but the sequence has {seq_len}: "
+                f"token {min(order.seq_len, seq_len)} {fault}."
+            )
+        return order
+    if mask and one_of("order", order, ALL_ORDERS) == "per_document":
+        return Layout.per_document(mask.bounds, world_size)
+    if mask and order == "balanced":
+        return Layout.balanced(mask.bounds, world_size, mask.causal)
+    return Padding(seq_len, world_size, order)
+
+
+def _bounds(cu_seqlens: Any) -> tuple[int, ...]:
+    bounds = cu_seqlens.tolist() if hasattr(cu_seqlens, "tolist") else list(cu_seqlens)
+    return Mask.of(whole("The last of cu_seqlens", bounds[-1] if bounds else 0), cu_seqlens=bounds).bounds
+
+
+def _rising(spans: Iterable[Any], rank: int) -> Spans:
+    """One rank's spans, each a range or a pair of start and stop, without the empty ones."""
+    runs = []
+    for span in spans:
+        ends = (span.start, span.stop) if isinstance(span, range) and span.step == 1 else span
+        if not isinstance(ends, tuple | list | np.ndarray) or len(ends) != 2:
+            raise ValueError(
+                f"Rank {rank} has the span {span!r}. Give each rank a list of range(start, stop) or (start, stop)."
+            )
+        start = whole(f"The start of a span of rank {rank}", ends[0], 0)
+        if run := range(start, whole(f"The stop of rank {rank}'s span from {start}", ends[1], start)):
+            runs.append(run)
+    for before, span in pairwise(runs):
+        if span.start < before.start:
+            raise ValueError(f"Rank {rank}'s spans must rise, but token {span.start} follows {before.stop - 1}.")
+    return tuple(runs)
+
+
+def _covered(chunks: list[tuple[int, int, int]], seq_len: int | None) -> int:
+    """The sequence's length, given sorted (start, stop, rank) that hold each of its tokens just once."""
+    if not chunks:
+        raise ValueError("A layout needs at least one token.")
+    seq_len = max(stop for _, stop, _ in chunks) if seq_len is None else whole("seq_len", seq_len)
+    reached, last_rank = 0, 0
+    for start, stop, rank in chunks:
+        if start < reached:
+            raise ValueError(f"Spans overlap: token {start} is on rank {last_rank}, and again on rank {rank}.")
+        if reached < min(start, seq_len):
+            break
+        if stop > seq_len:
+            raise ValueError(f"Rank {rank} has token {max(start, seq_len)}, past the end of {seq_len} tokens.")
+        reached, last_rank = stop, rank
+    if reached < seq_len:
+        raise ValueError(f"Spans leave a gap: token {reached} is on no rank.")
+    return seq_len
 
 
 def extend(x: Tensor, rows: int, dim: int = 0, fill: float = 0) -> Tensor:

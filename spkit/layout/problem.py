@@ -8,7 +8,7 @@ from spkit.layout.chips import Chip, dtype_name, find_chip, first_supported
 from spkit.layout.errors import Unsupported, one_of, whole
 from spkit.layout.mask import Mask
 from spkit.layout.models import Geometry, find_model
-from spkit.layout.padding import Padding
+from spkit.layout.padding import Layout, find_layout
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 _SPELLINGS = {
@@ -27,11 +27,12 @@ def float_dtype(dtype: object, name: str = "dtype") -> str:
 @dataclass(frozen=True)
 class Problem:
     geometry: Geometry
-    padding: Padding
+    padding: Layout
     mask: Mask
     dtype: str
     batch: int
     chip: Chip | None
+    latent: bool = False  # the values are the first channels of k, as in MLA, and do not travel again
 
     @classmethod
     def of(
@@ -45,24 +46,39 @@ class Problem:
         causal: bool = False,
         cu_seqlens: Iterable[int] | None = None,
         window: int | None = None,
-        order: str = "contiguous",
+        order: str | Layout = "contiguous",
         chip: str | Chip | None = None,
+        latent: bool = False,
     ) -> "Problem":
-        padding = Padding(seq_len, world_size, order)
+        geometry, seq_len = find_model(model), whole("seq_len", seq_len)
+        if latent:
+            require_latent(geometry.head_dim, geometry.v_dim)
+        mask = Mask.of(seq_len, causal, cu_seqlens, window)
         return cls(
-            find_model(model),
-            padding,
-            Mask.of(padding.seq_len, causal, cu_seqlens, window),
+            geometry,
+            find_layout(order, seq_len, whole("world_size", world_size), mask),
+            mask,
             float_dtype(dtype),
             whole("batch", batch),
             find_chip(chip) if chip else None,
+            bool(latent),
         )
+
+    @property
+    def kv_channels(self) -> int:
+        """Of K and V together, for one token and head, as they travel."""
+        return self.geometry.head_dim if self.latent else self.geometry.head_dim + self.geometry.v_dim
 
     @property
     def by_gather(self) -> bool:
         """Whether all-gathers must stand in for all-to-alls. Where the chip has neither, an error."""
         options = ("all_to_all", "all_gather")
         return first_supported(self.chip, options, self.dtype, self.padding.world_size) == "all_gather"
+
+
+def require_latent(head_dim: int, v_dim: int) -> None:
+    if whole("v_dim", v_dim) > head_dim:
+        raise ValueError(f"v_dim is {v_dim}, but the values are k's first channels, and k has only {head_dim}.")
 
 
 def inner_size(heads: int, world_size: int, *head_dims: int) -> int:

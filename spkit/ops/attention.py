@@ -1,31 +1,31 @@
 """Sequence-parallel attention."""
 
-from collections.abc import Callable, Sequence
-from functools import lru_cache
-from typing import Any
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 from warnings import warn
 
 import torch
 from torch import Tensor
 
-from spkit.layout.chips import dtype_name
+from spkit.layout.chips import Chip, dtype_name
 from spkit.layout.cost import predict
 from spkit.layout.errors import whole
 from spkit.layout.models import Geometry
-from spkit.layout.problem import Problem
-from spkit.ops import inner
-from spkit.ops.exchange import Exchange
-from spkit.ops.kernel import attend, repeat_heads
+from spkit.layout.padding import Layout, find_layout
+from spkit.layout.plan import InnerSP
+from spkit.layout.problem import Problem, require_latent
+from spkit.ops.executor import Executor, LocalAttention
+from spkit.ops.inner import InnerExecutor
 from spkit.ops.opaque import opaque_call, register
+from spkit.ops.schedule import Schedule
 from spkit.ops.transport import Group, chip_of, place
-
-Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
 def attention(
     q: Tensor,
     k: Tensor,
-    v: Tensor,
+    v: Tensor | None,
     *,
     seq_len: int | None = None,
     group: Group = None,
@@ -34,88 +34,111 @@ def attention(
     cu_seqlens: Sequence[int] | Tensor | None = None,
     window: int | None = None,
     strategy: str = "ulysses",
-    order: str = "contiguous",
+    order: str | Layout = "contiguous",
     head_ranks: int | None = None,
-    local_attn: Kernel | None = None,
+    local_attn: LocalAttention | None = None,
+    key_ranks: int | None = None,
+    v_dim: int | None = None,
+    memory_limit: int | None = None,
 ) -> Tensor:
     """Attention over a sequence that is sharded across `group`. Every rank passes the same settings.
 
     q [batch, seq/P, H, d], k [batch, seq/P, K, d], v [batch, seq/P, K, dv] -> [batch, seq/P, H, dv]
 
     Args:
-        seq_len: The true length. None means no padding. What pad rows hold never matters, and they come back as 0.
+        seq_len: The true length. None means no padding, or a Layout's length. What
+            pad rows hold never matters, and they come back as 0.
         cu_seqlens: Global bounds of packed documents, [0, ..., seq_len]. They are read on the host, so a list or a
             CPU tensor saves a wait for the device.
         window: Token i sees token j only where |i - j| < window.
-        strategy: "ulysses", "inner", "gather_kv", "hybrid", or "auto" for the fewest bytes at balanced work.
-        order: How the shards were cut, as in `Padding`.
-        head_ranks: How many ways "hybrid" splits the heads. None takes the best.
+        strategy: "ulysses", "inner", "gather_kv", "hybrid", "ring", or "auto" for the fewest bytes at balanced work.
+        order: How the shards were cut: "contiguous", "zigzag" or a `Layout`.
+        head_ranks: How many ways "hybrid" or "ring" splits the heads. By default the best, and for a ring 1.
         local_attn: Your own kernel, for "ulysses" and "inner". It gets [batch, seq, heads, dim], real tokens only,
             with K/V heads that divide the query heads. It owns masks and scale, and has no trainable state.
+        key_ranks: How many ways "hybrid" splits the keys.
+        v_dim: With v=None, the values are k's first `v_dim` channels, as in MLA, and travel once.
+        memory_limit: The bytes that a rank's buffers may take. "auto" turns to a ring where nothing else fits.
     """
+    rank, world_size = place(group)
+    kv, v_dim = keys_and_values(k, v, v_dim)
+    if seq_len is None:
+        seq_len = order.seq_len if isinstance(order, Layout) else q.size(1) * world_size
+    layout = find_layout(order, whole("seq_len", seq_len), world_size)
     if torch.compiler.is_compiling():
-        settings = (seq_len, causal, scale, window, strategy, order, head_ranks)
-        return opaque_call(register(attention), q, k, v, group, cu_seqlens, local_attn, *settings)
+        settings = (causal, scale, window, strategy, head_ranks, key_ranks, memory_limit)
+        return opaque_call(register(attention), q, kv, v_dim, layout, group, cu_seqlens, local_attn, *settings)
 
-    _check_tensors(q, k, v)
+    _check_tensors(q, k, kv[-1])
     if local_attn:
         strategy = "ulysses" if strategy == "auto" else strategy
-        if strategy in ("gather_kv", "hybrid"):
+        if strategy in ("gather_kv", "hybrid", "ring"):
             raise ValueError(f'local_attn needs whole sequences, which "{strategy}" does not give. Use "ulysses".')
         if causal or any(setting is not None for setting in (scale, cu_seqlens, window)):
             warn(
                 "local_attn owns masks and scale, so causal, scale, cu_seqlens and window do not reach it.",
                 stacklevel=2,
             )
-    rank, world_size = place(group)
     if cu_seqlens is not None:
         cu_seqlens = tuple(cu_seqlens.tolist() if isinstance(cu_seqlens, Tensor) else cu_seqlens)
-    problem, exchange = _prepare(
-        (q.shape[1:], v.shape[2:], q.dtype, q.device, type(q), chip_of(q.device.type)),
-        rank, world_size, q.size(1) * world_size if seq_len is None else whole("seq_len", seq_len),
-        bool(causal), cu_seqlens, window, order, strategy, head_ranks,
+    tensors = _Tensors(q.shape, k.size(2), v_dim, v is None, q.dtype, q.device, type(q), chip_of(q.device.type))
+    executor = _executor(
+        tensors, rank, layout, bool(causal), cu_seqlens, window,
+        strategy=strategy, head_ranks=head_ranks, key_ranks=key_ranks, memory_limit=memory_limit,
     )  # fmt: skip
+    if local_attn:
+        return executor.attend_by(partial(_run_own_kernel, local_attn), q, kv, group)
+    return executor.attend(q, kv, q.size(3) ** -0.5 if scale is None else scale, group)
 
-    def compute(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if not q.size(1):  # nothing to do, but backward must still lead through the exchange
-            return (q.sum() + k.sum() + v.sum()).expand(*q.shape[:3], v.size(3))
-        if local_attn:
-            return _run_own_kernel(local_attn, q, k, v)
-        queries, keys = (exchange.queries.rows, exchange.keys.rows) if exchange else [(range(q.size(1)),)] * 2
-        return attend(q, k, v, queries, keys, problem.mask, scale).to(q.dtype)
 
-    if exchange:
-        return exchange.collect(compute(*exchange.spread(q, k, v, group)), group)
-    k, v = (repeat_heads(x, [q.size(2) // x.size(2)] * x.size(2)) for x in (k, v))
-    out = compute(*(problem.padding.from_rank_order(inner.to_heads(x, group), dim=1) for x in (q, k, v)))
-    return inner.to_tokens(problem.padding.to_rank_order(out, dim=1), q.size(2), group).contiguous()
+def keys_and_values(k: Tensor, v: Tensor | None, v_dim: int | None) -> tuple[list[Tensor], int]:
+    """The tensors that travel, and the values' channels."""
+    if v is not None and v_dim is not None:
+        raise ValueError(f"v_dim={v_dim} says that the values are k's first channels, so pass None for v.")
+    if v is not None:
+        return [k, v], v.size(-1)
+    if v_dim is None:
+        raise ValueError("v is None, so say by v_dim how many of k's first channels are the values.")
+    require_latent(k.size(-1), v_dim)
+    return [k], v_dim
+
+
+class _Tensors(NamedTuple):
+    q_shape: torch.Size
+    kv_heads: int
+    v_dim: int
+    latent: bool
+    dtype: torch.dtype
+    device: torch.device
+    kind: type  # indices made for fake tensors are of no use to real ones
+    chip: Chip | None
 
 
 @lru_cache(maxsize=16, typed=True)
-def _prepare(
-    tensors: tuple[Any, ...],
+def _executor(
+    tensors: _Tensors,
     rank: int,
-    world_size: int,
-    seq_len: int,
+    layout: Layout,
     causal: bool,
     cu_seqlens: Sequence[int] | None,
     window: int | None,
-    order: str,
-    strategy: str,
-    head_ranks: int | None,
-) -> tuple[Problem, Exchange | None]:
-    """All that follows from the settings, worked out once for a model's layers. Inner SP has no exchange."""
-    (rows, heads, head_dim), (kv_heads, v_dim), dtype, device, _, chip = tensors
+    **choice: Any,
+) -> Executor | InnerExecutor:
+    """All that follows from the settings, worked out once for a model's layers."""
+    batch, rows, heads, head_dim = tensors.q_shape
+    layout.require_shard(rows, "q")
+    geometry = Geometry(heads, tensors.kv_heads, head_dim, tensors.v_dim)
     problem = Problem.of(
-        Geometry(heads, kv_heads, head_dim, v_dim), seq_len, world_size,
-        dtype=dtype, causal=causal, cu_seqlens=cu_seqlens, window=window, order=order, chip=chip,
+        geometry, layout.seq_len, layout.world_size, dtype=tensors.dtype, batch=batch, causal=causal,
+        cu_seqlens=cu_seqlens, window=window, order=layout, chip=tensors.chip, latent=tensors.latent,
     )  # fmt: skip
-    problem.padding.require_shard(rows, "q")
-    plan = predict(problem, strategy, head_ranks).plan or (predict(problem).plan if world_size == 1 else None)
-    return problem, Exchange(plan, rank, problem.by_gather, device) if plan else None
+    strategy = predict(problem, **choice).strategy
+    if isinstance(strategy, InnerSP):
+        return InnerExecutor.of(problem, strategy, tensors.device)
+    return Executor(Schedule(problem, strategy, rank, tensors.device))
 
 
-def _run_own_kernel(kernel: Kernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def _run_own_kernel(kernel: LocalAttention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     out = kernel(q.contiguous(), k.contiguous(), v.contiguous())
     shape = (*q.shape[:3], v.size(3))
     if not isinstance(out, Tensor) or out.shape != shape:

@@ -4,13 +4,54 @@ With g = P / gcd(H, P), each run of g neighbouring ranks shares H·g/P heads. An
 those heads' channels, and a gather among the g makes the heads whole, so all g compute the same attention.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
 import torch
 from torch import Tensor
 
-from spkit.layout.chips import first_supported
-from spkit.layout.problem import inner_size
+from spkit.layout.models import Geometry
+from spkit.layout.padding import Layout, Padding
+from spkit.layout.plan import InnerSP, Plan
+from spkit.layout.problem import Problem, inner_size
 from spkit.ops.collectives import differentiate
-from spkit.ops.transport import Group, all_to_all, chip_of, name_of, named, place, stack_ranks
+from spkit.ops.executor import Executor, LocalAttention, repeat_heads
+from spkit.ops.routes import gather_among, swap_parts
+from spkit.ops.schedule import Schedule
+from spkit.ops.transport import Group, name_of, named, place
+
+
+@dataclass(frozen=True)
+class InnerExecutor:
+    """Like `Executor`, whose plan for a single rank it runs between its own exchanges."""
+
+    layout: Layout
+    alone: Executor
+
+    @classmethod
+    def of(cls, problem: Problem, strategy: InnerSP, device: torch.device) -> "InnerExecutor":
+        geometry, layout = problem.geometry, problem.padding
+        heads, whole = geometry.heads * strategy.size // layout.world_size, Padding(layout.seq_len, 1)
+        mine = replace(problem, geometry=Geometry(heads, heads, geometry.head_dim, geometry.v_dim), padding=whole)
+        return cls(layout, Executor(Schedule(mine, Plan(whole, problem.mask, heads, heads, 1), 0, device)))
+
+    def attend(self, q: Tensor, kv: Sequence[Tensor], scale: float, group: Group) -> Tensor:
+        whole_q, *whole_kv = self._spread(q, kv, group)
+        return self._collect(self.alone.attend(whole_q, whole_kv, scale, None), q.size(2), group)
+
+    def attend_by(self, local_attn: LocalAttention, q: Tensor, kv: Sequence[Tensor], group: Group) -> Tensor:
+        whole_q, *whole_kv = self._spread(q, kv, group)
+        return self._collect(self.alone.attend_by(local_attn, whole_q, whole_kv, None), q.size(2), group)
+
+    def _spread(self, q: Tensor, kv: Sequence[Tensor], group: Group) -> list[Tensor]:
+        shards = [q, *(repeat_heads(x, [q.size(2) // x.size(2)] * x.size(2)) for x in kv)]
+        if self.layout.world_size > 1:
+            shards = [to_heads(x, group) for x in shards]
+        return [self.layout.from_rank_order(x, dim=1) for x in shards]
+
+    def _collect(self, out: Tensor, heads: int, group: Group) -> Tensor:
+        out = self.layout.to_rank_order(out, dim=1)
+        return (to_tokens(out, heads, group) if self.layout.world_size > 1 else out).contiguous()
 
 
 def to_heads(x: Tensor, group: Group) -> Tensor:
@@ -42,28 +83,16 @@ def swap(x: Tensor, scatter_dim: int, gather_dim: int, group: Group) -> Tensor:
     return _all_to_all(parts, name_of(group)).movedim(0, gather_dim).flatten(gather_dim, gather_dim + 1)
 
 
-def _by_gather(x: Tensor, ranks: int) -> bool:
-    return first_supported(chip_of(x.device.type), ("all_to_all", "all_gather"), x.dtype, ranks) == "all_gather"
-
-
 @torch.library.custom_op("spkit::all_to_all", mutates_args=())
 def _all_to_all(parts: Tensor, group_name: str) -> Tensor:
-    group = named(group_name)
-    rank, ranks = place(group)
-    return stack_ranks(parts, group)[:, rank].clone() if _by_gather(parts, ranks) else all_to_all(parts, group)
+    return swap_parts(parts, named(group_name))
 
 
 @torch.library.custom_op("spkit::join_channels", mutates_args=())
 def _join_channels(x: Tensor, size: int, group_name: str) -> Tensor:
     group = named(group_name)
-    rank, ranks = place(group)
-    first = rank - rank % size
-    if _by_gather(x, ranks):
-        slices = stack_ranks(x, group)[first : first + size]
-    else:  # zero splits outside the team save a communicator, which on an NPU is 400 MB
-        splits = [int(first <= peer < first + size) for peer in range(ranks)]
-        slices = all_to_all(x.expand(size, *x.shape), group, splits, splits)
-    return torch.cat(slices.unbind(), -1).contiguous()
+    first = place(group)[0] // size * size
+    return torch.cat(gather_among(x, range(first, first + size), group).unbind(), -1).contiguous()
 
 
 @torch.library.custom_op("spkit::my_channels", mutates_args=())

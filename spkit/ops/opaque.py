@@ -15,7 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spkit.ops.transport import Group, name_of, named
+from spkit.layout.padding import Layout
+from spkit.ops.collectives import as_operands, from_operands
+from spkit.ops.transport import Group, name_of, named, place
 
 _functions: dict[int, Callable[..., Tensor]] = {}  # an operator cannot take a function, so it takes its id
 _graphs: dict[int, tuple[Tensor, list[Tensor]]] = {}
@@ -42,8 +44,9 @@ def _remember(function: Any) -> bool:
 def opaque_call(
     eager: int,
     q: Tensor,
-    k: Tensor,
-    v: Tensor,
+    kv: list[Tensor],
+    v_dim: int,
+    layout: Layout,
     group: Group,
     cu_seqlens: Sequence[int] | Tensor | None,
     local_attn: Callable[..., Tensor] | None,
@@ -51,9 +54,10 @@ def opaque_call(
 ) -> Tensor:
     if cu_seqlens is not None and not isinstance(cu_seqlens, Tensor):
         cu_seqlens = torch.tensor(cu_seqlens, device="cpu")
-    train = torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad)
+    train = torch.is_grad_enabled() and any(x.requires_grad for x in (q, *kv))
     kernel = 0 if local_attn is None else register(local_attn)
-    return _forward(q, k, v, cu_seqlens, eager, kernel, train, name_of(group), *settings)[0]
+    sequence = (layout.seq_len, *as_operands(layout), cu_seqlens)
+    return _forward([q, *kv], v_dim, eager, kernel, train, name_of(group), *sequence, *settings)[0]
 
 
 @contextmanager
@@ -68,29 +72,33 @@ def _autograd() -> Iterator[None]:
 
 @torch.library.custom_op("spkit::attention", mutates_args=())
 def _forward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    cu_seqlens: Tensor | None,
+    qkv: list[Tensor],
+    v_dim: int,
     eager: int,
     kernel: int,
     train: bool,
     group_name: str,
-    seq_len: int | None,
+    seq_len: int,
+    order: str,
+    spans: Tensor | None,
+    cu_seqlens: Tensor | None,
     causal: bool,
     scale: float | None,
     window: int | None,
     strategy: str,
-    order: str,
     head_ranks: int | None,
+    key_ranks: int | None,
+    memory_limit: int | None,
 ) -> tuple[Tensor, Tensor]:
-    number = next(_tickets)
-    ticket = torch.tensor([number], device="cpu")
+    number, group = next(_tickets), named(group_name)
+    ticket, layout = torch.tensor([number], device="cpu"), from_operands(order, spans, seq_len, place(group)[1])
     with _autograd():
-        inputs = [x.detach().requires_grad_(train) for x in (q, k, v)]
+        inputs = [x.detach().requires_grad_(train) for x in qkv]
+        values = {"v": inputs[2]} if len(inputs) == 3 else {"v": None, "v_dim": v_dim}
         out = _functions[eager](
-            *inputs, seq_len=seq_len, group=named(group_name), causal=causal, scale=scale, cu_seqlens=cu_seqlens,
-            window=window, strategy=strategy, order=order, head_ranks=head_ranks, local_attn=_functions.get(kernel),
+            *inputs[:2], **values, group=group, causal=causal, scale=scale, cu_seqlens=cu_seqlens, window=window,
+            order=layout, strategy=strategy, head_ranks=head_ranks, key_ranks=key_ranks, memory_limit=memory_limit,
+            local_attn=_functions.get(kernel),
         )  # fmt: skip
     if train:
         _graphs[number] = out, inputs
@@ -99,7 +107,7 @@ def _forward(
 
 
 @torch.library.custom_op("spkit::attention_backward", mutates_args=())
-def _backward(grad: Tensor, ticket: Tensor, q: Tensor, k: Tensor, v: Tensor) -> list[Tensor]:
+def _backward(grad: Tensor, ticket: Tensor, qkv: list[Tensor]) -> list[Tensor]:
     """Takes q, k and v so that compiled code leaves them alone until now."""
     out, inputs = _graphs[int(ticket)]
     with _autograd():
@@ -108,12 +116,12 @@ def _backward(grad: Tensor, ticket: Tensor, q: Tensor, k: Tensor, v: Tensor) -> 
 
 
 @_forward.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *settings: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty((*q.shape[:3], v.size(3))), torch.empty(1, dtype=torch.int64, device="cpu")
+def _(qkv: list[Tensor], v_dim: int, *settings: Any) -> tuple[Tensor, Tensor]:
+    return qkv[0].new_empty((*qkv[0].shape[:3], v_dim)), torch.empty(1, dtype=torch.int64, device="cpu")
 
 
-_backward.register_fake(lambda grad, ticket, *inputs: [x.new_empty(x.shape) for x in inputs])
+_backward.register_fake(lambda grad, ticket, qkv: [x.new_empty(x.shape) for x in qkv])
 _forward.register_autograd(
-    lambda ctx, grad, _: (*_backward(grad, *ctx.saved_tensors), *[None] * 12),
-    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1], *inputs[:3]),
+    lambda ctx, grad, _: (_backward(grad, ctx.saved_tensors[0], ctx.saved_tensors[1:]), *[None] * 16),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1], *inputs[0]),
 )

@@ -1,4 +1,4 @@
-"""Packing by index, so that it is one operator however many ranks there are."""
+"""Packing by index, so that it is one operator however many ranks and spans there are."""
 
 from functools import cached_property
 from itertools import accumulate
@@ -8,67 +8,75 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spkit.ops.transport import sum_dtype, with_rows
+from spkit.ops.transport import sum_dtype
 
 
-class Block(NamedTuple):
-    """`rows` runs of `width` cells, `stride` apart."""
+class Piece(NamedTuple):
+    """Some heads of some tokens, in a buffer that has a vector for each token and head."""
 
-    first: int
-    rows: int
-    width: int
-    stride: int
+    first: int  # vector
+    tokens: int = 1
+    heads: int = 1
+    stride: int = 1  # the heads that the buffer has for each token
+
+    @property
+    def size(self) -> int:
+        return self.tokens * self.heads
+
+    def shifted(self, vectors: int) -> "Piece":
+        return Piece(self.first + vectors, *self[1:])
 
 
 class Selection:
-    """Blocks of cells, in order, picked along dimension 0 of a buffer of `source` cells."""
+    """Pieces, in order, picked along dimension 0 of a buffer of `buffer_size` vectors."""
 
-    def __init__(self, blocks: list[Block], source: int, device: torch.device) -> None:
-        self.blocks, self.source, self.device = blocks, source, device
-        *self.starts, self.size = accumulate((block.rows * block.width for block in blocks), initial=0)
-        self.is_everything = self.size == source and all(
-            block.first == start and block.width == block.stride for block, start in zip(blocks, self.starts)
+    def __init__(self, pieces: list[Piece], buffer_size: int, device: torch.device) -> None:
+        self.pieces, self.buffer_size, self.device = pieces, buffer_size, device
+        *self._starts, self.size = accumulate((piece.size for piece in pieces), initial=0)
+        self.is_whole_buffer = self.size == buffer_size and all(
+            piece.first == start and piece.heads == piece.stride for piece, start in zip(pieces, self._starts)
         )
-        # Cells that always go together are indexed as one, which makes for longer copies and a shorter index.
-        self.grain = gcd(source, *(n for first, _, width, stride in blocks for n in (first, width, stride))) or 1
+        # Vectors that always go together are indexed as one bundle, which makes for longer copies and a shorter index.
+        self._bundle = gcd(buffer_size, *(n for piece in pieces for n in (piece.first, piece.heads, piece.stride))) or 1
 
-    def take(self, cells: Tensor, out: Tensor | None = None) -> Tensor:
-        if self.is_everything:
-            return cells if out is None else out.copy_(cells)
-        return self._pick(cells, self._index, out)
+    def pack(self, buffer: Tensor) -> Tensor:
+        if self.is_whole_buffer:
+            return buffer
+        return self._bundled(buffer).index_select(0, self._index).flatten(0, 1)
 
-    def put(self, cells: Tensor) -> Tensor:
-        """The transpose of `take`, for a selection that picks every cell. Those picked more than once are summed."""
-        if self.size == self.source:
-            return cells if self.is_everything else self._pick(cells, self._inverse, None)
-        total = cells.new_zeros((self.source, *cells.shape[1:]), dtype=sum_dtype(cells.dtype))
-        self._grains(total).index_add_(0, self._index, self._grains(cells).to(total.dtype))
-        return total.to(cells.dtype)
+    def pack_into(self, packed: Tensor, buffer: Tensor) -> None:
+        """Not for an NPU, whose index_select leaves a view unwritten, without an error, for input in the NZ format."""
+        torch.index_select(self._bundled(buffer), 0, self._index, out=self._bundled(packed))
 
-    def _pick(self, cells: Tensor, index: Tensor, out: Tensor | None) -> Tensor:
-        out = with_rows(cells, self.size) if out is None else out
-        torch.index_select(self._grains(cells), 0, index, out=self._grains(out))
-        return out
+    def unpack(self, packed: Tensor) -> Tensor:
+        """The reverse of `pack`, where that picks each vector just once."""
+        if self.is_whole_buffer:
+            return packed
+        return self._bundled(packed).index_select(0, self._inverse).flatten(0, 1)
 
-    def _grains(self, cells: Tensor) -> Tensor:
-        return cells.view(cells.size(0) // self.grain, self.grain, *cells.shape[1:])
+    def add_up(self, packed: Tensor) -> Tensor:
+        """The gradient of `pack`: vectors picked more than once are summed, and those never picked are 0."""
+        total = packed.new_zeros((self.buffer_size, *packed.shape[1:]), dtype=sum_dtype(packed.dtype))
+        self._bundled(total).index_add_(0, self._index, self._bundled(packed).to(total.dtype))
+        return total.to(packed.dtype)
+
+    def _bundled(self, vectors: Tensor) -> Tensor:
+        return vectors.view(vectors.size(0) // self._bundle, self._bundle, *vectors.shape[1:])
 
     @cached_property
     def _index(self) -> Tensor:
-        return self._build().to(self.device)
+        return self._build_index().to(self.device)
 
     @cached_property
     def _inverse(self) -> Tensor:
-        index = self._build()
+        index = self._build_index()
         return torch.empty_like(index).scatter_(0, index, torch.arange(len(index), device=index.device)).to(self.device)
 
-    def _build(self) -> Tensor:
+    def _build_index(self) -> Tensor:
         if self.device.type == "meta" or not self.size:
-            return torch.empty(self.size // self.grain, dtype=torch.int64, device=self.device)
-        table = torch.tensor(
-            [(b.first, b.width, b.stride, at) for b, at in zip(self.blocks, self.starts)], device="cpu"
-        )
-        counts = torch.tensor([block.rows * block.width // self.grain for block in self.blocks], device="cpu")
-        first, width, stride, start = (table // self.grain).repeat_interleave(counts, 0).unbind(1)
+            return torch.empty(self.size // self._bundle, dtype=torch.int64, device=self.device)
+        table = [(p.first, p.heads, p.stride, start, p.size) for p, start in zip(self.pieces, self._starts)]
+        bundles = torch.tensor(table, device="cpu") // self._bundle
+        first, heads, stride, start, _ = bundles.repeat_interleave(bundles[:, -1], 0).unbind(1)
         nth = torch.arange(len(start), device="cpu") - start
-        return first + nth // width * stride + nth % width
+        return first + nth // heads * stride + nth % heads

@@ -1,7 +1,6 @@
 """SP attention as methods of a sweep: spkit's strategies, your own function, and the controls."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,10 +15,9 @@ from spkit.lab.harness import LIMITS, Trial
 from spkit.lab.study import AXES, OPTIONAL_AXES, Method, Point, Row
 from spkit.layout.cost import STRATEGIES, Cost, divisors, predict
 from spkit.layout.errors import Unsupported, one_of
-from spkit.layout.padding import ORDERS, Padding, extend
+from spkit.layout.padding import ALL_ORDERS, Padding, extend
 from spkit.layout.problem import Problem
 from spkit.ops.attention import attention
-from spkit.ops.kernel import attend
 from spkit.ops.transport import Group
 
 _PARAMETER_OF = {"batch": "", "window": "window", "documents": "cu_seqlens"}  # of a user's function, by axis
@@ -35,7 +33,7 @@ def _case(problem: Problem, seed: int, any_kernel: bool) -> AttentionCase:
 
 def _prepare(call: Call, point: Point, group: Group) -> Trial:
     mask = {"causal": point.causal, "cu_seqlens": point.cu_seqlens, "window": point.window}
-    settings = {"seq_len": point.seq_len, "group": group, "order": point.order, **mask}
+    settings = {"seq_len": point.seq_len, "group": group, "order": point.padding.order, **mask}
     return _case(point.problem, point.seed, False).trial(lambda q, k, v: call(q, k, v, point, settings), group)
 
 
@@ -90,7 +88,7 @@ def method(
         name or str(getattr(fn, "__name__", "yours")),
         prepare,
         control=control,
-        fixed={"order": one_of("order", order, ORDERS)},
+        fixed={"order": one_of("order", order, ALL_ORDERS)},
         refusals=LIMITS,
         editable=True,
         applies=[axis for axis, parameter in _PARAMETER_OF.items() if not parameter or own.names(parameter)],
@@ -103,6 +101,8 @@ def _rank(settings: dict[str, Any]) -> int:
 
 def _zero_padded_keys(q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[str, Any]) -> Tensor:
     """Pad with zeros and forget the mask. A zero key still scores 0, and takes its share of the softmax."""
+    if not isinstance(point.padding, Padding):
+        raise Unsupported("This mistake is made with padding at the end of the sequence.")
     real, padded_len = point.padding.real_len(_rank(settings)), point.padding.padded_len
     q, k, v = (extend(x[:, :real], x.size(1), dim=1) for x in (q, k, v))
     bounds = [*point.problem.mask.bounds[:-1], padded_len]
@@ -120,11 +120,11 @@ def _dropped_tail(q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[
 
 def _local_shard_only(q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[str, Any]) -> Tensor:
     """Shard the input and call the ordinary attention."""
-    if not (real := point.padding.real_len(_rank(settings))):
-        return 0 * q.sum() * q.new_zeros((*q.shape[:3], v.size(3)))  # nothing, but with a gradient
-    mask = replace(point.problem.mask, bounds=(0, real))
-    out = attend(q[:, :real], k[:, :real], v[:, :real], [range(real)], [range(real)], mask, None)
-    return extend(out, q.size(1), dim=1)
+    layout, rows = point.padding, q.size(1)
+    real_ends = (rank * rows + layout.real_len(rank) for rank in range(point.world_size))
+    bounds = sorted([*range(0, layout.padded_len + 1, rows), *real_ends])  # each shard is a document of its own
+    settings = settings | {"seq_len": layout.padded_len, "order": "contiguous", "cu_seqlens": bounds}
+    return attention(q, k, v, strategy="gather_kv", **settings)
 
 
 def _zigzag_as_contiguous(q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[str, Any]) -> Tensor:

@@ -1,0 +1,150 @@
+"""The executor: any plan, forward and backward. docs/executor.md follows one call through it.
+
+Ulysses and gather_kv have one step, and a ring has one for each team. Key tiles have one, and merge at the end.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from math import gcd
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spkit.layout.padding import extend
+from spkit.ops.merge import Partial
+from spkit.ops.schedule import Exchange, Schedule
+from spkit.ops.tile import TileAttention
+from spkit.ops.transport import Group, sum_dtype
+
+LocalAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Executor:
+    """q and each of kv are [batch, seq/P, heads, dim], and so is the output, with zeros in its pad rows."""
+
+    schedule: Schedule
+
+    def attend(self, q: Tensor, kv: Sequence[Tensor], scale: float, group: Group) -> Tensor:
+        tile = TileAttention(self.schedule.kernel, scale, self.schedule.problem.geometry.v_dim)
+        return self._padded(_Attention.apply(self.schedule, tile, group, *self._real_rows(q, *kv)))
+
+    def attend_by(self, local_attn: LocalAttention, q: Tensor, kv: Sequence[Tensor], group: Group) -> Tensor:
+        """A kernel of the user's has no LSE, so it takes one step, and autograd finds its backward."""
+        schedule = self.schedule
+        q, *kv = _send(schedule.spread, group, *self._real_rows(q, *kv))
+        k, v = kv[0], kv[1] if len(kv) > 1 else kv[0][..., : schedule.problem.geometry.v_dim]
+        if q.size(1):
+            counts = schedule.plan.queries_per_kv_head(schedule.rank)
+            repeats = [count // gcd(*counts) for count in counts]  # so that each K/V head has as many query heads
+            out = local_attn(q, repeat_heads(k, repeats), repeat_heads(v, repeats))
+        else:  # nothing to do, but backward must still lead through the exchange
+            out = (q.sum() + k.sum() + v.sum()).expand(*q.shape[:3], v.size(3))
+        del q, k, v, kv
+        return self._padded(*_send(schedule.like_queries.back, group, out))
+
+    def _real_rows(self, *shards: Tensor) -> Sequence[Tensor]:
+        rows = self.schedule.real_len
+        return shards if rows == shards[0].size(1) else [x[:, :rows] for x in shards]
+
+    def _padded(self, out: Tensor) -> Tensor:
+        return extend(out, self.schedule.plan.padding.shard_len, dim=1).contiguous()
+
+
+class _Attention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, schedule: Schedule, tile: TileAttention, group: Group, q: Tensor, *kv: Tensor) -> Tensor:
+        dtype, key_ranks = q.dtype, schedule.plan.key_ranks
+        q, *first_kv = schedule.spread.send([q, *kv], group)
+
+        result = None
+        for blocks, step_kv in zip(schedule.blocks, _kv_by_step(schedule, first_kv, kv, group)):
+            result = tile.forward(q, step_kv, blocks, result)
+        assert result
+
+        if key_ranks == 1:
+            result = Partial(result.out.to(dtype), result.lse)
+            (out,) = schedule.like_queries.back.send([result.out], group)
+        else:
+            (packed,) = schedule.partial_results.send([result.packed(dtype)], group)
+            result = Partial.unpacked(packed.unflatten(1, (key_ranks, schedule.real_len)), dtype).merged(1)
+            result = Partial(out := result.out.to(dtype), result.lse)
+
+        ctx.schedule, ctx.tile, ctx.group, ctx.kv_tensors = schedule, tile, group, len(kv)
+        ctx.save_for_backward(q, *result, *first_kv, *(kv if schedule.later_keys else ()))
+        # The caller may write to the output, so it must be neither a view nor what backward reads.
+        return out.clone(memory_format=torch.contiguous_format) if out is result.out else out.detach()
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        schedule, tile, group, dtype = ctx.schedule, ctx.tile, ctx.group, grad.dtype
+        q, out, lse, *saved_kv = ctx.saved_tensors
+        result, first_kv, kv = Partial(out, lse), saved_kv[: ctx.kv_tensors], saved_kv[ctx.kv_tensors :]
+        ctx.maybe_clear_saved_tensors()  # so that the tiles can be freed before their gradients travel
+
+        (grad,) = schedule.like_queries.send([grad], group)
+        if schedule.plan.key_ranks > 1:  # each tile needs the merged result
+            (packed,) = schedule.like_queries.send([result.packed(dtype)], group)
+            result = Partial.unpacked(packed, dtype)
+
+        steps = zip(schedule.blocks, _kv_by_step(schedule, first_kv, kv, group))
+        blocks, _ = next(steps)
+        dq, first_dkv = tile.backward(q, first_kv, blocks, result, grad)
+        later_dkv = [torch.zeros_like(x, dtype=sum_dtype(dtype)) for x in kv]
+        returning = None
+        for exchange, (blocks, step_kv) in zip(schedule.later_keys, steps):
+            dq, step_dkv = tile.backward(q, step_kv, blocks, result, grad, dq)
+            _add_arrivals(later_dkv, returning)  # the last step's have travelled meanwhile
+            returning = exchange.back.start([x.to(dtype) for x in step_dkv], group)
+        _add_arrivals(later_dkv, returning)
+        del q, out, result, grad, saved_kv, first_kv, steps, _
+
+        dq, *dkv = schedule.spread.back.send([x.to(dtype) for x in (dq, *first_dkv)], group)
+        if later_dkv:
+            dkv = [later.add_(first).to(dtype) for first, later in zip(dkv, later_dkv)]
+        return None, None, None, dq, *dkv
+
+
+def _kv_by_step(
+    schedule: Schedule, step_kv: Sequence[Tensor], shard_kv: Sequence[Tensor], group: Group
+) -> Iterator[Sequence[Tensor]]:
+    """While the caller computes with one step's K and V, the next step's travel."""
+    for exchange in schedule.later_keys:
+        arriving = exchange.start(shard_kv, group)
+        yield step_kv
+        step_kv = arriving()
+    yield step_kv
+
+
+def _add_arrivals(totals: list[Tensor], arriving: Callable[[], list[Tensor]] | None) -> None:
+    if arriving:
+        for total, part in zip(totals, arriving()):
+            total.add_(part)
+
+
+def repeat_heads(x: Tensor, counts: Sequence[int]) -> Tensor:
+    """Head j of x, `counts[j]` times. Its gradient is a sum of an expansion, which torch makes in fp32."""
+    if max(counts, default=1) == 1:
+        return x
+    return torch.cat([head.expand(-1, -1, count, -1) for head, count in zip(x.split(1, 2), counts)], 2)
+
+
+def _send(exchange: Exchange, group: Group, *tensors: Tensor) -> Sequence[Tensor]:
+    if any(exchange.trips) and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+        return _Send.apply(exchange, group, *tensors)
+    return exchange.send(tensors, group)
+
+
+class _Send(torch.autograd.Function):
+    """One node for all the tensors, so that every rank makes the same calls in backward whatever its kernel used."""
+
+    @staticmethod
+    def forward(ctx: Any, exchange: Exchange, group: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.exchange, ctx.group = exchange, group
+        return tuple(x.detach() for x in exchange.send(tensors, group))  # a view could not be written to
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *_send(ctx.exchange.back, ctx.group, *grads)

@@ -1,0 +1,200 @@
+"""Each device's kernel for one block of attention: it returns the log-sum-exp too, and has an explicit backward.
+
+Tensors are [batch, heads, rows, dim], and the LSE has no last dimension. K/V heads divide the query heads.
+Backward is given the output and LSE over *all* of a query's keys, and returns this block's part of each gradient.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from spkit.layout.chips import Chip
+from spkit.layout.models import Geometry
+from spkit.ops.merge import no_weight
+from spkit.ops.transport import sum_dtype
+
+aten = torch.ops.aten
+
+
+class Call(NamedTuple):
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    scale: float
+    causal: bool
+    hidden: Tensor | None  # [rows, keys]
+
+
+class Kernel(ABC):
+    is_fused = True  # it never builds the score matrix, and takes `causal`
+    fewest_rows = 256  # that are worth a call of their own
+
+    @abstractmethod
+    def forward(self, call: Call) -> tuple[Tensor, Tensor]: ...
+
+    @abstractmethod
+    def backward(self, call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]: ...
+
+
+def kernel_for(geometry: Geometry, dtype: str, device: torch.device, chip: Chip | None) -> Kernel:
+    head_dim = geometry.head_dim
+    if head_dim != geometry.v_dim or (chip and not (chip.fused_attention and head_dim <= 512)):
+        return Matmuls()
+    if device.type == "cpu":
+        return CpuFlash()
+    if device.type == "cuda" and dtype != "float64" and head_dim % 8 == 0:
+        return CudaFused()
+    return NpuFusion() if device.type == "npu" and chip else Matmuls()
+
+
+class Matmuls(Kernel):
+    """By the definition, for every device and shape. A group's query heads become rows, so K and V are read once."""
+
+    is_fused = False
+    fewest_rows = 64
+
+    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+        with torch.autocast(call.q.device.type, enabled=False):
+            q, k, v = self._wide(call)
+            scores = self._scores(q, k, call)
+            largest = scores.amax(-1, keepdim=True)
+            weights = scores.sub_(largest).exp_()
+            total = weights.sum(-1, keepdim=True)
+            out, lse = weights @ v / total, largest + total.log()
+        return out.view(*call.q.shape[:3], -1), lse.view(call.q.shape[:3])
+
+    def backward(self, call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]:
+        with torch.autocast(call.q.device.type, enabled=False):
+            q, k, v = self._wide(call)
+            out, lse, grad = (x.to(q.dtype).reshape(*q.shape[:3], -1) for x in (out, lse, grad))
+            weights = self._scores(q, k, call).sub_(lse).exp_()
+            score_grads = (grad @ v.mT).sub_((grad * out).sum(-1, keepdim=True)).mul_(weights).mul_(call.scale)
+            return (score_grads @ k).view(call.q.shape), score_grads.mT @ q, weights.mT @ grad
+
+    @staticmethod
+    def _wide(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (x.to(sum_dtype(x.dtype)) for x in call[:3])
+        return q.reshape(*k.shape[:2], -1, q.size(3)), k, v
+
+    @staticmethod
+    def _scores(q: Tensor, k: Tensor, call: Call) -> Tensor:
+        scores = (q @ k.mT).mul_(call.scale)
+        if call.hidden is not None:
+            scores.unflatten(2, (-1, len(call.hidden))).masked_fill_(call.hidden, no_weight(scores.dtype))
+        return scores
+
+
+class CpuFlash(Kernel):
+    """In fp32 at least. Most CPUs have no half-precision matmul, which makes torch's backward ten times slower."""
+
+    fewest_rows = 64
+    _TAKES_GROUPS = torch.__version__ >= "2.9"
+
+    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+        inputs, options = self._arguments(call)
+        return aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, call.causal, **options)
+
+    def backward(self, call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]:
+        inputs, options = self._arguments(call)
+        grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            grad.to(lse.dtype), *inputs, out.to(lse.dtype), lse, 0.0, call.causal, **options
+        )
+        return _regrouped(grads, call)
+
+    def _arguments(self, call: Call) -> tuple[list[Tensor], dict[str, Any]]:
+        inputs = [x.to(sum_dtype(x.dtype)) for x in (call[:3] if self._TAKES_GROUPS else _ungrouped(call))]
+        return inputs, {"attn_mask": _bias(call.hidden, inputs[0].dtype), "scale": call.scale}
+
+
+class CudaFused(Kernel):
+    """FlashAttention where it applies, and otherwise the memory-efficient kernel, which takes fp32 and a mask."""
+
+    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+        if self._takes_flash(call):
+            return aten._scaled_dot_product_flash_attention(*call[:3], 0.0, call.causal, scale=call.scale)[:2]
+        out, lse, *_ = aten._scaled_dot_product_efficient_attention(
+            *_ungrouped(call), self._aligned_bias(call), True, 0.0, call.causal, scale=call.scale
+        )
+        return out, lse[..., : call.q.size(2)]
+
+    def backward(self, call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]:
+        rows, keys, no_dropout = call.q.size(2), call.k.size(2), [torch.zeros((), dtype=torch.int64, device="cpu")] * 2
+        out, grad = (x.to(call.q.dtype).transpose(1, 2).contiguous().transpose(1, 2) for x in (out, grad))
+        if self._takes_flash(call):
+            return aten._scaled_dot_product_flash_attention_backward(
+                grad, *call[:3], out, lse.contiguous(), None, None, rows, keys, 0.0, call.causal, *no_dropout,
+                scale=call.scale,
+            )  # fmt: skip
+        lse = pad(lse, (0, -rows % 32), value=torch.inf).contiguous()
+        grads = aten._scaled_dot_product_efficient_attention_backward(
+            grad, *_ungrouped(call), self._aligned_bias(call), out, lse, *no_dropout, 0.0, [True, True, True, False],
+            call.causal, scale=call.scale,
+        )  # fmt: skip
+        return _regrouped(grads[:3], call)
+
+    @staticmethod
+    def _takes_flash(call: Call) -> bool:
+        fits = call.q.dtype != torch.float32 and call.hidden is None and call.q.size(3) <= 192
+        return fits and torch.cuda.get_device_capability(call.q.device) >= (8, 0)
+
+    @staticmethod
+    def _aligned_bias(call: Call) -> Tensor | None:
+        if (bias := _bias(call.hidden, call.q.dtype)) is None:
+            return None
+        keys = bias.size(1)
+        return pad(bias, (0, -keys % 16))[:, :keys].expand(*call.q.shape[:3], keys)
+
+
+class NpuFusion(Kernel):
+    """For the A2 and A3. It gives a softmax's largest score and its sum, each repeated eight times."""
+
+    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+        import torch_npu
+
+        out, largest, total, *_ = torch_npu.npu_fusion_attention(
+            *call[:3], call.q.size(1), "BNSD", scale=call.scale, **self._masking(call)
+        )
+        return out, largest[..., 0] + total[..., 0].log()
+
+    def backward(self, call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]:
+        import torch_npu
+
+        largest = lse[..., None].repeat(1, 1, 1, 8)  # the weights are exp(score - largest) / sum
+        return torch_npu.npu_fusion_attention_grad(
+            *call[:3], grad, call.q.size(1), "BNSD", softmax_max=largest, softmax_sum=torch.ones_like(largest),
+            attention_in=out.to(call.q.dtype), scale_value=call.scale, **self._masking(call),
+        )[:3]  # fmt: skip
+
+    @staticmethod
+    def _masking(call: Call) -> dict[str, Any]:
+        if call.causal:
+            return {"atten_mask": _compressed_causal_mask(call.q.device), "sparse_mode": 2}
+        return {"atten_mask": call.hidden, "sparse_mode": 0}
+
+
+@cache
+def _compressed_causal_mask(device: torch.device) -> Tensor:
+    """`npu_fusion_attention` takes this very triangle for a causal mask of any size."""
+    return torch.ones(2048, 2048, dtype=torch.bool, device="cpu").triu(1).to(device)
+
+
+def _bias(hidden: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+    return None if hidden is None else torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
+
+
+def _ungrouped(call: Call) -> list[Tensor]:
+    """q, k and v, for kernels that want a K/V head for each query head."""
+    group = call.q.size(1) // call.k.size(1)
+    return [call.q, *(x if group == 1 else x.repeat_interleave(group, 1) for x in (call.k, call.v))]
+
+
+def _regrouped(grads: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+    dq, dk, dv = grads
+    if dk.size(1) == call.k.size(1):
+        return grads
+    return dq, *(x.unflatten(1, (call.k.size(1), -1)).sum(2, dtype=sum_dtype(x.dtype)) for x in (dk, dv))
