@@ -263,8 +263,10 @@ def test_the_library_runs_on_meta_tensors(chip):
         assert [x.shape for x in grads] == [q.shape, k.shape, v.shape] and meter.bytes_sent
 
 
-@pytest.mark.parametrize("strategy", ["ulysses", "inner", "gather_kv", "auto"])
-@pytest.mark.parametrize(("world_size", "chip"), [(8, "310p"), (32, None)])
+@pytest.mark.parametrize(
+    ("strategy", "world_size", "chip"),
+    [*product(["ulysses", "inner", "gather_kv", "auto"], [8], ["310p", None]), ("ring", 8, None), ("auto", 64, None)],
+)
 def test_a_dry_run_equals_the_prediction(strategy, world_size, chip):
     problem = Problem.of("qwen2.5-7b", 10**6 + 3, world_size, causal=True, order="zigzag", chip=chip)
     assert spkit.dry_run(problem, strategy) == spkit.predict(problem, strategy).bytes_by_rank

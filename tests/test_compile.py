@@ -23,7 +23,7 @@ def both(fn, *inputs, **kwargs):
     return out, *torch.autograd.grad(out.square().sum(), leaves)
 
 
-@pytest.mark.parametrize("strategy", ["ulysses", "inner", "gather_kv", "auto"])
+@pytest.mark.parametrize("strategy", ["ulysses", "inner", "ring"])
 def test_attention_with_idle_ranks_and_changing_lengths(ranks, strategy):
     def fn(rank, group):
         def layer(q, k, v, seq_len, bounds):

@@ -178,3 +178,36 @@ def test_values_display_as_tables():
     assert "<td style='text-align:left'>0-1, 6</td>" in Padding(7, 2, "zigzag")._repr_html_()
     assert "4-6" in predict(Problem.of("qwen2.5-0.5b", 8, 4)).plan._repr_html_()
     assert "0 B sent" in spkit.Meter()._repr_html_()
+
+
+@pytest.mark.parametrize(
+    ("model", "world_size", "sent", "plan"),
+    [
+        ("wan2.1-1.3b", 16, 84.3, "hybrid 4 keys 2"),
+        ("wan2.1-1.3b", 64, 180.7, "hybrid 4 keys 4"),
+        ("gemma-3-1b", 64, 54.1, "hybrid 1 keys 4"),
+        ("llama-3.1-8b", 1024, 759.9, "hybrid 8 keys 4"),
+    ],
+)
+def test_auto_splits_the_keys_on_many_ranks(model, world_size, sent, plan):
+    problem = Problem.of(model, 2**17, world_size, dtype="bf16")
+    cost = predict(problem, "auto")
+    assert (round(cost.bytes_total / (2**17 * problem.geometry.head_dim * 2), 1), cost.name) == (sent, plan)
+
+
+@given(problems())
+def test_a_ring_sends_what_gathering_does(problem):
+    for head_ranks in divisors(problem.padding.world_size):
+        assert predict(problem, "ring", head_ranks).traffic == predict(problem, "hybrid", head_ranks).traffic
+
+
+def test_the_latent_travels_once_and_a_ring_is_picked_where_nothing_else_fits():
+    problem = Problem.of(Geometry(16, 1, 576, 512), 2**17, 16, dtype="bf16", causal=True, order="zigzag", latent=True)
+    assert round(predict(problem, "gather_kv").bytes_total / 2**30, 3) == 1.582
+    ring = predict(problem, "ring")
+    assert predict(problem, "auto", memory_limit=2**40) == predict(problem, "auto") != ring
+    assert predict(problem, "auto", memory_limit=ring.buffer_bytes) == ring
+    with pytest.raises(spkit.Unsupported, match="even ring needs"):
+        predict(problem, "auto", memory_limit=ring.buffer_bytes - 1)
+    with pytest.raises(spkit.Unsupported, match='"gather_kv" runs by all-gather'):
+        predict(Problem.of("gpt2", 64, 8, chip="310p"), "ring")

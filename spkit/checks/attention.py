@@ -1,13 +1,15 @@
 """`spkit.check`: a verdict on someone's own sequence-parallel attention."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
+from typing import TypeVar
 
 from torch import Tensor
 
+from spkit.checks import decode
 from spkit.checks.bench import Bench
 from spkit.checks.calling import OwnAttention
 from spkit.checks.cases import Case, cases
@@ -16,13 +18,17 @@ from spkit.checks.verdict import Finding, Verdict, case_row, cases_table
 from spkit.lab.attention_case import DIRT, AttentionCase
 from spkit.lab.harness import Attempt, Trial
 from spkit.layout.chips import Chip
-from spkit.layout.cost import predict
+from spkit.layout.cost import predict, predict_decode
 from spkit.layout.display import count_text
 from spkit.layout.errors import Unsupported
+from spkit.layout.padding import Layout
 from spkit.ops.transport import Group, place
 from spkit.ranks.ranks import Ranks
 
 _MOST_SCORES = 2**25  # on four ranks, every row of every case then has a float64 answer
+_OPTIONAL = ("cu_seqlens", "window", "scale", "v_dim")
+
+AnyCase = TypeVar("AnyCase", Case, decode.Step)
 
 
 @dataclass(frozen=True, repr=False)
@@ -33,7 +39,7 @@ class Check(Verdict):
 
     @property
     def bytes_ratio(self) -> float | None:
-        """Forward bytes as a multiple of spkit's Ulysses, over the cases that were right."""
+        """Forward bytes as a multiple of spkit's Ulysses or decode, over the cases that were right."""
         right = self.table[self.table.status == "ok"].dropna(subset=["bytes_sent", "bytes_spkit"])
         return float(right.bytes_sent.sum() / right.bytes_spkit.sum()) if right.bytes_spkit.sum() else None
 
@@ -55,7 +61,8 @@ def check(
     fn: Callable[..., Tensor],
     ranks: Ranks,
     *,
-    order: str = "contiguous",
+    phase: str = "prefill",
+    order: str | Layout = "contiguous",
     chip: str | Chip | None = None,
     dtype: object = "float32",
     seed: int = 0,
@@ -69,49 +76,85 @@ def check(
     An exception that every rank raises before any communication makes a case unsupported, which is no failure.
 
     Args:
-        order: How the shards are cut: "contiguous" or "zigzag".
+        phase: With "decode", it judges `fn(q, k_cache, v_cache, *, cache_lens, group, interleave)` against what
+            `spkit.decode_attention` promises. That may also name `window`, `scale` and `v_dim`.
+        order: How the shards are cut. Under "per_document" and "balanced", `fn` is told each case's `Layout`. Given a
+            `Layout`, all cases have its length.
         chip: Adds that chip's limits.
         timeout: The seconds after which a case whose ranks are only waiting counts as hung.
         backward: False for inference code, which is judged by its outputs alone.
     """
-    own = OwnAttention(fn)
+    own = OwnAttention(fn, phase)
+    if phase == "decode" and order != "contiguous":
+        raise ValueError(f'order={order!r} goes with phase="prefill". In decode, each case has its own interleave.')
+    backward = backward if phase == "prefill" else False
     bench = Bench(
         ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, backward=backward, refusals=(Exception,)
     )
     ranks.run(callable, fn)  # a function that cannot be loaded there is an error, and no verdict
-    tried: dict[Case, Attempt | None] = {}
+    return _check_prefill(own, bench) if phase == "prefill" else _check_decode(own, bench)
 
+
+def _check_prefill(own: OwnAttention, bench: Bench) -> Check:
     def prepare(case: Case) -> Callable[[Group], Trial]:
         return partial(_prepare, own, case, bench.dtype, bench.chip, bench.seed, bench.backward)
 
+    @cache
     def run(case: Case) -> Attempt | None:
-        if case not in tried:
-            traits = {*case.traits, f"S={case.seq_len}", *(["padded"] if case.padded else [])}
-            tried[case] = bench.run(prepare(case), case.members, traits)
-        return tried[case]
+        if not case.fits_layout:
+            return None
+        traits = {*case.traits, f"S={case.seq_len}", *(["padded"] if case.padded else [])}
+        return bench.run(prepare(case), case.members, traits)
 
-    listed = [case for case in cases(ranks.world_size, bench.seed, bench.order) if all(map(own.names, case.needs))]
-    results = {case: found for case in listed if (found := run(case))}
+    every = cases(bench.ranks.world_size, bench.seed, bench.order)
+    results = {case: found for case in every if all(map(own.names, case.needs)) and (found := run(case))}
     failures = diagnose(results, run, lambda case: bench.run_afresh(prepare(case), case.members), bench.dtype)
+    return _verdict(own, bench, every, results, failures, _our_bytes)
 
-    table = cases_table(
-        [
-            {"case": case.name, **case_row(str(case), case.seq_len, found), "bytes_spkit": _our_bytes(case, bench)}
-            for case, found in results.items()
-        ]
-    )
-    not_tried = bench.not_tried
-    if unnamed := [name for name in ("cu_seqlens", "window", "scale") if not own.names(name)]:
+
+def _check_decode(own: OwnAttention, bench: Bench) -> Check:
+    def run(step: decode.Step) -> Attempt | None:
+        return bench.run(partial(_prepare_step, own, step), step.members, set(step.traits))
+
+    every = decode.steps(bench.ranks.world_size, bench.dtype, bench.seed)
+    results = {step: found for step in every if all(map(own.names, step.needs)) and (found := run(step))}
+    return _verdict(own, bench, every, results, decode.diagnose(results, run), _our_decode_bytes)
+
+
+def _verdict(
+    own: OwnAttention,
+    bench: Bench,
+    every: Sequence[AnyCase],
+    results: Mapping[AnyCase, Attempt],
+    failures: list[Failure],
+    our_bytes: Callable[[AnyCase, Bench], int],
+) -> Check:
+    rows = []
+    for case, found in results.items():
+        rows.append({"case": case.name, **case_row(str(case), case.seq_len, found), "bytes_spkit": None})
+        with suppress(Unsupported):  # the function may cast its way round a limit that stops spkit
+            rows[-1]["bytes_spkit"] = our_bytes(case, bench)
+    table, not_tried = cases_table(rows), bench.not_tried
+    if unnamed := [name for name in _OPTIONAL if not own.names(name) and any(name in case.needs for case in every)]:
         not_tried.append(f"{', '.join(unnamed)}, which the function does not name")
-    if skipped := len(listed) - len(results):
+    if skipped := sum(all(map(own.names, case.needs)) for case in every) - len(results):
         not_tried.append(f"{count_text(skipped, 'case')} like those that hung")
     return Check(table, failures, str(bench), table, not_tried)
 
 
-def _our_bytes(case: Case, bench: Bench) -> int | None:
-    with suppress(Unsupported):  # the function may cast its way round a limit that stops spkit
-        return predict(case.problem(bench.dtype, bench.chip)).bytes_total
-    return None
+def _our_bytes(case: Case, bench: Bench) -> int:
+    return predict(case.problem(bench.dtype, bench.chip)).bytes_total
+
+
+def _our_decode_bytes(step: decode.Step, bench: Bench) -> int:
+    ranks, batch = step.world_size, len(step.cache_lens)
+    return ranks * predict_decode(
+        step.geometry, ranks, batch=batch, tokens=step.tokens, dtype=step.dtype, chip=bench.chip
+    )
+
+
+def _prepare_step(own: OwnAttention, step: decode.Step, group: Group) -> Trial:
+    return step.trial(own.bound_to(step, group), group)
 
 
 @lru_cache(maxsize=256)

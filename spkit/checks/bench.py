@@ -4,11 +4,11 @@ import time
 from collections.abc import Callable
 
 from spkit.lab import parameters
-from spkit.lab.harness import Attempt, Job, Trial, attempt, is_emulated
+from spkit.lab.harness import Attempt, Job, Trial, attempt, is_emulated, require_dtype
 from spkit.layout.chips import CHIPS, Chip, find_chip
 from spkit.layout.display import count_text
 from spkit.layout.errors import one_of, seconds, whole
-from spkit.layout.padding import ORDERS
+from spkit.layout.padding import ALL_ORDERS, Layout, find_layout
 from spkit.ops.transport import Group
 from spkit.ranks.ranks import Ranks
 
@@ -24,7 +24,7 @@ class Bench:
         *,
         chip: str | Chip | None,
         dtype: object,
-        order: str,
+        order: str | Layout,
         seed: int,
         timeout: float,
         backward: bool,
@@ -34,10 +34,13 @@ class Bench:
             raise ValueError(f"ranks must be a spkit.Ranks, such as spkit.Ranks(4), not {ranks!r}.")
         self.ranks, self.timeout, self.refusals = ranks, seconds("timeout", timeout), refusals
         self.chip = find_chip(chip) if chip else CHIPS.get(ranks.chip)
-        self.dtype, self.order = parameters.dtype("dtype", dtype), one_of("order", order, ORDERS)
+        self.dtype, self.order = parameters.dtype("dtype", dtype), order
+        if isinstance(order, Layout):
+            find_layout(order, order.seq_len, ranks.world_size)
+        else:
+            one_of("order", order, ALL_ORDERS)
         self.seed, self.backward = whole("seed", seed, 0), parameters.flag("backward", backward)
-        if (ranks.device, self.dtype) == ("npu", "float64"):
-            raise ValueError("An NPU turns float64 into float32. Use float32.")
+        require_dtype(ranks, self.dtype)
         self._warm_up: Job | None = None  # one that is known to finish
         self._warmed_start = 0
         self._hung_traits: list[set[str]] = []
@@ -79,7 +82,9 @@ class Bench:
 
     def __str__(self) -> str:
         words = [f"{count_text(self.ranks.world_size, f'{self.ranks.device} rank')} in {self.dtype}"]
-        if self.order != "contiguous":
+        if isinstance(self.order, Layout):
+            words.append(f"a {self.order.name} layout of {count_text(self.order.seq_len, 'token')}")
+        elif self.order != "contiguous":
             words.append(f"{self.order} order")
         if self.chip and is_emulated(self.chip, self.ranks):
             words.append(f"emulating the {self.chip.name.upper()}")

@@ -10,16 +10,23 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spkit.lab.attention_case import AttentionCase
+from spkit.lab.decode_case import DecodeCase
+from spkit.layout.errors import one_of
 from spkit.ops.transport import Group
+
+SIGNATURES = {
+    "prefill": "fn(q, k, v, *, seq_len, group, causal)",
+    "decode": "fn(q, k_cache, v_cache, *, cache_lens, group, interleave)",
+}
 
 
 class OwnAttention:
-    """`fn(q, k, v, *, seq_len, group, causal)`, which may also name `order`, `cu_seqlens`, `window` and `scale`."""
+    """A function with one of `SIGNATURES`, which may also name a case's optional settings."""
 
-    def __init__(self, fn: Callable[..., Tensor]) -> None:
+    def __init__(self, fn: Callable[..., Tensor], phase: str = "prefill") -> None:
+        self.fn, self.usage = fn, SIGNATURES[one_of("phase", phase, SIGNATURES)]
         if not callable(fn):
-            raise ValueError(f"Pass a function fn(q, k, v, *, seq_len, group, causal), not {fn!r}.")
-        self.fn = fn
+            raise ValueError(f"Pass a function {self.usage}, not {fn!r}.")
 
     @property
     def _signature(self) -> inspect.Signature:
@@ -31,21 +38,20 @@ class OwnAttention:
         return parameter in self._signature.parameters and not is_fixed
 
     def bound_to(
-        self, case: AttentionCase, group: Group, more: Mapping[str, Any] | None = None
+        self, case: AttentionCase | DecodeCase, group: Group, more: Mapping[str, Any] | None = None
     ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-        padding, mask, signature = case.problem.padding, case.problem.mask, self._signature
-        keywords: dict[str, Any] = {
-            "seq_len": padding.seq_len,
-            "group": group or dist.group.WORLD,
-            "causal": mask.causal,
-        }
+        keywords: dict[str, Any]
+        optional: dict[str, Any] = {"scale": case.scale}
+        if isinstance(case, DecodeCase):
+            keywords = {"cache_lens": list(case.cache_lens), "interleave": case.interleave}
+            optional |= {"window": case.window, "v_dim": case.geometry.v_dim if case.latent else None}
+        else:
+            layout, mask = case.problem.padding, case.problem.mask
+            keywords = {"seq_len": layout.seq_len, "causal": mask.causal}
+            cu_seqlens = list(mask.bounds) if len(mask.bounds) > 2 else None
+            optional |= {"window": mask.window, "order": layout.order, "cu_seqlens": cu_seqlens}
         keywords |= {name: value for name, value in (more or {}).items() if self.names(name)}
-        optional = {
-            "order": padding.order,
-            "cu_seqlens": list(mask.bounds) if len(mask.bounds) > 2 else None,
-            "window": mask.window,
-            "scale": case.scale,
-        }
+        signature = self._signature
         for name, value in optional.items():
             # A default is part of the code under test, so it is left alone wherever the case has no value of its own.
             if self.names(name) and (
@@ -57,10 +63,10 @@ class OwnAttention:
             if torch.is_grad_enabled():  # copies, as a model's activations are, so that writing to them is allowed
                 q, k, v = q.clone(), k.clone(), v.clone()
             try:
-                return self.fn(q, k, v, **keywords)
+                return self.fn(q, k, v, group=group or dist.group.WORLD, **keywords)
             except TypeError as error:
                 if error.__traceback__ and error.__traceback__.tb_next:  # from inside the function
                     raise
-                raise TypeError(f"{error}. It is called as fn(q, k, v, *, seq_len, group, causal).") from None
+                raise TypeError(f"{error}. It is called as {self.usage}.") from None
 
         return call

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from math import lcm
 
 from spkit.layout.chips import Chip
+from spkit.layout.mask import Mask
 from spkit.layout.models import Geometry
-from spkit.layout.padding import Padding
+from spkit.layout.padding import Layout, find_layout
 from spkit.layout.problem import Problem
 
 _VALUES = {
@@ -31,7 +32,7 @@ class Case:
     second: bool = False  # another geometry has just run in the same process
     values: str = "random"
     name: str = field(default="grid", compare=False)
-    order: str = "contiguous"
+    order: str | Layout = "contiguous"
     again: bool = False  # other values of the same shape have just run in the same process
     packed: bool = False
     window: int | None = None
@@ -43,8 +44,15 @@ class Case:
         return range(first, first + self.world_size)
 
     @property
-    def padding(self) -> Padding:
-        return Padding(self.seq_len, self.world_size, self.order)
+    def padding(self) -> Layout:
+        mask = Mask.of(self.seq_len, self.causal, self.cu_seqlens)
+        return find_layout(self.order, self.seq_len, self.world_size, mask)
+
+    @property
+    def fits_layout(self) -> bool:
+        """A Layout is for one length and one number of ranks, and a name is for all."""
+        order = self.order
+        return isinstance(order, str) or (order.seq_len, order.world_size) == (self.seq_len, self.world_size)
 
     @property
     def padded(self) -> bool:
@@ -53,7 +61,7 @@ class Case:
     @property
     def multiple(self) -> int:
         """The shortest length that needs no padding."""
-        return Padding(1, self.world_size, self.order).padded_len
+        return 2 * self.world_size if self.order == "zigzag" else self.world_size
 
     @property
     def cu_seqlens(self) -> list[int] | None:
@@ -87,7 +95,8 @@ class Case:
         """What runs first in the same process, if anything does."""
         if self.second:  # more heads, and P divides them
             heads = 2 * self.world_size * -(-self.heads // self.world_size)
-            return Case(self.world_size, 3 * self.multiple, heads, heads, order=self.order)
+            seq_len = 3 * self.multiple if isinstance(self.order, str) else self.seq_len
+            return Case(self.world_size, seq_len, heads, heads, order=self.order)
         return replace(self, again=False, values="random") if self.again else None
 
     def on_all_ranks(self) -> "Case":
@@ -113,7 +122,7 @@ class Case:
         present = {
             "causal": self.causal,
             "non-causal": not self.causal,
-            "zigzag": self.order == "zigzag",
+            self.padding.name: self.order != "contiguous",
             f"B={self.batch}": self.batch > 1,
             "dv=d/2": self.narrow_v,
             f"cu_seqlens={self.cu_seqlens}": self.packed,
@@ -131,7 +140,7 @@ class Case:
         return ", ".join([f"S={self.seq_len}, P={self.world_size}, H={self.heads}, K={self.kv_heads}", *self.traits])
 
 
-def cases(p: int, seed: int, order: str = "contiguous") -> list[Case]:
+def cases(p: int, seed: int, order: str | Layout = "contiguous") -> list[Case]:
     """For `p` ranks. Named cases have one difficulty each, so that a refusal of one hides no other."""
     plain = Case(p, 2 * p, p, p, order=order)
     causal = replace(plain, causal=True)
@@ -182,11 +191,15 @@ def cases(p: int, seed: int, order: str = "contiguous") -> list[Case]:
         "a long window": replace(causal, seq_len=long // 2, window=300),
     }
 
+    def at_its_length(case: Case) -> Case:
+        return case if isinstance(order, str) else replace(case, seq_len=order.seq_len)
+
     pick, grid = random.Random(seed).choice, []
     geometries = [(p, p), (2 * p, p), (2 * p, 2 * p), (3 * p, p), (9, 3), (14, 2), (6, 6), (2 * p, 1), (1, 1)]
     for length in (1, 2, p + 1, 3 * p - 1, 4 * p, 13, 31, 16 * p, 131):
         for is_causal in (False, True, False, True):
             case = Case(p, length, *pick(geometries), is_causal, pick([1, 2]), order=order)
-            grid.append(replace(case, dirty=case.padded and pick([False, True])))
+            grid.append(replace(case, dirty=at_its_length(case).padded and pick([False, True])))
     named_cases, long_cases = ([replace(case, name=name) for name, case in some.items()] for some in (named, longest))
-    return list(dict.fromkeys([*named_cases, *grid, *long_cases]))
+    every = dict.fromkeys(map(at_its_length, [*named_cases, *grid, *long_cases]))
+    return [case for case in every if case.fits_layout]

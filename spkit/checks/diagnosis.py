@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
@@ -15,6 +15,7 @@ _EXPERIMENTS_S = 20  # in all, after the first failure, which is always followed
 _BLOCK_SIZED = 32  # a fault that starts above this length is about the length itself
 _STATE = "state from the first call is being reused"
 
+Input = TypeVar("Input")
 Run = Callable[[Case], Attempt | None]  # None where the case was not tried
 
 
@@ -22,9 +23,9 @@ Run = Callable[[Case], Attempt | None]  # None where the case was not tried
 class Failure:
     """The fields after `smallest`, the simplest input found that fails as `case` does, are about that input."""
 
-    case: Case
+    case: Any
     status: str
-    smallest: Case
+    smallest: Any
     message: str
     expected: tuple[float, ...]
     got: tuple[float, ...]
@@ -34,34 +35,49 @@ class Failure:
     rank: int | None = None  # that holds the row, or that hung or crashed
 
 
+class Experiments(Generic[Input]):
+    """Runs each input once, for as long as there is time."""
+
+    def __init__(self, run: Callable[[Input], Attempt | None], known: dict[Input, Attempt]) -> None:
+        self._run, self.known, self._stop = run, dict(known), float("inf")
+
+    def start_clock(self) -> None:
+        self._stop = min(self._stop, time.monotonic() + _EXPERIMENTS_S)
+
+    @property
+    def has_time(self) -> bool:
+        return time.monotonic() < self._stop
+
+    def run(self, case: Input) -> Attempt | None:
+        if case not in self.known and self.has_time and (found := self._run(case)):
+            self.known[case] = found
+        return self.known.get(case)
+
+
 def diagnose(results: dict[Case, Attempt], run: Run, run_afresh: Run, dtype: str) -> list[Failure]:
     failing = [case for case, found in results.items() if found.status in FAILING]
-    keeps_state = any(case.earlier and _passes(run(replace(case, second=False, again=False))) for case in failing)
-    known, stop = dict(results), float("inf")
-
-    def run_in_time(case: Case) -> Attempt | None:
-        if case not in known and time.monotonic() < stop and (found := run(case)):
-            known[case] = found
-        return known.get(case)
+    keeps_state = any(case.earlier and passes(run(replace(case, second=False, again=False))) for case in failing)
+    experiments = Experiments(run, results)
+    known, run_in_time = experiments.known, experiments.run
 
     failures: list[Failure] = []
     for case in failing:
         # What a process remembers spoils every experiment in it, so that is ruled out first.
-        if keeps_state and not case.earlier and time.monotonic() < stop and _passes(run_afresh(case)):
+        if keeps_state and not case.earlier and experiments.has_time and passes(run_afresh(case)):
             smallest, cause = case, f"Right in a new process, and wrong after other calls: {_STATE}."
         else:
             smallest = _shrink(case, known[case], run_in_time, [failure.smallest.seq_len for failure in failures])
             # The smallest input usually has pad rows, and a fault with those may hide the evidence.
             causes = (_likely_cause(each, known[each], run_in_time, dtype) for each in (smallest, case))
             cause = next(filter(None, causes), "")
-        failures.append(_failure(case, smallest, known[smallest], cause))
-        stop = min(stop, time.monotonic() + _EXPERIMENTS_S)
+        failures.append(failure_of(case, smallest, known[smallest], cause))
+        experiments.start_clock()
     return failures
 
 
-def _failure(case: Case, smallest: Case, found: Attempt, cause: str) -> Failure:
+def failure_of(case: Input, smallest: Input, found: Attempt, cause: str) -> Failure:
     if bad := found.first_bad:
-        part = _symptom(found).part
+        part = symptom_of(found).part
         return Failure(case, "wrong", smallest, found.reason, bad.expected, bad.got, cause, part, bad.row, bad.rank)
     return Failure(case, found.status, smallest, found.reason, (), (), cause, rank=found.rank)
 
@@ -71,33 +87,33 @@ class _Symptom(NamedTuple):
     part: str
 
 
-def _symptom(found: Attempt | None) -> _Symptom:
+def symptom_of(found: Attempt | None) -> _Symptom:
     if not found:
         return _Symptom("not tried", "")
     bad = found.first_bad
     return _Symptom(found.status, bad.flaw or bad.part.kind if bad else "")
 
 
-def _passes(found: Attempt | None) -> bool:
+def passes(found: Attempt | None) -> bool:
     return found is not None and found.status == "ok"
 
 
 def _shrink(case: Case, found: Attempt, run: Run, known_lengths: list[int]) -> Case:
     # A probe's values are so regular that a wrong forward pass may show only in the gradients.
-    if case.values in ("tokens", "heads") and _symptom(found).part == "gradient":
+    if case.values in ("tokens", "heads") and symptom_of(found).part == "gradient":
         plain = replace(case, values="random")
         if (again := run(plain)) and again.status == "wrong":
             case, found = plain, again
 
     def fails_alike(other: Case) -> bool:
-        return _symptom(run(other)) == _symptom(found)
+        return symptom_of(run(other)) == symptom_of(found)
 
     seen = {case}
     while simpler := next((other for other in case.simpler() if other not in seen and fails_alike(other)), None):
         seen.add(case := simpler)
     case = _shortest(case, fails_alike, known_lengths)
     probe = replace(case, values="tokens")  # whose right answer can be worked out by hand
-    return probe if case.values == "random" and _symptom(found).part == "output" and fails_alike(probe) else case
+    return probe if case.values == "random" and symptom_of(found).part == "output" and fails_alike(probe) else case
 
 
 def _step(case: Case) -> int:
@@ -157,13 +173,13 @@ def _experiments(case: Case) -> Iterator[_Experiment]:
 
 def _likely_cause(smallest: Case, found: Attempt, run: Run, dtype: str) -> str:
     """Which one change to the smallest failing input makes it pass?"""
-    symptom, case = _symptom(found), smallest
+    symptom, case = symptom_of(found), smallest
     # A probe passes by luck too often to clear anything.
-    if case.values in ("tokens", "heads") and _symptom(run(replace(case, values="random"))) == symptom:
+    if case.values in ("tokens", "heads") and symptom_of(run(replace(case, values="random"))) == symptom:
         case = replace(case, values="random")
 
     def cured_by(changed: Case) -> bool:
-        return changed != case and _passes(run(changed))
+        return changed != case and passes(run(changed))
 
     if symptom.part == "no gradient":
         return "It is not differentiable: torch.distributed's own calls are invisible to autograd."
@@ -192,7 +208,7 @@ def _likely_cause(smallest: Case, found: Attempt, run: Run, dtype: str) -> str:
 
 
 def _padding_cause(case: Case, symptom: _Symptom, cured_by: Callable[[Case], bool]) -> str:
-    where = "where P does not divide S" if case.order == "contiguous" else "where 2P does not divide S"
+    where = "where 2P does not divide S" if case.order == "zigzag" else "where P does not divide S"
     if symptom.part == "shape":
         return f"Only {where}: the output must keep the shard's length, pad rows included."
     if symptom.part != "output":
@@ -223,7 +239,7 @@ def _output_cause(case: Case, found: Attempt, only: str, cured_by: Callable[[Cas
     if found.bytes_sent == 0 and case.world_size > 1:
         return "Nothing was sent: each rank attends within its own shard."
     if only and case.causal:
-        return f"{only}: the mask is missing, or does not go by the tokens' positions in {case.order} order."
+        return f"{only}: the mask is missing, or does not go by the tokens' positions in {case.padding.name} order."
     if only:
         return f"{only}: keys are masked or left out that every query should see."
     if cured_by(replace(case, values="tokens")):

@@ -24,6 +24,11 @@ from spkit.ranks.devices import on_first_rank
 DIRT = 1000.0  # what pad rows hold: large, so that a leak shows, and finite, since some chips turn NaN into 0
 
 
+def large_gain(dtype: str) -> int:
+    """For q and k, so that an exponential of their scores overflows: at 710 in float64, and by 89 in the others."""
+    return 24 if dtype == "float64" else 8
+
+
 class _Returned(NamedTuple):
     """What one rank brings to be judged."""
 
@@ -66,8 +71,7 @@ class AttentionCase:
         q, k, v = (torch.randn(problem.batch, seq_len, *shape, generator=generator) for shape in geometry.shapes)
         upstream = torch.randn(problem.batch, len(self.rows), geometry.heads, geometry.v_dim, generator=generator)
         if self.values == "large":
-            gain = 24 if problem.dtype == "float64" else 8  # exp overflows at 710, and in the other dtypes by 89
-            q, k = q * gain, k * gain
+            q, k = q * large_gain(problem.dtype), k * large_gain(problem.dtype)
         elif self.values != "random":
             numbers = torch.arange(1, seq_len + 1)[:, None] if self.values == "tokens" else torch.arange(v.size(2))
             q, k, v, upstream = q * 0, k * 0, v * 0 + numbers[..., None], upstream * 0 + 1

@@ -114,6 +114,11 @@ def is_emulated(chip: Chip | None, ranks: Ranks) -> bool:
     return chip is not None and chip.name != ranks.chip
 
 
+def require_dtype(ranks: Ranks, dtype: str) -> None:
+    if ranks.device == "npu" and dtype == "float64":
+        raise Unsupported("An NPU turns float64 into float32. Use float32.")
+
+
 def attempt(ranks: Ranks, job: Job, deadline: AbstractContextManager[Any] | None = None) -> Attempt:
     """`deadline` holds for the code under test alone: restarts, new groups and the oracle come before it."""
     try:

@@ -4,7 +4,7 @@ import json
 from functools import partial
 
 from spkit.lab.columns import joined
-from spkit.lab.harness import Attempt, Job, attempt
+from spkit.lab.harness import Attempt, Job, attempt, require_dtype
 from spkit.lab.harness import Trial as Trial
 from spkit.lab.study import Method, Point, Row
 from spkit.layout.chips import first_supported
@@ -13,8 +13,7 @@ from spkit.ranks.ranks import Ranks
 
 
 def require_runnable(point: Point, ranks: Ranks) -> None:
-    if ranks.device == "npu" and point.dtype == "float64":
-        raise Unsupported("An NPU turns float64 into float32. Use float32.")
+    require_dtype(ranks, point.dtype)
     if point.chip:
         point.chip.require_servers(len({(rank["host"], rank["node"]) for rank in ranks.hardware[: point.world_size]}))
         first_supported(point.chip, ["all_gather"], point.dtype, point.world_size)
