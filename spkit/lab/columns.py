@@ -71,9 +71,12 @@ def own_axes(names: Iterable[str]) -> list[str]:
 def key_of(row: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
     """As text, so that a row is the same before it is saved and after it is read back."""
     names = (*KEY, *sorted(own_axes([row.get("axes") or ""])))
-    values = (row.get(name) for name in names)
-    whole = (int(value) if isinstance(value, float) and value.is_integer() else value for value in values)
-    return tuple((name, cell_text(value)) for name, value in zip(names, whole))
+    return tuple((name, key_text(row.get(name))) for name in names)
+
+
+def key_text(value: Any) -> str:
+    """A column of whole numbers may come back as floats."""
+    return cell_text(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
 def own_columns(rows: Iterable[Row]) -> dict[str, type]:

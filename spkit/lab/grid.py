@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 
 from spkit.lab import parameters
-from spkit.lab.columns import COLUMNS, FORMAT_1_EXTRAS, cell_text, plain_cell
+from spkit.lab.columns import COLUMNS, FORMAT_1_EXTRAS, key_text, plain_cell
 from spkit.lab.study import AXES, Method, Point
 from spkit.layout.display import bytes_text
 from spkit.layout.errors import suggestion
@@ -53,9 +53,7 @@ def parse_own_axes(axes: Any) -> dict[str, list[Any]]:
         by_cell: dict[Any, Any] = {}
         for value in values:
             cell = plain_cell(value)
-            first = by_cell.setdefault(
-                cell_text(int(cell) if isinstance(cell, float) and cell.is_integer() else cell), value
-            )
+            first = by_cell.setdefault(key_text(cell), value)
             if first is not value and repr(first) != repr(value):
                 raise ValueError(f"axes: two values of {name} would both be stored as {cell!r}.")
         parsed[name] = list(by_cell.values())

@@ -139,7 +139,8 @@ class Store:
 
     def append(self, row: Row) -> None:
         row = _as_stored(row)
-        if own_columns([*self.rows.values(), row]) != self._own:
+        fits = all(self._own.get(name) is kind for name, kind in own_columns([row]).items())
+        if not fits and own_columns([*self.rows.values(), row]) != self._own:
             self._rewrite(row)
         with writing(self.folder), open(self.csv, "ab", buffering=0) as file:
             size, rest = file.tell(), csv_line(row, [*self._own, *COLUMNS]).encode(errors="replace")
