@@ -234,7 +234,7 @@ class Largest(TorchDispatchMode):
 
 @pytest.mark.parametrize(
     ("v_dim", "settings", "chip"),
-    [(8, {}, None), (4, {"causal": True}, None), (8, {"window": 900}, None), (8, {"causal": True}, "310p")],
+    [(8, {}, None), (4, {"causal": True}, None), (8, {"window": 300}, None), (8, {"causal": True}, "310p")],
 )
 def test_memory_is_linear_in_the_length(v_dim, settings, chip):
     def footprint(seq_len):

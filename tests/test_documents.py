@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SUBGROUP, draw, exactly, on, refused, scattered
+from support import SUBGROUP, close, draw, exactly, on, refused, scattered
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spkit
@@ -130,7 +130,7 @@ def test_collectives_and_attention_compile_once_for_all_layouts(ranks):
             exactly(spkit.reduce_scatter(x, group=group, dim=1, order=layout), 3 * layout.shard(x, rank, dim=1))
             outs = layer(x, layout), fast(x, layout)
             exactly(*outs)
-            exactly(*(torch.autograd.grad(out.sum(), x) for out in outs))
+            close(*(torch.autograd.grad(out.sum(), x) for out in outs))  # whose four terms add up in any order
         refused(lambda: spkit.reduce_scatter(x, group=group, order=layout), "token 1 is past the end")
 
     on(ranks, SUBGROUP, fn)

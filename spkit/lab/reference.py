@@ -89,15 +89,19 @@ class Reference:
         q = padding.shard(self.tensors[0], rank, dim=1).to(device, wide).transpose(1, 2)
         k, v = (x.to(device, wide).transpose(1, 2) for x in self.tensors[1:3])
         out, per_kv = q.new_zeros((*q.shape[:3], v.size(3))), q.size(1) // k.size(1)
-        positions = padding.positions(rank)[: padding.real_len(rank)]
+        positions, bounds = padding.positions(rank)[: padding.real_len(rank)], torch.tensor(self.problem.mask.bounds)
         for start in range(0, len(positions), _BLOCK_ROWS):
             queries = positions[start : start + _BLOCK_ROWS]
-            keys = torch.arange(int(queries[-1]) + 1 if self.problem.mask.causal else padding.seq_len)
+            first, stop = (
+                int(bounds[bounds <= queries[0]][-1]),
+                int(bounds[bounds > queries[-1]][0]),
+            )  # of their documents
+            keys = torch.arange(first, int(queries[-1]) + 1 if self.problem.mask.causal else stop)
             hidden = ~self._visible(queries, keys).to(device)
             bias = q.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(wide).min / 2)  # a 310P has no infinity
             for kv_head in range(k.size(1)):
                 block = slice(None), slice(kv_head * per_kv, (kv_head + 1) * per_kv), slice(start, start + len(queries))
-                seen = [x[:, kv_head, None, : len(keys)].expand(-1, per_kv, -1, -1) for x in (k, v)]
+                seen = [x[:, kv_head, None, first : first + len(keys)].expand(-1, per_kv, -1, -1) for x in (k, v)]
                 out[block] = scaled_dot_product_attention(q[block], seen[0], seen[1], bias, scale=self.scale)
         return out.transpose(1, 2).cpu()
 

@@ -26,6 +26,8 @@ def sampled_rows(problem: Problem, seed: int, most_scores: int) -> list[int]:
     block_edges = {at for start, stop in runs for at in range(start + _KERNEL_BLOCK, stop, _KERNEL_BLOCK)}
 
     edges = set(shard_edges)
+    if len(edges) > (most := 2 * padding.world_size + _MOST_EDGES):  # a layout may have thousands of spans
+        edges = set(chance.sample(sorted(edges), most))
     for many in (sorted(bounds), sorted(block_edges)):
         edges.update(chance.sample(many, min(len(many), _MOST_EDGES)))
     rows = {row for edge in edges for row in (edge - 1, edge) if 0 <= row < seq_len}
