@@ -196,14 +196,21 @@ class Run:
         method that is no control was wrong or failed.
         """
         self._store.reopen()
-        verdict, tally = self._ledger.verdict(findings, ok)
+        verdict, tally = self._ledger.verdict([*findings, *self._model_notes], ok)
         self._store.describe(verdict=verdict._asdict() | {"counts": tally})
         self._store.release()
         if not verdict.ok:
             raise AssertionError(f"{verdict}\nThe table and figures are saved in {self.folder}.")
         return verdict
 
+    @property
+    def _model_notes(self) -> list[str]:
+        """Which of a model's layers have the geometry that is run."""
+        return [model.note for model in self.settings["model"] if model.note]
+
     def _repr_html_(self) -> str:
         settings = self._store.description["settings"].items()
         rows = ((name, ", ".join(map(str, value)) if isinstance(value, list) else value) for name, value in settings)
-        return html_table(f"Results go to {self._store.csv}", ("setting", "value"), rows)
+        return html_table(
+            " ".join([*self._model_notes, f"Results go to {self._store.csv}"]), ("setting", "value"), rows
+        )
