@@ -14,7 +14,7 @@ from typing import Any
 
 from spkit.lab.documents import Documents, read_lengths
 from spkit.layout.chips import DEVICES, Chip, find_chip
-from spkit.layout.cost import STRATEGIES
+from spkit.layout.cost import STUDIED
 from spkit.layout.errors import one_of, suggestion
 from spkit.layout.limits import MAX_POINTS, MAX_SEQ_LEN, MAX_TRACED_RANKS, MAX_WORLD_SIZE
 from spkit.layout.models import Geometry, find_model
@@ -175,7 +175,7 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "batch": several(integer),
     "window": several(optional(integer)),
     "documents": documents,
-    "strategies": several(choice(STRATEGIES)),
+    "strategies": several(choice(STUDIED)),
     "device": choice(DEVICES),
     "chip": optional(lambda name, value: find_chip(value)),
     "seed": partial(integer, least=0, most=2**63 - 1),

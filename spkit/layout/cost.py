@@ -17,6 +17,7 @@ from spkit.layout.problem import Problem, float_dtype, inner_size
 from spkit.layout.spans import Tally, count
 
 STRATEGIES = ("ulysses", "inner", "gather_kv", "hybrid", "auto", "ring")
+STUDIED = (*STRATEGIES, "tiles")  # a sweep's name for "hybrid" with the keys split
 WORK_SLACK_PERCENT = 15
 _RANKS_PRICED = 4096  # over all plans that split the keys, of which a large group has hundreds
 

@@ -1,10 +1,10 @@
 """Table in, Figure out. None of this needs ranks, so `load_results` is enough to redraw a run's figures."""
 
-from spkit.plots.curves import error, quality, sawtooth, time, volume
+from spkit.plots.curves import error, quality, sawtooth, time, tradeoff, volume
 from spkit.plots.depths import depth
 from spkit.plots.drawing import Quantity, lines
 from spkit.plots.grids import cheapest, experts, support, traffic
-from spkit.plots.pictures import exchange, padding
+from spkit.plots.pictures import exchange, layouts, padding
 from spkit.plots.sliders import attention_sliders, padding_sliders
 
 __all__ = [
@@ -15,6 +15,7 @@ __all__ = [
     "error",
     "exchange",
     "experts",
+    "layouts",
     "lines",
     "padding",
     "padding_sliders",
@@ -22,6 +23,7 @@ __all__ = [
     "sawtooth",
     "support",
     "time",
+    "tradeoff",
     "traffic",
     "volume",
 ]

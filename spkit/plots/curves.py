@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 from spkit.layout.display import bytes_text
 from spkit.layout.padding import Padding
 from spkit.plots.drawing import Guide, Marks, Quantity, lines
-from spkit.plots.facets import complete
-from spkit.plots.style import GREY, TOLERANCE
+from spkit.plots.facets import complete, groups, panel_keys, setting
+from spkit.plots.style import GREY, TOLERANCE, canvas, colours, legend, literal, styled
 
 _RULES = {  # the columns of an error and of its tolerance: absolute, and by row
     "output": [("max_abs_error", "tolerance"), ("row_error", "row_tolerance")],
@@ -97,6 +97,28 @@ def sawtooth(table: pd.DataFrame, baseline: str = "all-reduce", **options: Any) 
     options.setdefault("joined", False)
     table = table if (table.method == baseline).any() else table[:0]
     return lines(table, "seq_len", sent, baseline=baseline, **options)
+
+
+@styled
+def tradeoff(table: pd.DataFrame, **page: Any) -> Figure:
+    """Each layout's imbalance against its bytes, with a point for each pack."""
+    table = complete(table)
+    keys = panel_keys(table, "pack", "order")
+    parts, by_method = groups(table, keys), colours(table.method)
+    figure, panels = canvas("Imbalance against bytes (predicted)", len(parts), (6.5, 4.4), table=table, **page)
+    styles: dict[str, Any] = {name: {"color": colour, "marker": "o", "linestyle": "none"} for name, colour in by_method.items()}
+    for axes, rows in zip(panels, parts):
+        for name, packs in rows.groupby("method", sort=False):
+            x, y = packs.gather_share, packs.work_imbalance
+            axes.plot(x, y, **styles[name], markersize=4, alpha=0.55)
+            axes.plot(x.mean(), y.mean(), **styles[name], markersize=13, markerfacecolor="none", markeredgewidth=2)
+        axes.set(xlabel="K/V bytes sent, over a full all-gather", ylabel="the busiest rank's work over an even share")
+        axes.set_title(
+            literal(setting(rows.assign(order=pd.NA), table.assign(order=pd.NA), "pack", "", keys)), wrap=True
+        )
+        axes.grid()
+    legend(panels, styles)
+    return figure
 
 
 def quality(table: pd.DataFrame, **options: Any) -> Figure:

@@ -1,26 +1,31 @@
 """Tiny cases that a reader can check by eye."""
 
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from spkit.layout.padding import Padding
+from spkit.layout.cost import predict
+from spkit.layout.models import Geometry
+from spkit.layout.padding import Layout
 from spkit.layout.plan import Plan
+from spkit.layout.problem import Problem
 from spkit.plots.grids import BLANK, Cell, draw_cells
-from spkit.plots.style import BLUE, GREEN, INDIGO, OLIVE, ORANGE, PINK, RED, SKY, canvas, styled
+from spkit.plots.style import BLUE, GREEN, INDIGO, OLIVE, ORANGE, PINK, RED, SKY, canvas, literal, styled
 
 _RANK_COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, RED, OLIVE, INDIGO)
 _FLAGS = {True: ("True", "#bbbbbb"), False: ("False", BLANK)}
 
 
-def _of_rank(rank: int) -> tuple[float, ...]:
-    return to_rgba(_RANK_COLOURS[rank % len(_RANK_COLOURS)], 0.45)
+def _of_rank(rank: int, opacity: float = 0.45) -> tuple[float, ...]:
+    return to_rgba(_RANK_COLOURS[rank % len(_RANK_COLOURS)], opacity)
 
 
 @styled
-def padding(layout: Padding, **page: Any) -> Figure:
+def padding(layout: Layout, **page: Any) -> Figure:
     """The rows of each rank's shard, and the two masks."""
     rows = [(rank, int(at)) for rank in range(layout.world_size) for at in layout.positions(rank)]
     pad = [bool(flag) for rank in range(layout.world_size) for flag in layout.is_padding(rank)]
@@ -41,7 +46,7 @@ def exchange(plan: Plan, **page: Any) -> Figure:
     """Which rank has each token and head, before and after the exchange."""
     layout, per_kv = plan.padding, plan.heads // plan.kv_heads
     tokens, ranks = range(layout.padded_len), range(layout.world_size)
-    holder = {int(at): rank for rank in ranks for at in layout.positions(rank)}
+    holder = [layout.holder(at)[0] for at in tokens]
     names = [f"q {head} (k/v {head // per_kv})" for head in range(plan.heads)] + [
         f"k/v {j}" for j in range(plan.kv_heads)
     ]
@@ -76,4 +81,27 @@ def exchange(plan: Plan, **page: Any) -> Figure:
     }
     patches = [Patch(color=fill, label=label) for label, fill in keys.items()]  # type: ignore[arg-type]
     figure.legend(handles=patches, loc="outside lower center", ncols=min(len(keys), 6))
+    return figure
+
+
+@styled
+def layouts(orders: Mapping[str, Layout], cu_seqlens: Sequence[int], causal: bool = True, **page: Any) -> Figure:
+    """One pack in several layouts. A token's height is the number of keys that it sees, so an area is work."""
+    figure, panels = canvas(f"A pack of {len(cu_seqlens) - 1} documents, by rank", len(orders), (5.4, 2), **page)
+    keys = [
+        at - start + 1 if causal else stop - start for start, stop in pairwise(cu_seqlens) for at in range(start, stop)
+    ]
+    for axes, (name, layout) in zip(panels, orders.items()):
+        for rank in range(layout.world_size):
+            tokens = [at for span in layout.spans(rank) for at in span]
+            axes.bar(tokens, [keys[at] for at in tokens], 1, align="edge", color=_of_rank(rank, 0.85))
+        ranks, one_head = layout.world_size, Geometry(1, 1, 1, 1)
+        problem = Problem.of(one_head, len(keys), ranks, causal=causal, cu_seqlens=cu_seqlens, order=layout)
+        cost = predict(problem, "gather_kv")
+        rows = cost.bytes_total // 8  # a row of k and v is two numbers in fp32
+        title = f"{name}: imbalance {cost.imbalance:.2f}, {rows} K/V rows sent"
+        axes.set(title=literal(title), xlabel="token", ylabel="keys seen", xlim=(0, len(keys)))
+    ranks = max(layout.world_size for layout in orders.values())
+    patches = [Patch(color=_of_rank(rank, 0.85), label=f"rank {rank}") for rank in range(ranks)]  # type: ignore[arg-type]
+    figure.legend(handles=patches, loc="outside lower center", ncols=min(ranks, 8))
     return figure

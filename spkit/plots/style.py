@@ -22,6 +22,7 @@ BLUE, ORANGE, GREEN, PINK, SKY, RED = "#0072B2", "#E69F00", "#009E73", "#CC79A7"
 INDIGO, WINE, OLIVE, GREY = "#332288", "#882255", "#999933", "#666666"
 _PALETTE = (BLUE, ORANGE, GREEN, PINK, INDIGO, RED, WINE, GREY, SKY, OLIVE, "#8C510A", "#B2ABD2", "#003C30", "#FF7F9F")
 STRATEGY_COLOURS = {"ulysses": BLUE, "inner": ORANGE, "gather_kv": GREEN, "hybrid": PINK, "auto": INDIGO}
+STRATEGY_COLOURS |= {"ring": RED, "tiles": SKY}
 TOLERANCE: dict[str, Any] = {"color": "black", "linestyle": (0, (1, 1.5))}
 _DEFAULTS: dict[Any, Any] = {
     "axes.prop_cycle": rcsetup.cycler(color=_PALETTE),

@@ -1,10 +1,13 @@
 """SP attention as methods of a sweep: spkit's strategies, your own function, and the controls."""
 
 from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
 import pandas as pd
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -13,12 +16,14 @@ from spkit.lab.attention_case import AttentionCase
 from spkit.lab.columns import own_axes
 from spkit.lab.harness import LIMITS, Trial
 from spkit.lab.study import AXES, OPTIONAL_AXES, Method, Point, Row
-from spkit.layout.cost import STRATEGIES, Cost, divisors, predict
+from spkit.layout.cost import STUDIED, Cost, divisors, predict
 from spkit.layout.errors import Unsupported, one_of
 from spkit.layout.padding import ALL_ORDERS, Padding, extend
 from spkit.layout.problem import Problem
+from spkit.meter.memory import TensorMemory
 from spkit.ops.attention import attention
-from spkit.ops.transport import Group
+from spkit.ops.transport import Group, assume
+from spkit.ranks.devices import largest
 
 _PARAMETER_OF = {"batch": "", "window": "window", "documents": "cu_seqlens"}  # of a user's function, by axis
 
@@ -42,8 +47,16 @@ def head_ranks(strategy: str, world_size: int) -> int | None:
     return min(divisors(world_size)[::-1], key=lambda n: n + world_size // n) if strategy == "hybrid" else None
 
 
+def options(strategy: str, world_size: int) -> dict[str, Any]:
+    """The keywords of `spkit.attention`. "tiles" splits the keys about P^(1/3) ways, and the heads as is best."""
+    if strategy == "tiles":
+        key_ranks = min(divisors(world_size)[1:] or [1], key=lambda n: abs(n**3 - world_size))
+        return {"strategy": "hybrid", "key_ranks": key_ranks}
+    return {"strategy": strategy, "head_ranks": head_ranks(strategy, world_size)}
+
+
 def cost_of(strategy: str, point: Point) -> Cost:
-    return predict(point.problem, strategy, head_ranks(strategy, point.world_size))
+    return predict(point.problem, **options(strategy, point.world_size))
 
 
 def predicted(strategy: str, point: Point) -> Row:
@@ -52,18 +65,35 @@ def predicted(strategy: str, point: Point) -> Row:
 
 
 def _strategy(strategy: str, q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[str, Any]) -> Tensor:
-    return attention(q, k, v, strategy=strategy, head_ranks=head_ranks(strategy, point.world_size), **settings)
+    return attention(q, k, v, **options(strategy, point.world_size), **settings)
 
 
 def _method(name: str, call: Call, **fields: Any) -> Method:
     return Method(name, partial(_prepare, call), applies=OPTIONAL_AXES, **fields)
 
 
-def methods(strategies: Iterable[str] = ("ulysses",)) -> list[Method]:
+def _with_peak_memory(method: Method) -> Method:
+    def prepare(point: Point, group: Group) -> Trial:
+        trial = method.prepare(point, group)
+
+        def extras(_: Tensor) -> Row:
+            limits = assume(point.chip, on_cpu=True) if point.chip else nullcontext()
+            with limits, torch.no_grad(), TensorMemory() as memory:
+                trial.forward()
+            return {"peak_tensor_bytes": int(largest(memory.peak_bytes, group))}
+
+        return replace(trial, extras=extras)
+
+    return replace(method, prepare=prepare)
+
+
+def methods(strategies: Iterable[str] = ("ulysses",), *, peak_memory: bool = False) -> list[Method]:
+    """`peak_memory` adds the column `peak_tensor_bytes`: the most that a rank's new tensors take in a forward pass."""
     names = [
-        one_of("strategy", name, STRATEGIES) for name in ([strategies] if isinstance(strategies, str) else strategies)
+        one_of("strategy", name, STUDIED) for name in ([strategies] if isinstance(strategies, str) else strategies)
     ]
-    return [_method(name, partial(_strategy, name), predict=partial(predicted, name)) for name in names]
+    plain = [_method(name, partial(_strategy, name), predict=partial(predicted, name)) for name in names]
+    return list(map(_with_peak_memory, plain)) if peak_memory else plain
 
 
 def method(

@@ -1,28 +1,30 @@
 """Decode steps as methods of a sweep. A point's length is its longest request's, and later requests are shorter."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache
 
+import pandas as pd
 from torch import Tensor
 
 from spkit.checks.calling import OwnAttention
 from spkit.lab.decode_case import DecodeCase
 from spkit.lab.harness import LIMITS, Trial
-from spkit.lab.parameters import flag, integer
+from spkit.lab.parameters import integer
 from spkit.lab.study import Method, Point, Row
+from spkit.layout.cost import predict_decode
 from spkit.layout.errors import Unsupported
-from spkit.layout.problem import require_latent
+from spkit.ops.decode import decode_attention
 from spkit.ops.transport import Group
+from spkit.studies.attention import points_shared
 
 _kept = lru_cache(maxsize=2)(lambda case: case)  # with its right answer, from one method of a sweep to the next
 
 
 def case_at(point: Point) -> DecodeCase:
-    """By the run's own axes `tokens`, `interleave` and `latent`, where it has them."""
+    """By the run's own axes `tokens` and `interleave`, where it has them. A latent is taken in the absorbed form."""
     tokens, interleave = (integer(name, point.axes.get(name, 1)) for name in ("tokens", "interleave"))
-    geometry, latent = point.model, flag("latent", point.axes.get("latent", False))
-    if latent:
-        require_latent(geometry.head_dim, geometry.v_dim)
+    geometry, latent = point.model.latent or point.model, point.model.latent is not None
     if geometry.heads % point.world_size:
         raise Unsupported(
             f"Decode gives each rank as many heads, and {point.world_size} does not divide {geometry.heads}."
@@ -69,3 +71,25 @@ def method(
         editable=True,
         applies=["batch", "window"] if own.names("window") else ["batch"],
     )
+
+
+def _our_bytes(point: Point) -> int:
+    case = case_at(point)
+    return predict_decode(
+        case.geometry, point.world_size, batch=point.batch, tokens=case.tokens, dtype=point.dtype, chip=point.chip
+    )
+
+
+SPKIT = replace(method(decode_attention, "spkit", bytes_by_rank=_our_bytes), editable=False)
+
+
+def break_even(table: pd.DataFrame, exchange: str, gathering: str) -> Iterator[str]:
+    """From the metered bytes, of which an exchange's are in proportion to the new tokens."""
+    keys, right = points_shared(table), table[table.status == "ok"]
+    both = right[right.method == exchange].merge(right[right.method == gathering], on=keys)
+    for row in both[both.bytes_metered_x > 0].drop_duplicates([key for key in keys if key != "tokens"]).itertuples():
+        tokens = row.bytes_metered_y * row.tokens // row.bytes_metered_x + 1
+        yield (
+            f"For {row.model} at S = {row.seq_len} on {row.world_size} ranks, gathering the cache sends less than "
+            f"{exchange} from {tokens} new tokens on."
+        )

@@ -13,7 +13,7 @@ from spkit.layout.errors import Unsupported
 from spkit.layout.problem import Problem
 from spkit.meter.meter import Meter
 from spkit.ops.collectives import all_gather, all_reduce, reduce_scatter
-from spkit.studies.attention import head_ranks, predicted
+from spkit.studies.attention import options, predicted
 
 Job = tuple[Row, Callable[[], Row]]
 
@@ -24,7 +24,7 @@ def _work_out(strategy: str, point: Point, trace: bool) -> Row:
     except Unsupported as error:
         return {"status": "unsupported", "reason": str(error)}
     if trace:
-        row["bytes_metered"] = sum(dry_run(point.problem, strategy, head_ranks(strategy, point.world_size)))
+        row["bytes_metered"] = sum(dry_run(point.problem, **options(strategy, point.world_size)))
         if row["bytes_metered"] != row["bytes_predicted"]:
             return {**row, "status": "wrong", "reason": "the traced bytes differ from the prediction"}
     return {**row, "status": "ok"}
