@@ -183,6 +183,11 @@ def test_a_new_spelling_is_named(load, key):
     assert load(PLAIN | {"head_dim": 64, "kv_channels": 32}).not_understood == ("kv_channels",)
 
 
+def test_the_activation_tells_whether_the_mlp_has_a_gate(load):
+    assert [load(PLAIN | {"hidden_act": word}).layers[0].mlp.matrices for word in (" SiLU", "gelu_new")] == [3, 2]
+    assert "gated_mlp" in load(PLAIN | {"hidden_act": "snake"}).lacking
+
+
 def test_nested_configs_and_diffusers(load):
     omni = load({"thinker_config": {"text_config": PLAIN, "audio_config": {}}, "talker_config": PLAIN})
     assert omni.geometry == Geometry(8, 8, 64, 64) and [note.split()[1] for note in omni.not_priced] == [

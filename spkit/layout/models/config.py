@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ _SPELLINGS = {
         "kv_lora_rank": "attention_kv_lora_dim",
         "q_lora_rank": "attention_q_lora_dim",
         "sliding_window": "sliding_window_size attention_window_size",
-        "sliding_window_pattern": "_sliding_window_pattern",
+        "sliding_window_pattern": "_sliding_window_pattern global_attn_every_n_layers",
         "layer_types": "layers_block_type hybrid_override_pattern",
         "hidden_act": "hidden_activation mlp_hidden_act activation_function activation feed_forward_proj",
         "intermediate_size": "ffn_hidden_size ffn_dim n_inner d_ff encoder_ffn_dim hidden_dim",
@@ -42,9 +43,9 @@ _SPELLINGS = {
     }.items()
 }
 
-# What a model's code knows and its config.json need not say, by a pattern for its model_type or class.
+# What a model's code knows and its config.json need not say, by a pattern for its model_type.
 _FAMILIES: dict[str, dict[str, Any]] = {
-    r"gemma.*": {"gated_mlp": True, "tie_word_embeddings": True, "head_dim": 256},
+    r"(vault)?gemma.*": {"gated_mlp": True, "tie_word_embeddings": True, "head_dim": 256},
     r"gemma2": {"sliding_window_pattern": 2},
     r"gemma3_text": {
         "sliding_window_pattern": 6, "num_attention_heads": 8, "num_key_value_heads": 4, "vocab_size": 262208,
@@ -59,7 +60,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     r"gpt2|gpt_bigcode|falcon|bloom|mpt|opt": {"tie_word_embeddings": True},
     r"gpt2|gpt_bigcode|opt|(distil|ro|xlm-ro)?berta?": {"learned_positions": True},
     r".*bert.*|electra|mpnet|esm|vit": {"is_causal": False, "tie_word_embeddings": True},
-    r"modernbert": {"gated_mlp": True},
+    r"modernbert.*|bitnet": {"gated_mlp": True},
     r"(falcon_)?mamba2?|rwkv\d*|xlstm": {"no_attention": True},
 }  # fmt: skip
 
@@ -68,7 +69,8 @@ _INHERITED = ("tie_word_embeddings", "quantization_config")  # by a language mod
 _TOWER = re.compile(r"(vision|visual|audio|speech|talker|token2wav|code2wav)(_config|_encoder)?")
 _MATTERS = re.compile(
     r"att(n|ention)|head|(^|_)(q|k|v|qk|kv|qkv|mla|gqa|mqa|swa|nsa|dsa|ssm)(_|$)|query|key|window|slid|chunk|local|global"
-    r"|spars|latent|lora|linear|mamba|recurr|hybrid|layer|block|sink|index|cache|causal|compress|dilat|expert|moe",
+    r"|spars|latent|lora|linear|mamba|recurr|hybrid|layer|block|sink|index|cache|causal|compress|dilat|expert|moe"
+    r"|adapter|embed(ding)?_(size|dim)|coder_config",
     re.IGNORECASE,
 )
 _CHANGES_NO_SIZE = re.compile(
@@ -106,11 +108,11 @@ class Config:
         for nested in ("attn_config", "ffn_config"):  # DBRX and MPT
             if isinstance(values.get(nested), dict):
                 values = values[nested] | {key: value for key, value in values.items() if key != nested}
+        written = cls(where, values)
         known: dict[str, Any] = {}
         for pattern, facts in _FAMILIES.items():
-            if re.fullmatch(pattern, str(values.get("model_type"))):
+            if re.fullmatch(pattern, written.word("model_type")):
                 known |= facts
-        written = cls(where, values)
         unsaid = {name: fact for name, fact in known.items() if written.get(name) is None}
         return cls(where, values | unsaid, tuple(dict.fromkeys(towers)), set(unsaid))
 
@@ -132,11 +134,14 @@ class Config:
         digits = re.fullmatch(r"(\d+)(\.0*)?", str(value).strip())
         return whole(f"model: {name} in {self.where}", int(digits[1]) if digits else value, 0 if default == 0 else 1)
 
+    def word(self, name: str, default: object = "") -> str:
+        return unicodedata.normalize("NFKC", str(self.get(name, default))).strip().lower()
+
     def flag(self, name: str, default: bool = False) -> bool:
-        value = self.get(name, default)
-        if str(value).strip().lower() not in ("true", "false", "1", "0"):
-            raise ValueError(f"model: {name} in {self.where} must be true or false, not {value!r}.")
-        return str(value).strip().lower() in ("true", "1")
+        word = self.word(name, default)
+        if word not in ("true", "false", "1", "0"):
+            raise ValueError(f"model: {name} in {self.where} must be true or false, not {word!r}.")
+        return word in ("true", "1")
 
     def collection(self, name: str, kind: type = list) -> Any:
         """A list or a dict, which is empty where the config has none."""

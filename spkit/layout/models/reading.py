@@ -1,5 +1,6 @@
 """From a config to a model's layers."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -188,8 +189,7 @@ def _recurrent(config: Config) -> OtherMixer:
 def _mlp(config: Config, index: int, kind: str, hidden: int) -> Mlp | None:
     if config.flag("no_mlp") or (config.flag("one_part_a_layer") and kind not in ("mlp", "experts")):
         return None
-    activation = str(config.get("hidden_act", "gelu" if config.get("_class_name") else "silu"))
-    matrices = 3 if config.flag("gated_mlp", any(word in activation for word in ("sil", "swi", "glu", "gated"))) else 2
+    matrices = 3 if _is_gated(config) else 2
     experts = config.size("num_experts", 0)
 
     def width() -> int:
@@ -201,6 +201,21 @@ def _mlp(config: Config, index: int, kind: str, hidden: int) -> Mlp | None:
     shared = config.size("n_shared_experts", 0) * expert_width
     shared = width() if config.flag("enable_moe_block") else config.size("shared_expert_intermediate_size", 0) or shared
     return Mlp(hidden, matrices, shared, experts, expert_width, config.size("num_experts_per_tok"))
+
+
+def _is_gated(config: Config) -> bool:
+    """No config says so, but SiLU goes with a gate, and GELU and ReLU without one, in all but a few families."""
+    activation = config.word("hidden_act", "gelu" if config.get("_class_name") else "silu")
+    if config.get("gated_mlp") is not None:
+        return config.flag("gated_mlp")
+    if re.search("silu|swish|glu|gated", activation):
+        return True
+    if re.search("gelu|relu|xielu", activation):
+        return False
+    raise ValueError(
+        f"model: {config.where} has the activation {activation!r}, which does not tell whether its MLP has a gate. "
+        'Add "gated_mlp": true or false.'
+    )
 
 
 def _has_experts(config: Config, index: int) -> bool:
