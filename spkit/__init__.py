@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from spkit.layout.cost import predict as predict
     from spkit.layout.errors import Unsupported as Unsupported
     from spkit.layout.models import Geometry as Geometry
+    from spkit.layout.models import load_model as load_model
     from spkit.layout.padding import Layout as Layout
     from spkit.layout.padding import Padding as Padding
     from spkit.layout.problem import Problem as Problem
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from spkit.ops.decode import decode_attention as decode_attention
     from spkit.ops.decode import shard_cache as shard_cache
     from spkit.ops.transport import current_device as current_device
+    from spkit.planner.question import plan as plan
     from spkit.ranks.blame import RankError as RankError
     from spkit.ranks.ranks import Ranks as Ranks
 
@@ -66,8 +68,10 @@ _HOMES = {
     "decode_attention": "ops.decode",
     "dry_run": "lab.dry_run",
     "judge": "lab.oracle",
+    "load_model": "layout.models",
     "load_results": "lab.results",
     "notebook_parameters": "lab.notebook",
+    "plan": "planner.question",
     "predict": "layout.cost",
     "reduce_scatter": "ops.collectives",
     "shard_cache": "ops.decode",

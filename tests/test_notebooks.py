@@ -61,7 +61,7 @@ def test_the_report(tmp_path, device, capsys):
     controls = table[table.control & (table.status != "unsupported")]
     assert set(controls.method) == set(controls.method[controls.status == "wrong"])
     in_backward = controls[(controls.row_error <= controls.row_tolerance) & (controls.status == "wrong")]
-    assert set(in_backward.notebook) == set(names) - {"07_your_own_study"}
+    assert set(in_backward.notebook) == set(names) - {"07_your_own_study", "10_planner"}
     assert page.count("equals the meter at") == len(names)
     assert (
         page.count("data:image/png;base64,iVBOR")

@@ -48,21 +48,45 @@ def _parser() -> argparse.ArgumentParser:
     init = command("init", "notebooks:init", "copy the notebooks out for editing")
     init.add_argument("folder", type=Path, metavar="DIR")
 
-    plan = command("plan", "plan:plan", "predict what each attention strategy costs, without ranks")
+    plan = command("plan", "plan:plan", "predict what a model costs on a cluster, or one attention layer on P ranks")
     plan.add_argument("--model", required=True, help="a preset, a config.json or its folder, or a Hugging Face id")
-    plan.add_argument("--world-size", required=True, metavar="P")
-    plan.add_argument("--seq-len", required=True, metavar="S", help="such as 4096 or 128k")
+    plan.add_argument("--seq-len", required=True, metavar="S", help="such as 4096, or 32k,256k")
     plan.add_argument("--dtype", default="float16", help="by default float16")
     plan.add_argument("--batch", default="1", metavar="B")
-    plan.add_argument("--causal", nargs="?", const="true", default="false", metavar="BOOL")
-    plan.add_argument("--order", default="contiguous", help="contiguous or zigzag")
-    plan.add_argument("--window", metavar="TOKENS")
-    plan.add_argument("--chip", help="310p, 910a, a2, a3, or a file from `spkit doctor --save`")
     plan.add_argument(
+        "--causal", nargs="?", const="true", metavar="BOOL", help="by default false for a layer, and a model's own"
+    )
+    plan.add_argument(
+        "--order", help="contiguous, zigzag, per_document or balanced; by default contiguous, and a model's best"
+    )
+    plan.add_argument("--documents", metavar="FILE", help="lengths to draw a pack of documents from")
+    plan.add_argument("--seed", help="of that pack")
+    plan.add_argument("--chip", help="310p, 910a, a2, a3, or a file from `spkit doctor --save`")
+    plan.add_argument("--latency-us", "--latency", metavar="US", help="of one collective, in microseconds")
+    plan.add_argument("--json", action="store_true", dest="as_json", help="print the rows as JSON")
+    whole = plan.add_argument_group("a whole model")
+    whole.add_argument("--nodes", metavar="SERVERSxCARDS", help="such as 2x8")
+    whole.add_argument("--tp", help="tensor-parallel sizes, such as 4,8; by default auto, for all")
+    whole.add_argument("--phase", help="prefill, the default, or decode: one token for each of B requests of length S")
+    whole.add_argument("--memory", metavar="SIZE", help="of one card, such as 64G")
+    whole.add_argument("--weight-bits", metavar="BITS", help="for quantized weights; by default the dtype's")
+    whole.add_argument(
+        "--link-gb-s", metavar="WITHIN,BETWEEN", help="GB/s that a card sends within and between servers"
+    )
+    whole.add_argument("--tflops", help="that one card achieves")
+    whole.add_argument("--memory-gb-s", metavar="GB/S", help="at which a card reads its memory, which bounds decode")
+    whole.add_argument(
+        "--timings", metavar="FILE", help="from `spkit doctor --save`, for the speeds that are not given"
+    )
+    layer = plan.add_argument_group("one attention layer")
+    layer.add_argument("--world-size", metavar="P")
+    layer.add_argument("--window", metavar="TOKENS", help="in place of the model's own")
+    layer.add_argument(
         "--bandwidth-gb-s", "--bandwidth", metavar="GB/S", help="of one rank's link; adds an estimated time"
     )
-    plan.add_argument("--latency-us", "--latency", metavar="US", help="of one collective, in microseconds")
-    plan.add_argument("--dry-run", action="store_true", help="also meter the pick's real code on meta tensors")
+    layer.add_argument(
+        "--dry-run", action="store_true", default=None, help="also meter the pick's real code on meta tensors"
+    )
 
     doctor = command("doctor", "doctor:doctor", "try the collectives against the chip's table, and time them")
     doctor.add_argument(

@@ -1,13 +1,16 @@
-"""Every strategy's predicted cost side by side, as `spkit plan` and the sliders show it."""
+"""Every strategy's predicted cost for one layer side by side, as `spkit plan` and the sliders show it."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from spkit.layout.cost import divisors, predict
+from spkit.layout.cost import WORK_SLACK_PERCENT, Cost, divisors, predict
 from spkit.layout.display import bytes_text
 from spkit.layout.errors import Unsupported
+from spkit.layout.padding import ALL_ORDERS, ORDERS, find_layout
 from spkit.layout.problem import Problem
 
 HEADER = ("strategy", "bytes", "busiest rank", "work imbalance", "buffers", "runs")
+MUCH_CHEAPER = 0.75  # of the bytes
 
 
 def candidates(world_size: int) -> list[tuple[str, str, int | None]]:
@@ -16,13 +19,25 @@ def candidates(world_size: int) -> list[tuple[str, str, int | None]]:
     return [("ulysses", "ulysses", None), *hybrids, ("gather_kv", "gather_kv", None), ("inner", "inner", None)]
 
 
+def costs(problem: Problem) -> dict[str, Cost | Unsupported]:
+    """By name. Of the many plans that split the keys, only one that `auto` picks is among them."""
+    found: dict[str, Cost | Unsupported] = {}
+    for name, strategy, head_ranks in [*candidates(problem.padding.world_size), ("ring", "ring", None)]:
+        try:
+            found[name] = predict(problem, strategy, head_ranks)
+        except Unsupported as error:
+            found[name] = error
+    if any(isinstance(cost, Cost) for cost in found.values()):
+        pick = predict(problem, "auto")
+        found[pick.name] = pick
+    return found
+
+
 def compare(problem: Problem, link: tuple[float, float] | None = None) -> Iterator[list[str]]:
     """Rows under HEADER. Given a link's GB/s and microseconds, the estimated time comes before the last column."""
-    for name, strategy, head_ranks in candidates(problem.padding.world_size):
-        try:
-            cost = predict(problem, strategy, head_ranks)
-        except Unsupported as error:
-            yield [name, *["-"] * (len(HEADER) - 2 + bool(link)), f"no. {error}"]
+    for name, cost in costs(problem).items():
+        if isinstance(cost, Unsupported):
+            yield [name, *["-"] * (len(HEADER) - 2 + bool(link)), f"no. {cost}"]
             continue
         runs = "yes, by all-gather" if problem.by_gather else "yes"
         yield [
@@ -34,3 +49,22 @@ def compare(problem: Problem, link: tuple[float, float] | None = None) -> Iterat
             *([f"{cost.time_ms(*link):,.3f} ms"] if link else []),
             runs + "  ← the pick" * (name == predict(problem, "auto").name),
         ]
+
+
+def orders_for(causal: bool, has_documents: bool) -> tuple[str, ...]:
+    """Those that are worth trying."""
+    if has_documents:
+        return ALL_ORDERS
+    return ORDERS if causal else ORDERS[:1]
+
+
+def cheaper_order(problem: Problem) -> tuple[str, Cost] | None:
+    """The order in which `auto` would send the least, where that is much less and its work is no worse balanced."""
+    layout, mask, pick = problem.padding, problem.mask, predict(problem, "auto")
+    most_work = max(pick.work_by_rank) * (1 + WORK_SLACK_PERCENT / 100)
+    rivals = []
+    for order in orders_for(causal=True, has_documents=len(mask.bounds) > 2):
+        cost = predict(replace(problem, padding=find_layout(order, layout.seq_len, layout.world_size, mask)), "auto")
+        if cost.bytes_total < MUCH_CHEAPER * pick.bytes_total and max(cost.work_by_rank) <= most_work:
+            rivals.append((order, cost))
+    return min(rivals, key=lambda rival: rival[1].bytes_total, default=None)

@@ -5,7 +5,8 @@ from spkit.plots.depths import depth
 from spkit.plots.drawing import Quantity, lines
 from spkit.plots.grids import cheapest, experts, support, traffic
 from spkit.plots.pictures import exchange, layouts, padding
-from spkit.plots.sliders import attention_sliders, padding_sliders
+from spkit.plots.sliders import attention_sliders, padding_sliders, planner_sliders
+from spkit.plots.steps import planned, step_parts
 
 __all__ = [
     "Quantity",
@@ -19,8 +20,11 @@ __all__ = [
     "lines",
     "padding",
     "padding_sliders",
+    "planned",
+    "planner_sliders",
     "quality",
     "sawtooth",
+    "step_parts",
     "support",
     "time",
     "tradeoff",

@@ -106,7 +106,9 @@ def tradeoff(table: pd.DataFrame, **page: Any) -> Figure:
     keys = panel_keys(table, "pack", "order")
     parts, by_method = groups(table, keys), colours(table.method)
     figure, panels = canvas("Imbalance against bytes (predicted)", len(parts), (6.5, 4.4), table=table, **page)
-    styles: dict[str, Any] = {name: {"color": colour, "marker": "o", "linestyle": "none"} for name, colour in by_method.items()}
+    styles: dict[str, Any] = {
+        name: {"color": colour, "marker": "o", "linestyle": "none"} for name, colour in by_method.items()
+    }
     for axes, rows in zip(panels, parts):
         for name, packs in rows.groupby("method", sort=False):
             x, y = packs.gather_share, packs.work_imbalance

@@ -11,6 +11,7 @@ from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from spkit.lab.columns import cell_text
 from spkit.layout.chips import CHIPS, MOVES, REDUCE_OPS, REDUCTIONS, Chip
 from spkit.layout.display import bytes_text
 from spkit.plots import facets
@@ -100,26 +101,32 @@ def support(chips: Iterable[Chip] = CHIPS.values(), **page: Any) -> Figure:
 
 @styled
 def cheapest(table: pd.DataFrame, **page: Any) -> Figure:
-    """The plan that "auto" picks for each model and P, with its bytes over those of Ulysses."""
+    """The plan that "auto" picks for each model, mask and P, with its bytes over those of Ulysses."""
     table = facets.complete(table)
     table = table[(table.source == "predicted") & table.method.isin(["auto", "ulysses"])]
-    parts = facets.groups(table, [*facets.panel_keys(table, "model", "world_size"), "chip"])
+    masks = facets.varying(table, ["window", "documents"])
+
+    def name(row: pd.Series) -> str:
+        return ", ".join([row.model, *(facets.value_text(mask, row) for mask in masks if cell_text(row[mask]))])
+
+    table = table.assign(layer=[name(row) for _, row in table.iterrows()])
+    parts = facets.groups(table, [*facets.panel_keys(table, "model", "world_size", *masks), "chip"])
     title = "The cheapest balanced plan, and its bytes over those of Ulysses (predicted)"
-    figure, panels = canvas(title, len(parts), (10, 6), table=table, **page)
+    figure, panels = canvas(title, len(parts), (12, 7.5), table=table, **page)
     for axes, rows in zip(panels, parts):
-        found = {(row.method, row.model, row.world_size): row for row in rows[rows.status == "ok"].itertuples()}
-        models, sizes, cells = list(rows.model.unique()), sorted(rows.world_size.unique()), []
+        found = {(row.method, row.layer, row.world_size): row for row in rows[rows.status == "ok"].itertuples()}
+        models, sizes, cells = list(rows.layer.unique()), sorted(rows.world_size.unique()), []
         for model in models:
             line: list[Cell] = []
             for size in sizes:
                 if (pick := found.get(("auto", model, size))) and (base := found.get(("ulysses", model, size))):
                     ratio = pick.bytes_predicted / base.bytes_predicted if base.bytes_predicted else 1
-                    line.append((f"{pick.plan}\n{ratio:.2f}", to_rgba(STRATEGY_COLOURS[pick.plan.split()[0]], 0.4)))
+                    line.append((f"{pick.plan}\n{ratio:#.2g}", to_rgba(STRATEGY_COLOURS[pick.plan.split()[0]], 0.4)))
                 else:
                     line.append(("cannot\nrun", BLANK))
             cells.append(line)
         draw_cells(axes, cells, models, sizes)
-        axes.set_xlabel('ranks P      ("hybrid n" splits the heads n ways)')
+        axes.set_xlabel('ranks P      ("hybrid n" splits the heads n ways, and "keys m" the keys m ways)')
         axes.set_title(literal(facets.setting(rows, table, "world_size").replace("\n", " · ")))
     return figure
 

@@ -1,15 +1,21 @@
 """Sliders for S, P and the model, over predicted cost. They need no ranks, and under papermill they just sit there."""
 
 from collections.abc import Callable
+from functools import lru_cache
+from html import escape
 from typing import Any
 
 from spkit.layout.chips import DTYPE_BYTES
 from spkit.layout.comparison import HEADER, compare
 from spkit.layout.display import bytes_text, html_table
 from spkit.layout.limits import MAX_SEQ_LEN
-from spkit.layout.models import PRESETS, Geometry
+from spkit.layout.models import MODELS, PRESETS, Geometry
 from spkit.layout.padding import Padding
 from spkit.layout.problem import Problem
+from spkit.planner.display import answer_table
+from spkit.planner.question import answers, plan
+from spkit.planner.work import PHASES
+from spkit.plots.steps import planned
 
 _LENGTHS = sorted({*range(1, 18), *(2**n + odd for n in range(5, 21) for odd in (0, 1))})
 
@@ -27,7 +33,7 @@ def _sliders(model: Geometry, describe: Callable[[Geometry, int, int], str]) -> 
 
     def update(_: object = None) -> None:
         html = describe(models[choice.value], length.value, ranks.value)
-        table.value = html.replace("text-align:left", "text-align:left; padding-right:1.5em")
+        table.value = _spaced(html)
 
     controls = [choice, slider, length, ranks]
     for control in controls:
@@ -37,10 +43,15 @@ def _sliders(model: Geometry, describe: Callable[[Geometry, int, int], str]) -> 
     return widgets.VBox([*controls, table])
 
 
+def _spaced(table: str) -> str:
+    return table.replace("text-align:left", "text-align:left; padding-right:1.5em")
+
+
 def attention_sliders(model: Geometry, dtype: str = "float16") -> Any:
     def describe(model: Geometry, seq_len: int, world_size: int) -> str:
         caption = (
-            f"Predicted, for one forward pass of non-causal attention: {model.heads}/{model.kv_heads} heads, {dtype}"
+            f"Predicted, for one forward pass of non-causal attention: {model.heads}/{model.kv_heads} heads, {dtype}. "
+            + model.note
         )
         return html_table(caption, HEADER, compare(Problem.of(model, seq_len, world_size, dtype=dtype)))
 
@@ -61,3 +72,58 @@ def padding_sliders(model: Geometry, dtype: str = "float16") -> Any:
         )
 
     return _sliders(model, describe)
+
+
+def planner_sliders(model: Any, seq_len: Any, **options: Any) -> Any:
+    """`spkit.plan`'s table and figure, starting from those arguments. A speed or a memory of 0 stands for unknown."""
+    import ipywidgets as widgets
+
+    start = answers(model, seq_len, **options)
+    cluster, lengths = start[0].cluster, sorted({answer.work.seq_len for answer in start})
+    models = {**MODELS, start[0].work.model.name: start[0].work.model}
+
+    def slider(kind: Any, label: str, value: float | None, least: float, most: float) -> Any:
+        most = max(most, value or 0)
+        return kind(value or 0, min=least, max=most, step=1, description=label, continuous_update=False)
+
+    controls = {
+        "model": widgets.Dropdown(options=list(models), value=start[0].work.model.name, description="model"),
+        "phase": widgets.Dropdown(options=PHASES, value=start[0].work.phase, description="phase"),
+        "batch": slider(widgets.IntSlider, "B", start[0].work.batch, 1, 256),
+        "servers": slider(widgets.IntSlider, "servers", cluster.servers, 1, 8),
+        "cards": slider(widgets.IntSlider, "cards each", cluster.cards_per_server, 1, 16),
+        "memory": slider(widgets.FloatSlider, "GiB a card", (cluster.memory_bytes or 0) / 2**30, 0, 192),
+        "tflops": slider(widgets.FloatSlider, "TFLOP/s", cluster.tflops, 0, 1000),
+        "within": slider(widgets.FloatSlider, "GB/s within", cluster.link_gb_s.get("within"), 0, 500),
+        "between": slider(widgets.FloatSlider, "GB/s between", cluster.link_gb_s.get("between"), 0, 100),
+    }
+    length = widgets.SelectionSlider(options=lengths, description="S", readout=False, continuous_update=False)
+    table, figure = widgets.HTML(), widgets.Image(format="png")
+
+    def question(**set_to: Any) -> dict[str, Any]:
+        links = set_to["within"], set_to["between"]
+        return options | {
+            "model": models[set_to["model"]], "phase": set_to["phase"], "batch": set_to["batch"],
+            "nodes": (set_to["servers"], set_to["cards"]), "memory": set_to["memory"] * 2**30 or None,
+            "tflops": set_to["tflops"] or None, "link_gb_s": links if all(links) else None,
+        }  # fmt: skip
+
+    @lru_cache(maxsize=8)
+    def picture(**set_to: Any) -> bytes:
+        return planned(plan(seq_len=lengths, **question(**set_to)), size=(10, 7))._repr_png_()  # type: ignore[attr-defined]
+
+    def update(_: object = None) -> None:
+        set_to = {name: control.value for name, control in controls.items()}
+        try:
+            answer = answers(seq_len=length.value, **question(**set_to))[0]
+            words = "".join(f"<p>{escape(line)}</p>" for line in (answer.conclusion, *answer.notes))
+            table.value = _spaced(html_table(answer.heading, *answer_table(answer))) + words
+            figure.value = picture(**set_to)
+        except ValueError as error:
+            table.value, figure.value = f"<p>{escape(str(error))}</p>", b""
+
+    for control in (length, *controls.values()):
+        control.layout.width, control.style.description_width = "36em", "8em"
+        control.observe(update, "value")
+    update()
+    return widgets.VBox([length, *controls.values(), table, figure])

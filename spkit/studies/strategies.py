@@ -1,15 +1,18 @@
 """Beyond this machine: predicted and traced costs, and the published figures beside ours."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import pandas as pd
 import torch
 
+from spkit.lab.documents import Documents
 from spkit.lab.dry_run import dry_run, fake_rank
 from spkit.lab.study import Point, Row
 from spkit.layout.cost import predict
 from spkit.layout.errors import Unsupported
+from spkit.layout.models import Geometry, load_model
 from spkit.layout.problem import Problem
 from spkit.meter.meter import Meter
 from spkit.ops.collectives import all_gather, all_reduce, reduce_scatter
@@ -33,6 +36,34 @@ def _work_out(strategy: str, point: Point, trace: bool) -> Row:
 def predictions(points: Iterable[Point], strategies: Iterable[str]) -> list[Job]:
     """Jobs for `Run.record`, by arithmetic alone."""
     return [(p.row(s, "", "predicted"), partial(_work_out, s, p, False)) for p in points for s in strategies]
+
+
+def every_kind(points: Iterable[Point]) -> list[Job]:
+    """Jobs for `plots.cheapest`: auto and Ulysses for each kind of attention layer that the points' models have.
+
+    A point's own window overrules the layer's. A latent gets a row of its own, against Ulysses on the expanded heads.
+    """
+    jobs: list[Job] = []
+    for point in points:
+        for attention in load_model(point.model).attentions:
+            geometry = replace(attention.geometry, name=point.model.name)
+            layer = replace(point, model=geometry, window=point.window or attention.window)
+            if attention.chunk:  # to a mask, a chunk is a document
+                layer = replace(layer, documents=point.documents or Documents((attention.chunk,)))
+            jobs += predictions([layer], ["auto", "ulysses"])
+            if attention.latent:
+                named = replace(layer, model=replace(geometry, name=f"{geometry.name}, latent"))
+                jobs.append((named.row("auto", "", "predicted"), partial(_on_the_latent, layer, attention.latent)))
+                jobs += predictions([named], ["ulysses"])
+    return jobs
+
+
+def _on_the_latent(point: Point, latent: Geometry) -> Row:
+    try:
+        cost = predict(replace(point.problem, geometry=latent, latent=True), "auto")
+    except Unsupported as error:
+        return {"status": "unsupported", "reason": str(error)}
+    return {"bytes_predicted": cost.bytes_total, "plan": cost.name, "work_imbalance": cost.imbalance, "status": "ok"}
 
 
 def traces(points: Iterable[Point], strategies: Iterable[str]) -> list[Job]:

@@ -19,6 +19,7 @@ class Geometry:
     name: str = field(default="", compare=False)
     source: str = field(default="", compare=False, repr=False)  # the id or path that was given, for the weights
     note: str = field(default="", compare=False, repr=False)  # which of its model's layers have it
+    latent: "Geometry | None" = field(default=None, compare=False, repr=False)  # their absorbed form, if they have one
 
     def __post_init__(self) -> None:
         if min(self.heads, self.kv_heads, self.head_dim, self.v_dim) < 1:
@@ -153,7 +154,7 @@ class Model:
             note += " Only the heads are taken, so the mask is as you set it."
         if attention.latent:
             note += " The heads are the expanded ones."
-        return replace(attention.geometry, name=self.name, note=" ".join([note, *self.doubts]))
+        return replace(attention.geometry, name=self.name, note=" ".join([note, *self.doubts]), latent=attention.latent)
 
     @property
     def doubts(self) -> list[str]:

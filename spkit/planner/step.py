@@ -1,0 +1,192 @@
+"""A whole forward step in one layout: every exchange in it, and a card's memory and work."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf
+
+import numpy as np
+
+from spkit.layout.chips import can, first_supported
+from spkit.layout.models import Attention
+from spkit.layout.padding import Layout
+from spkit.layout.routes import broadcast_way, int64_reduce_way
+from spkit.planner.attention import AttentionPlan, cached_channels, cached_tokens, decode_plan, prefill_plans
+from spkit.planner.cluster import Cluster, Exchange, Price
+from spkit.planner.work import Split, Workload
+
+_ID_BYTES = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """Sizes are those of the fullest card. Where the layout cannot run, `price` raises `Unsupported`."""
+
+    work: Workload
+    cluster: Cluster
+    split: Split
+
+    @cached_property
+    def layout(self) -> Layout:
+        """Of the tokens, in prefill."""
+        return self.work.layout(self.split.order, self.split.sp)
+
+    @property
+    def requests(self) -> int:
+        """That a card has a part in. A group that lacks one runs a dummy, as it does a pad row."""
+        if self.work.phase == "prefill" or self.split.shards_cache:
+            return self.work.batch
+        return -(-self.work.batch // self.split.sp)
+
+    @property
+    def rows(self) -> int:
+        """The tokens that go through a card's matrices."""
+        return self.requests * self.layout.shard_len if self.work.phase == "prefill" else self.requests
+
+    @property
+    def _new_tokens(self) -> int:
+        return self.work.batch * self.work.seq_len if self.work.phase == "prefill" else self.work.batch
+
+    # Memory
+
+    @cached_property
+    def _layer_parameters(self) -> float:
+        """Those on a card that every row goes through."""
+        model, on_card = self.work.model, self.split.parameters
+        total = sum(count * on_card(mlp.weights) for mlp, count in model.mlps.items())
+        for mixer, count in model.mixers.items():
+            if mixer:
+                total += count * on_card(mixer.weights, mixer.geometry.kv_heads if isinstance(mixer, Attention) else 1)
+        return total
+
+    @property
+    def weights_bytes(self) -> int:
+        model = self.work.model
+        experts = sum(count * mlp.weights.experts for mlp, count in model.mlps.items()) / self.split.cards
+        parameters = self._layer_parameters + self.split.parameters(model.embeddings) + experts
+        return round(parameters * self.work.weight_bytes)
+
+    @property
+    def cache_bytes(self) -> int:
+        by_kind = (
+            count * cached_tokens(attention, self.work, self.split) * cached_channels(attention, self.split)
+            for attention, count in self.work.model.attentions.items()
+        )
+        return self.requests * sum(by_kind) * self.work.element_bytes
+
+    @property
+    def _states_bytes(self) -> int:
+        return self.rows * self.work.model.hidden_size * self.work.element_bytes
+
+    @property
+    def _mlp_bytes(self) -> int:
+        widest = 0.0
+        for mlp in self.work.model.mlps:
+            inputs, routed = mlp.matrices - 1, self._new_tokens * mlp.experts_per_token / self.split.cards
+            dense = self.rows * inputs * mlp.width / self.split.weight_ways
+            widest = max(widest, dense, routed * (mlp.hidden_size + inputs * mlp.expert_width))
+        return round(widest * self.work.element_bytes)
+
+    @property
+    def buffer_bytes(self) -> int:
+        """The residual and its norm, with the largest that any attention or MLP needs beside them."""
+        return 2 * self._states_bytes + max(self._mlp_bytes, *(plan.buffer_bytes for plan in self.plans.values()))
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.weights_bytes + self.cache_bytes + self.buffer_bytes
+
+    @property
+    def fits(self) -> bool | None:
+        return self.memory_bytes <= self.cluster.memory_bytes if self.cluster.memory_bytes else None
+
+    # Communication
+
+    @cached_property
+    def weighed_plans(self) -> dict[Attention, list[AttentionPlan]]:
+        """For each kind of attention, best first."""
+        setting, kinds = (self.work, self.cluster, self.split), self.work.model.attentions
+        if self.work.phase == "decode":
+            return {attention: [decode_plan(attention, *setting, self.requests)] for attention in kinds}
+        room = (self.cluster.memory_bytes or inf) - self.weights_bytes - self.cache_bytes - 2 * self._states_bytes
+        if room < self._mlp_bytes:  # no plan would make it fit, so show the one that a larger card would run
+            room = inf
+        return {attention: prefill_plans(attention, *setting, self.layout, room) for attention in kinds}
+
+    @property
+    def plans(self) -> dict[Attention, AttentionPlan]:
+        return {attention: plans[0] for attention, plans in self.weighed_plans.items()}
+
+    @cached_property
+    def exchanges(self) -> list[tuple[int, Exchange]]:
+        """Each with its number of calls."""
+        model, ways = self.work.model, self.split.weight_ways
+        first_supported(self.cluster.chip, ["all_reduce"], self.work.dtype, ways)
+        # Routed experts alone have nothing to sum, since each is whole on its card.
+        sums = sum(bool(mixer) + bool(mlp and mlp.width) for mixer, mlp in model.layers) + bool(model.vocab_size)
+        summed = self._exchange("TP all-reduce", "all_reduce", 2 * self._states_bytes / ways)
+        found = [(sums, summed), *((model.attentions[kind], plan.exchange) for kind, plan in self.plans.items())]
+        if self._samples:
+            logits_bytes = self.requests * -(-model.vocab_size // ways) * self.work.element_bytes
+            found.append((1, self._exchange("logits", "all_gather", logits_bytes)))
+        if model.vocab_size and self.split.cards > 1:
+            found += [(1, exchange) for exchange in self._integer_exchanges()]
+        return found
+
+    @property
+    def _samples(self) -> bool:
+        return bool(self.work.model.vocab_size) and self.work.causal
+
+    def _exchange(self, name: str, collective: str, to_each: float) -> Exchange:
+        return self.cluster.exchange(name, collective, self.split.weight_groups, to_each)
+
+    def _integer_exchanges(self) -> Iterator[Exchange]:
+        """Card 0 broadcasts the token ids, and an all-reduce tells all the next ones. A 310P needs shims for both."""
+        chip, cards = self.cluster.chip, self.split.cards
+        everyone, pairs = np.arange(cards)[None], cards * (cards - 1)
+
+        def shim(name: str, bytes_total: int) -> Exchange:
+            return self.cluster.exchange(name, "all_gather", everyone, bytes_total / pairs)._replace(is_shim=True)
+
+        ids_bytes = self._new_tokens * _ID_BYTES
+        if can(chip, "broadcast", "int64", cards):
+            yield self.cluster.exchange("token ids", "all_gather", everyone, ids_bytes * (everyone.T == 0))
+        else:
+            yield shim("token ids", broadcast_way(chip, "gather", ids_bytes, cards).bytes_total)
+        if not self._samples:
+            return
+        if can(chip, "all_reduce", "int64", cards, "sum"):
+            yield self.cluster.exchange("next tokens", "all_reduce", everyone, 2 * self.work.batch * _ID_BYTES / cards)
+        else:
+            yield shim("next tokens", int64_reduce_way(chip, "gather", self.work.batch, cards, "sum").bytes_total)
+
+    @property
+    def bytes_by_card(self) -> np.ndarray:
+        """[card, link]: within its server, and between servers."""
+        return np.sum([calls * np.stack([each.within, each.between], 1) for calls, each in self.exchanges], 0)
+
+    @property
+    def bytes_total(self) -> int:
+        return round(self.bytes_by_card.sum())
+
+    @property
+    def shim_bytes(self) -> int:
+        return sum(calls * exchange.bytes_total for calls, exchange in self.exchanges if exchange.is_shim)
+
+    # Time
+
+    @cached_property
+    def price(self) -> Price:
+        model, cards = self.work.model, self.split.cards
+        head = model.vocab_size * model.hidden_size / self.split.weight_ways if self._samples else 0
+        matmuls = 2 * (self.rows * self._layer_parameters + self.requests * head)
+        read = self._layer_parameters + head
+        for mlp, count in model.mlps.items():
+            if mlp.experts:
+                visits, expert = self._new_tokens * mlp.experts_per_token, mlp.weights.experts / mlp.experts
+                matmuls += 2 * count * visits * expert / cards
+                read += count * min(visits, mlp.experts) * expert / cards
+        layers = [(model.attentions[kind], plan) for kind, plan in self.plans.items()]
+        flops = matmuls + sum(count * plan.flops for count, plan in layers)
+        work = matmuls + sum(count * plan.price.work for count, plan in layers)
+        return self.cluster.price(self.exchanges, flops, work, round(read * self.work.weight_bytes) + self.cache_bytes)

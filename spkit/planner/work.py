@@ -1,0 +1,99 @@
+"""What is to be run, and the ways to lay it on the cards."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from spkit.layout.chips import DTYPE_BYTES
+from spkit.layout.errors import Unsupported
+from spkit.layout.mask import Mask
+from spkit.layout.models import Attention, Geometry, Model
+from spkit.layout.models.layers import Weights
+from spkit.layout.padding import Layout, find_layout
+
+PHASES = ("prefill", "decode")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One forward step: `batch` prompts of `seq_len` tokens, or one new token for as many requests of that length."""
+
+    model: Model
+    seq_len: int
+    batch: int = 1
+    phase: str = "prefill"
+    dtype: str = "float16"
+    causal: bool = True
+    cu_seqlens: tuple[int, ...] | None = None
+    weight_bits: int | None = None  # by default the dtype's
+
+    @property
+    def element_bytes(self) -> int:
+        return DTYPE_BYTES[self.dtype]
+
+    @property
+    def weight_bytes(self) -> float:
+        return self.weight_bits / 8 if self.weight_bits else self.element_bytes
+
+    def layout(self, order: str, world_size: int) -> Layout:
+        return find_layout(order, self.seq_len, world_size, Mask.of(self.seq_len, self.causal, self.cu_seqlens))
+
+
+def bounds_of(attention: Attention, seq_len: int, cu_seqlens: tuple[int, ...] | None) -> list[int]:
+    """A layer's cu_seqlens. To a mask, a chunk is one more document."""
+    return sorted({*(cu_seqlens or ()), *range(0, seq_len, attention.chunk or seq_len), seq_len})
+
+
+@dataclass(frozen=True)
+class Split:
+    """K/V heads are split `tp` ways, and tokens `sp` ways.
+
+    In prefill, `sp` groups of `tp` neighbouring cards each hold the weights and a shard of the tokens, in `order`.
+    In decode each such group serves its own requests, unless the cache is sharded. Then, as in vLLM's decode context
+    parallelism, the weights are split over all the cards, and `sp` neighbours share each request's tokens.
+    """
+
+    tp: int
+    sp: int
+    order: str = ""
+    shards_cache: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"TP {self.tp} × SP {self.sp}"
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}, cache sharded" if self.shards_cache else self.name
+
+    @property
+    def cards(self) -> int:
+        return self.tp * self.sp
+
+    @property
+    def weight_ways(self) -> int:
+        return self.cards if self.shards_cache else self.tp
+
+    @cached_property
+    def weight_groups(self) -> np.ndarray:
+        """[group, member] -> card, for the cards that hold one copy of the weights."""
+        return np.arange(self.cards).reshape(-1, self.weight_ways)
+
+    @cached_property
+    def token_groups(self) -> np.ndarray:
+        """The same for the cards that share K/V heads, and split the tokens."""
+        return np.arange(self.cards).reshape(self.tp, self.sp) if self.shards_cache else self.weight_groups.T
+
+    def heads_of(self, geometry: Geometry) -> Geometry:
+        """Those of one token group. Where there are fewer K/V heads than groups, each is copied."""
+        heads, kv_heads = geometry.heads, geometry.kv_heads
+        if heads % self.weight_ways:
+            raise Unsupported(f"{heads} query heads cannot be split {self.weight_ways} ways.")
+        if kv_heads % self.tp and self.tp % kv_heads:
+            raise Unsupported(f"{kv_heads} K/V heads cannot be split {self.tp} ways.")
+        return replace(geometry, heads=heads // self.tp, kv_heads=max(kv_heads // self.tp, 1))
+
+    def parameters(self, weights: Weights, kv_heads: int = 1) -> float:
+        """On one card, apart from the experts'."""
+        return weights.split / self.weight_ways + weights.by_kv_head / min(self.tp, kv_heads) + weights.copied

@@ -1,0 +1,73 @@
+"""The planner's figures: each TP × SP layout against the length, and what one step's bytes are made of."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+from matplotlib.figure import Figure
+
+from spkit.layout.display import bytes_text
+from spkit.planner.step import Step
+from spkit.plots.drawing import Guide, Quantity, lines
+from spkit.plots.style import BLUE, ORANGE, TOLERANCE, canvas, legend, literal, styled
+
+
+def _card_memory(rows: pd.DataFrame) -> pd.Series:
+    return rows.card_memory_bytes.iloc[:1]
+
+
+def _sent(column: str, where: str) -> Quantity:
+    def coinciding(rows: pd.DataFrame) -> str:
+        """Curves that hide one another. They may differ by the few bytes of token ids."""
+        curves = rows.groupby("layout", sort=False)[column].agg(lambda sent: tuple(f"{size:.2g}" for size in sent))
+        twins = [list(names.index) for _, names in curves.groupby(curves) if len(names) > 1]
+        return "\n".join(" = ".join(names) for names in twins)
+
+    return Quantity(column, "sent by the busiest card", where, "log", bytes_text, 2, note=coinciding)
+
+
+def planned(table: pd.DataFrame, **page: Any) -> Figure:
+    """From `spkit.plan`'s table. A panel for which the table lacks the figures is left out."""
+    rows = table[table.runs].drop(columns=["order", "plans"])
+    rows = rows.assign(method=rows.layout, world_size=rows.tp * rows.sp, source="predicted", family=rows.phase)
+    limit = Guide("a card's memory", _card_memory, TOLERANCE) if rows.card_memory_bytes.notna().any() else None
+    quantities = [
+        Quantity("memory_bytes", "weights, KV cache and buffers", "memory a card", "log", bytes_text, 2, guide=limit),
+        Quantity("estimated_communication_share", "estimated share of the step", "communication", "log", _percent),
+        _sent("bytes_within", "within a server"),
+    ]
+    if (rows.servers > 1).any():
+        quantities.append(_sent("bytes_between", "between servers"))
+    nodes = " and ".join(dict.fromkeys(f"{row.servers} × {row.cards_per_server}" for row in table.itertuples()))
+    return lines(rows, "seq_len", quantities, title=f"One forward step in each layout, on {nodes} cards", **page)
+
+
+def _percent(share: float) -> str:
+    return f"{100 * share:g}%"
+
+
+@styled
+def step_parts(steps: Sequence[Step], **page: Any) -> Figure:
+    """Every exchange of each step, with its bytes over all cards and its share of them."""
+    figure, panels = canvas("What a step sends (predicted)", len(steps), (6, 3), **page)
+    for axes, step in zip(panels, steps):
+        parts = [(calls, exchange) for calls, exchange in step.exchanges if exchange.bytes_total]
+        sizes = [calls * exchange.bytes_total for calls, exchange in parts]
+        colours = [ORANGE if exchange.is_shim else BLUE for _, exchange in parts]
+        bars = axes.barh(range(len(parts)), sizes, color=colours, log=True)
+        shares = [f"{size / step.bytes_total:.3%}" for size in sizes]
+        axes.bar_label(bars, [f"{bytes_text(size)}, {share}" for size, share in zip(sizes, shares)], padding=3)
+        axes.set_yticks(range(len(parts)), [literal(f"{calls} × {exchange.name}") for calls, exchange in parts])
+        axes.set_xlim(1, 1e4 * max(max(each.bytes_total for each in steps), 1))
+        axes.set_xticks([2**0, 2**10, 2**20, 2**30], ["1 B", "1 KiB", "1 MiB", "1 GiB"])
+        axes.minorticks_off()
+        axes.invert_yaxis()
+        work, chip = step.work, f" · {step.cluster.chip.title}" if step.cluster.chip else ""
+        setting = f"{step.split.label} · S = {work.seq_len:,} · B = {work.batch}"
+        axes.set(
+            xlabel="bytes from all cards (log scale)",
+            title=literal(f"{work.phase} · {work.model.name}{chip}\n{setting}"),
+        )
+    kinds = {"the chip's own collective": BLUE, "through a shim": ORANGE}
+    legend(panels, {label: {"color": colour, "linewidth": 8} for label, colour in kinds.items()})
+    return figure
