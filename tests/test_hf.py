@@ -22,6 +22,7 @@ SIZES = {
 }
 GROUPED = {"num_attention_heads": 6, "num_key_value_heads": 2, "initializer_range": 0.2, "pad_token_id": 0}
 NO_DROPOUT = {"attention_probs_dropout_prob": 0, "hidden_dropout_prob": 0}
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 WINDOWED = {"use_sliding_window": True, "sliding_window": 3, "max_window_layers": 1}
 
 
@@ -47,10 +48,16 @@ def _training_step(rank, group, kind, settings, strategy, order):
     mask[1, 9:], mask[2, :4] = 0, 0
     packed = torch.cat([positions[:, :5], positions[:, :8]], 1)
     model.gradient_checkpointing_enable()
+
+    def unsharded(inputs):
+        if "position_ids" in inputs:
+            return torch.cat([model(document, use_cache=False).logits for document in ids.split([5, 8], 1)], 1)
+        return model(ids, use_cache=False, **inputs).logits
+
     for inputs in ({}, {"attention_mask": mask}, {"position_ids": packed}):
         real = inputs.get("attention_mask", torch.ones_like(ids)).bool()
         counted = real[:, :-1] & real[:, 1:] & (inputs.get("position_ids", positions)[:, 1:] > 0)
-        logits = model(ids, use_cache=False, **inputs).logits
+        logits = unsharded(inputs)
         loss = cross_entropy(logits[:, :-1][counted], ids[:, 1:][counted])
         loss.backward()
         expected = take_gradients(model)
@@ -63,7 +70,7 @@ def _training_step(rank, group, kind, settings, strategy, order):
         close(batch.gather(shard), logits * real[..., None], rtol=1e-4, atol=1e-4)
         close(sharded_loss, loss)
         close(take_gradients(model), expected, rtol=1e-4, atol=1e-4)
-        exactly(model(ids, use_cache=False, **inputs).logits, logits)  # undone
+        exactly(unsharded(inputs), logits)  # undone
 
 
 @pytest.mark.parametrize(
@@ -74,15 +81,19 @@ def _training_step(rank, group, kind, settings, strategy, order):
         ("qwen2", WINDOWED, 4, "gather_kv", "zigzag"),
         ("qwen2", {}, 4, "inner", "contiguous"),
         ("gpt2", {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}, 4, "hybrid", "contiguous"),  # learned positions
+        ("opt", {"dropout": 0, "ffn_dim": 32}, 3, "ulysses", "zigzag"),  # which does not count padding
+        ("afmoe", EXPERTS | {"head_dim": 12}, 3, "ulysses", "contiguous"),  # which passes attention's arguments by name
     ],
 )
 def test_a_training_step_equals_the_unsharded_one(ranks, kind, settings, members, strategy, order):
     on(ranks, members, _training_step, kind, settings, strategy, order)
 
 
-def test_an_encoder_at_its_last_position(ranks):
+@pytest.mark.parametrize(("kind", "positions"), [("bert", 13), ("roberta", 14)])  # whose first is after the pad id
+def test_an_encoder_at_its_last_position(ranks, kind, positions):
     def fn(rank, group):
-        model, ids = tiny("bert", "AutoModel", **NO_DROPOUT), tokens()
+        model, ids = tiny(kind, "AutoModel", max_position_embeddings=positions, **NO_DROPOUT), tokens()
+        ids[1, 2] = model.config.pad_token_id  # which RoBERTa does not count, whatever the mask says
         inputs = {"attention_mask": (torch.arange(13) < torch.tensor([[13], [6]])).to(ids), "token_type_ids": ids % 2}
         expected = model(ids, **inputs).last_hidden_state * inputs["attention_mask"][..., None]
         with hf.parallelize(model):
@@ -131,7 +142,8 @@ def test_the_loss_is_the_mean_over_all_counted_tokens(ranks, world_size, losses,
         ("llama", "AutoModelForSequenceClassification", {}, "tokens outside attention"),
         ("llama", "AutoModelForCausalLM", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         ("llama4_text", "AutoModel", {"attention_chunk_size": None, "num_local_experts": 2}, "temperature tuning"),
-        ("roberta", "AutoModel", {}, "positions from 0"),
+        ("mobilebert", "AutoModel", {"dtype": torch.bfloat16, "intra_bottleneck_size": 12}, "embeddings: it moves"),
+        ("bart", "AutoModelForCausalLM", {"decoder_attention_heads": 6, "decoder_layers": 1}, "ignoring position_ids"),
     ],
 )
 def test_models_that_would_be_wrong_are_refused(kind, head, settings, match):
@@ -155,13 +167,6 @@ def test_a_nested_text_config_is_read_too():
         hf.parallelize(model)
 
 
-def test_mixing_that_no_config_mentions_is_found():
-    model = tiny("llama")
-    model.model.layers[1].mlp.register_forward_hook(lambda module, args, out: out.cumsum(1))
-    with pytest.raises(spkit.Unsupported, match="mix tokens outside attention"):
-        hf.parallelize(model)
-
-
 def test_calls_that_would_be_wrong_are_refused(ranks):
     def fn(rank, group):
         model, batch = tiny("llama", attention_dropout=0.1), hf.shard_batch(tokens())
@@ -169,6 +174,10 @@ def test_calls_that_would_be_wrong_are_refused(ranks):
             refused(lambda: model(**batch.inputs), "attention dropout")
             refused(lambda: model.eval().generate(tokens()[:, :3], max_new_tokens=1), "generation with a KV cache")
             refused(lambda: model(**batch.inputs, labels=batch.labels), "batch.loss")
+            refused(lambda: model(**batch.inputs, cu_seq_lens_q=torch.tensor([0, 6, 26])), "shard_batch.*cu_seq_lens_q")
+            refused(lambda: model(**batch.inputs, new_in_next_release=False), "argument new_in_next_release")
+            refused(lambda: model(**batch.inputs | {"position_ids": None}), "without its position_ids")
+            refused(lambda: hf.shard_batch(tokens(), pixel_values=torch.ones(3)), "pixel_values", spkit.Unsupported)
             refused(lambda: model(tokens()), "shard_batch")
             refused(lambda: hf.parallelize(model), "already")
 
@@ -195,6 +204,9 @@ def test_other_ways_to_call_a_model(ranks):
             logits = (output := model(**batch.inputs)).logits
             exactly(model.forward(**batch.inputs).logits, logits)
             exactly(model.lm_head(model.model(**batch.inputs).last_hidden_state), logits)
+            exactly(model(**batch.inputs, return_dict=False), (logits,))
+            embeds = model.get_input_embeddings()(batch.inputs["input_ids"])
+            exactly(model(**batch.inputs | {"input_ids": None}, inputs_embeds=embeds).logits, logits)
             exactly(copy.deepcopy(model)(**batch.inputs).logits, logits)
             refused(lambda: model.forward(**batch.inputs, labels=batch.labels), "batch.loss")
             refused(lambda: batch.loss(output), "logits must be a tensor")
@@ -202,6 +214,73 @@ def test_other_ways_to_call_a_model(ranks):
         refused(lambda: hf.parallelize(torch.nn.Sequential(model)), "Unwrap it")
 
     on(ranks, 4, fn)
+
+
+@pytest.mark.parametrize(
+    ("marks", "bounds"),
+    [
+        ({"position_ids": [[0, 1, 2, 3, 3, 3, 3, 5]]}, (0, 8)),
+        ({"position_ids": [[0, 1, 0, 0, 1, 2, 1, 2]]}, (0, 2, 3, 6, 8)),
+        ({"seq_idx": [[0, 0, 0, 1, 1, 1, 1, 2]]}, (0, 3, 7, 8)),
+        ({"cu_seq_lens_q": [0, 3, 3, 8], "cu_seq_lens_k": [0, 3, 3, 8], "max_length_q": 5}, (0, 3, 8)),
+        ({"cu_seq_lens_q": [0, 3, 8]}, "both"),
+        ({"cu_seq_lens_q": [0, 3, 8], "cu_seq_lens_k": [0, 4, 8]}, "cu_seq_lens_k that differ"),
+        ({"cu_seq_lens_q": [0, 3, 7], "cu_seq_lens_k": [0, 3, 7]}, "from 0 to 8"),
+        ({"seq_idx": [[0] * 8], "position_ids": [[0, 1, 2, 0, 1, 2, 3, 4]]}, "disagree on whether token 3"),
+        ({"max_length_k": 7}, "longest document has 8"),
+        ({"loss_weights": [[-1.0] * 8]}, "at least 0"),
+        ({"shift_labels": [[1] * 8]}, "True or False"),
+    ],
+)
+def test_where_documents_start(marks, bounds):
+    arguments = {"input_ids": torch.arange(8)[None]} | {name: torch.tensor(x) for name, x in marks.items()}
+    if isinstance(bounds, str):
+        refused(lambda: hf.shard_batch(**arguments), bounds)
+    else:
+        assert hf.shard_batch(**arguments).layout.cu_seqlens == bounds
+
+
+def test_a_mask_that_goes_by_token_types_is_refused_on_every_rank(ranks):
+    def fn(rank, group):
+        model, ids = tiny("hrm_text", head_dim=12, num_key_value_heads=6, H_cycles=1, L_cycles=1).eval(), tokens(1)
+        prefix = (torch.arange(13, device=ids.device) < 3).long()[None]  # all on the first rank
+        expected = model(ids, token_type_ids=0 * prefix, use_cache=False).logits
+        with hf.parallelize(model):
+            refused(lambda: model(**hf.shard_batch(ids, token_type_ids=prefix).inputs), "mask.*token_type_ids")
+            batch = hf.shard_batch(ids, token_type_ids=0 * prefix)
+            close(batch.gather(model(**batch.inputs).logits), expected, rtol=1e-4, atol=1e-4)
+
+    on(ranks, 4, fn)
+
+
+def collated():
+    collate = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True, return_seq_idx=True)
+    return collate([{"input_ids": document.tolist()} for document in tokens(1)[0].split([4, 1, 8])])
+
+
+def test_check_passes_a_collators_batch(ranks):
+    model = tiny("gpt2", num_hidden_layers=1).eval()
+    weights = torch.arange(13.0)[None]
+    verdict = hf.check(model, collated() | {"loss_weights": weights}, ranks, strategy="gather_kv", order="zigzag")
+    assert verdict.ok and verdict.first_divergence is None, verdict
+    judged = verdict.table[verdict.table.status == "agrees"]
+    assert {"transformer.h.0.attn", "transformer.wpe.weight"} <= set(judged.name)
+
+
+def test_check_names_the_layer_of_a_fault_that_only_long_inputs_show(ranks):
+    model, mask = tiny("llama", num_hidden_layers=1), torch.ones(4, 13).tril(9).flip(1)
+    model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out * 2 if out.size(1) > 12 else out)
+    verdict = hf.check(model, {"input_ids": tokens(4), "attention_mask": mask}, ranks, backward=False)
+    assert not verdict.ok and verdict.first_divergence == "model.layers.0.mlp", verdict
+
+
+def test_check_reports_a_refusal(ranks):
+    model = tiny("llama")
+    assert "pixel_values" in repr(hf.check(model, {"input_ids": tokens(), "pixel_values": torch.ones(3)}, ranks))
+    refused(lambda: hf.check(model, ["text"], ranks), "must have input_ids")
+    model.model.norm.register_forward_hook(lambda module, args, out: out.cumsum(1))
+    verdict = hf.check(model, tokens(), ranks)
+    assert not verdict.ok and verdict.first_divergence == "model.norm" and "cumsum" in verdict._repr_html_()
 
 
 def test_the_real_model(new_run):

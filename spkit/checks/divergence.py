@@ -87,8 +87,13 @@ def error_columns(found: Comparison) -> dict[str, Any]:
 
 
 def _record(sharded: Sharded, convert: Convert) -> Recording:
-    module = converted(sharded.unsharded, convert)
-    return Recording(lambda: module(*(convert(x).clone() for x in sharded.inputs)), dict(module.named_modules()), None)
+    subject, module = sharded.subject, converted(sharded.unsharded, convert)
+    inputs = [convert(x).clone() for x in sharded.inputs]
+    recording = Recording(lambda: subject.call(module, inputs), dict(module.named_modules()), None)
+    for tap, x in recording.values.items():
+        if tap.call.module:  # what the root returns is arranged so already
+            recording.values[tap] = subject.as_sharded(x)
+    return recording
 
 
 def _line_up(sharded: Sharded, unsharded: Recording, by_rank: list[dict[Tap, Tensor]]) -> dict[Tap, _LinedUp]:

@@ -26,7 +26,7 @@ from spkit.ops.transport import Group
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
 
-_COLUMNS = ["seq_len", "name", "kind", "status", "error", "tolerance", "excess", "bytes_sent", "note"]
+COLUMNS = ["seq_len", "name", "kind", "status", "error", "tolerance", "excess", "bytes_sent", "note"]
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,11 @@ def check_module(
         ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, backward=backward, refusals=LIMITS
     )
     subject = Subject(module, parallelize, inputs, dim, {} if split is None else split, sync, bench.backward)
+    return judge_module(subject, bench, seq_lens)
+
+
+def judge_module(subject: Subject, bench: Bench, seq_lens: Any) -> ModuleCheck:
+    ranks = bench.ranks
     lengths, not_tried = _runnable_lengths(subject, bench, seq_lens)
     ranks.run(bool, subject)  # code that cannot be loaded there is an error, and no verdict
 
@@ -142,14 +147,14 @@ def check_module(
         for layout, found in results.items()
         for row in (*depths[layout].rows, *_gradient_rows(found))
     ]
-    table = pd.DataFrame(rows, columns=_COLUMNS).astype({"bytes_sent": "Int64"})
+    table = pd.DataFrame(rows, columns=COLUMNS).astype({"bytes_sent": "Int64"})
     cases = cases_table(
         [
             case_row(f"S={layout.seq_len}", layout.seq_len, found) | {"bytes_backward": found.bytes_backward}
             for layout, found in results.items()
         ]
     )
-    if bench.backward and not sync and any(x.requires_grad for x in module.parameters()):
+    if bench.backward and not subject.sync and any(x.requires_grad for x in subject.module.parameters()):
         not_tried.append("a reduction of gradients after backward, since no sync was given")
     is_noisy = (table.status == "too noisy").groupby(table["name"], sort=False).all()
     if noisy := list(is_noisy.index[is_noisy]):

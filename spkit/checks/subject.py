@@ -71,6 +71,14 @@ class Subject:
         if self.sync and not self.backward:
             raise ValueError("sync reduces gradients, and with backward=False there are none. Leave one of them out.")
 
+    def call(self, module: nn.Module, inputs: list[Tensor]) -> Any:
+        """The unsharded forward pass."""
+        return module(*inputs)
+
+    def as_sharded(self, x: Tensor) -> Tensor:
+        """A tensor of that pass, with its tokens arranged as the sequence that the ranks share."""
+        return x
+
     def has_tokens(self, x: Tensor, rows: int) -> bool:
         return -x.ndim <= self.dim < x.ndim and x.size(self.dim) == rows
 
@@ -111,7 +119,7 @@ class Subject:
         leaves = [convert(x).detach().requires_grad_(self.backward and x.is_floating_point()) for x in inputs]
         random_state = torch.get_rng_state()
         with torch.set_grad_enabled(self.backward):
-            outputs = outputs_of(module(*(x.clone() for x in leaves)))
+            outputs = outputs_of(self.call(module, [x.clone() for x in leaves]))
         if not random_state.equal(torch.get_rng_state()):
             raise ValueError(
                 "The module draws random numbers, so it has no one right answer. For dropout, call .eval()."

@@ -1,48 +1,40 @@
 """A batch's tokens, positions and labels, sharded so that a training step equals the unsharded one."""
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from itertools import pairwise
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from spkit.hf.documents import document_starts
+from spkit.hf.gradients import Gathered, Total, plain
+from spkit.hf.positions import by_column
+from spkit.hf.refusals import refuse_unknown
+from spkit.hf.registry import StandIn
 from spkit.layout.padding import Padding
-from spkit.ops.collectives import all_gather, all_reduce
+from spkit.ops.collectives import all_gather
 from spkit.ops.transport import Group, place, sum_dtype
 
 IGNORE = -100
 
 
-class NotParallelized(ValueError, AttributeError):
-    """An AttributeError too, so that `hasattr` on a `StandIn` is just false."""
-
-
-@dataclass(frozen=True)
-class StandIn:
-    """Goes where transformers expects a mask. Any attention but spkit's would see one shard, and trips over this."""
-
-    window: int | None = None  # some models give their window to the mask, and not to the attention call
-
-    def _trip(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NotParallelized(
-            "A shard reached a model that is not parallelized, so it would attend within that shard only. Run both "
-            "forward and backward inside `with spkit.hf.parallelize(model):`."
-        )
-
-    __getattr__ = __getitem__ = _trip
-    __torch_function__ = classmethod(_trip)  # type: ignore[var-annotated]
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What the attention layers need to know. It reaches them as a keyword of the model's forward."""
+@dataclass(frozen=True, eq=False)
+class Packing:
+    """A batch's real tokens, packed into one row and laid on the ranks. Attention gets it as a keyword of forward."""
 
     padding: Padding
     cu_seqlens: tuple[int, ...]
     group: Group
-    has_holes: bool = False  # some row's mask has a gap, so distances within it are not those of the packed row
+    input_ids: Tensor  # the caller's
+    real: Tensor  # [batch, seq], True where the caller's batch has a real token
+    has_holes: bool  # some row's mask has a gap, so distances within it are not those of the packed row
+    has_only_type_0: bool  # it came with token_type_ids, all of them 0
+    has_positions: bool  # it came with position_ids
+
+    def shard(self, x: Tensor, fill: float = 0) -> Tensor:
+        return self.padding.shard(plain(x)[self.real], place(self.group)[0], fill=fill)[None]
 
 
 @dataclass(frozen=True)
@@ -52,8 +44,10 @@ class Batch:
     inputs: dict[str, Any]  # for model(**batch.inputs)
     labels: Tensor  # the next token of each, or -100
     label_count: int  # over all ranks
-    layout: Layout
+    layout: Packing
     real: Tensor  # [batch, seq], True where the caller's batch has a real token
+    loss_weights: Tensor | None  # of each label
+    total_weight: float  # of all ranks' counted labels, which is what `mean` divides by
 
     def loss(self, logits: Tensor) -> Tensor:
         """Next-token cross-entropy, as the mean over all ranks' counted tokens."""
@@ -64,14 +58,27 @@ class Batch:
     def mean(self, token_losses: Tensor) -> Tensor:
         """The mean over all counted tokens. Every rank reads that value, but backpropagates only its own share."""
         counted = self.labels.view_as(token_losses) != IGNORE
-        share = token_losses.where(counted, 0).sum(dtype=sum_dtype(token_losses.dtype)) / max(self.label_count, 1)
-        return all_reduce(share.detach(), group=self.layout.group) + (share - share.detach())
+        losses = token_losses.where(counted, 0).to(sum_dtype(token_losses.dtype))
+        if self.loss_weights is not None:
+            losses = losses * self.loss_weights.view_as(losses).to(losses.dtype)
+        return Total.apply(losses.sum() / (self.total_weight or 1), self.layout.group)
+
+    def shard(self, x: Tensor, fill: float = 0) -> Tensor:
+        """[batch, seq, ...] -> [1, tokens/P, ...]: this rank's part of anything that has a value for each token."""
+        _require_tensor("x", x, "one with a value for each token")
+        if x.shape[:2] != self.real.shape:
+            raise ValueError(f"x is {list(x.shape)}, and must start as input_ids does, {list(self.real.shape)}.")
+        return self.layout.shard(x, fill)
 
     def gather(self, x: Tensor) -> Tensor:
-        """[1, tokens/P, ...] -> [batch, seq, ...], laid out as the caller's batch, with zeros where that was masked."""
-        padding = self.layout.padding
-        tokens = all_gather(x[0], padding.seq_len, group=self.layout.group, order=padding.order)
-        return tokens.new_zeros((*self.real.shape, *x.shape[2:])).index_put((self.real,), tokens)
+        """[1, tokens/P, ...] -> [batch, seq, ...], laid out as the caller's batch, with zeros where that was masked.
+
+        A loss that every rank then computes whole gives the unsharded gradients, after `sum_gradients`.
+        """
+        layout = self.layout
+        tokens = all_gather(x[0], layout.padding.seq_len, group=layout.group, order=layout.padding.order)
+        whole = tokens.new_zeros((*self.real.shape, *x.shape[2:])).index_put((self.real,), tokens)
+        return Gathered.of(whole, layout.group)
 
 
 def shard_batch(
@@ -79,54 +86,73 @@ def shard_batch(
     attention_mask: Tensor | None = None,
     *,
     labels: Tensor | None = None,
+    loss_weights: Tensor | None = None,
     position_ids: Tensor | None = None,
     token_type_ids: Tensor | None = None,
+    seq_idx: Tensor | None = None,
+    cu_seq_lens_q: Tensor | None = None,
+    cu_seq_lens_k: Tensor | None = None,
+    max_length_q: int | None = None,
+    max_length_k: int | None = None,
     shift_labels: bool = True,
     group: Group = None,
     order: str = "contiguous",
+    **others: Any,
 ) -> Batch:
     """Every rank passes the same whole batch, [batch, seq], and gets its own part.
 
     `attention_mask` is 0 on a row's padding, on either side. `position_ids` that fall back start a new packed
-    document. `labels`, by default the inputs, are shifted here, before sharding, so none is lost at a shard's edge; a
-    document's last token has none. For labels that belong to their own token, pass `shift_labels=False`.
+    document, as do `seq_idx` and `cu_seq_lens_q`. `labels`, by default the inputs, are shifted here with their
+    `loss_weights`, before sharding, so none is lost at a shard's edge; a document's last token has none. For labels
+    that belong to their own token, pass `shift_labels=False`.
     """
+    refuse_unknown(others, (), "shard_batch")
     _require_tensor("input_ids", input_ids, 'tokenizer(text, return_tensors="pt").input_ids')
-    if input_ids.ndim != 2:
-        raise ValueError(f"input_ids must be [batch, seq], not {list(input_ids.shape)}.")
-    if position_ids is None:
-        position_ids = torch.arange(input_ids.size(1), device=input_ids.device)
-    if position_ids.shape in ((input_ids.size(1),), (1, input_ids.size(1))):
+    if input_ids.ndim != 2 or not input_ids.numel():
+        raise ValueError(f"input_ids must be [batch, seq] and not empty, not {list(input_ids.shape)}.")
+    if isinstance(position_ids, Tensor) and position_ids.shape in ((input_ids.size(1),), (1, input_ids.size(1))):
         position_ids = position_ids.expand_as(input_ids)
-    labels = input_ids if labels is None else labels
-    columns = {"input_ids": input_ids, "position_ids": position_ids, "token_type_ids": token_type_ids}
-    for name, x in {**columns, "attention_mask": attention_mask, "labels": labels}.items():
-        if x is not None and x.shape != input_ids.shape:
-            raise ValueError(f"{name} is {list(x.shape)}, and must match input_ids, {list(input_ids.shape)}.")
-    if attention_mask is not None and ((attention_mask != 0) & (attention_mask != 1)).any():
-        raise ValueError("attention_mask must hold only 0 and 1. Mark packed documents by position_ids that restart.")
+    _require_like(
+        input_ids, attention_mask=attention_mask, labels=labels, loss_weights=loss_weights, position_ids=position_ids,
+        token_type_ids=token_type_ids, seq_idx=seq_idx,
+    )  # fmt: skip
+    _require_values(attention_mask, loss_weights, shift_labels)
     real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
-    if not real.any():
-        raise ValueError("The batch has no real token.")
 
-    (row, column), positions, targets = real.nonzero().unbind(1), position_ids[real], labels[real]
-    same_document = (row.diff() == 0) & (positions.diff() > 0)  # as the token before
-    bounds = (0, *((~same_document).nonzero()[:, 0] + 1).tolist(), len(row))
-    adjacent = same_document & (column.diff() == 1)
+    starts = document_starts(real, position_ids, seq_idx, cu_seq_lens_q, cu_seq_lens_k)
+    bounds = (*starts.nonzero()[:, 0].tolist(), len(starts))
+    _require_longest(bounds, max_length_q=max_length_q, max_length_k=max_length_k)
+    continues = real.masked_scatter(real, ~starts)  # the document of the real token before it
+    follows = continues & real.roll(1, 1)  # and with no gap between them
+
+    labels = input_ids if labels is None else labels
     if shift_labels:
-        targets = torch.cat([targets[1:].where(adjacent, IGNORE), targets.new_tensor([IGNORE])])
+        labels = labels.where(follows, IGNORE).roll(-1, 1)
+        loss_weights = None if loss_weights is None else loss_weights.roll(-1, 1)
+    counted = real & (labels != IGNORE)
 
-    rank, world_size = place(group)
-    padding = Padding(len(row), world_size, order)
-    layout = Layout(padding, bounds, group, has_holes=bool((same_document != adjacent).any()))
-    # Pad rows get position 0: running on from S could pass the model's last position.
-    inputs = {name: padding.shard(x[real], rank)[None] for name, x in columns.items() if x is not None}
-    return Batch(
-        {**inputs, "attention_mask": StandIn(), "use_cache": False, "spkit_layout": layout},
-        padding.shard(targets, rank, fill=IGNORE)[None],
-        int((targets != IGNORE).sum()),
-        layout,
+    packing = Packing(
+        Padding(len(starts), place(group)[1], order),
+        bounds,
+        group,
+        input_ids,
         real,
+        has_holes=bool((continues != follows).any()),
+        has_only_type_0=token_type_ids is not None and not token_type_ids[real].any(),
+        has_positions=position_ids is not None,
+    )
+    position_ids = by_column(input_ids, real, 0) if position_ids is None else position_ids
+    columns = {"input_ids": input_ids, "position_ids": position_ids, "token_type_ids": token_type_ids}
+    # Pad rows get position 0: running on from S could pass the model's last position.
+    inputs = {name: packing.shard(x) for name, x in columns.items() if x is not None}
+    return Batch(
+        {**inputs, "attention_mask": StandIn(), "use_cache": False, "spkit_layout": packing},
+        packing.shard(labels, fill=IGNORE),
+        int(counted.sum()),
+        packing,
+        real,
+        None if loss_weights is None else packing.shard(loss_weights.where(counted, 0)),
+        float(counted.sum() if loss_weights is None else loss_weights[counted].cpu().double().sum()),
     )
 
 
@@ -135,15 +161,27 @@ def _require_tensor(name: str, x: object, example: str) -> None:
         raise ValueError(f"{name} must be a tensor, such as {example}, not a {type(x).__name__}.")
 
 
-def sum_gradients(model: torch.nn.Module, group: Group = None) -> None:
-    """Add up the ranks' parameter gradients, in place. Call it once, before the optimizer's step."""
-    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    if place(group)[1] == 1 or not parameters:
-        return
-    # An expert may get tokens on some ranks only, and all must still make the same calls.
-    used = torch.tensor([float(p.grad is not None) for p in parameters], device=parameters[0].device)
-    dist.all_reduce(used, group=group)
-    for parameter, anywhere in zip(parameters, used.tolist()):
-        if anywhere:
-            mine = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            parameter.grad = all_reduce(mine.to(sum_dtype(mine.dtype)), group=group).to(mine.dtype)
+def _require_like(input_ids: Tensor, **columns: Tensor | None) -> None:
+    for name, x in columns.items():
+        if x is not None:
+            _require_tensor(name, x, "input_ids is")
+            if x.shape != input_ids.shape:
+                raise ValueError(f"{name} is {list(x.shape)}, and must match input_ids, {list(input_ids.shape)}.")
+
+
+def _require_values(attention_mask: Tensor | None, loss_weights: Tensor | None, shift_labels: object) -> None:
+    if attention_mask is not None and ((attention_mask != 0) & (attention_mask != 1)).any():
+        raise ValueError("attention_mask must hold only 0 and 1. Mark packed documents by position_ids that restart.")
+    if attention_mask is not None and not attention_mask.any():
+        raise ValueError("The batch has no real token.")
+    if loss_weights is not None and not (loss_weights.isfinite() & (loss_weights >= 0)).all():
+        raise ValueError("loss_weights must be finite and at least 0. For signed ones, multiply by batch.shard(x).")
+    if isinstance(shift_labels, Tensor):  # which is what transformers means by that name
+        raise ValueError("shift_labels is True or False. Pass labels that are shifted already as labels, with False.")
+
+
+def _require_longest(bounds: tuple[int, ...], **stated: int | None) -> None:
+    longest = max(stop - start for start, stop in pairwise(bounds))
+    for name, length in stated.items():
+        if length is not None and length < longest:
+            raise ValueError(f"{name} is {length}, but the longest document has {longest} tokens.")

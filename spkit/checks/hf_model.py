@@ -1,0 +1,161 @@
+"""`spkit.hf.check`: `check_module` for a transformers model and a batch of the user's own."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from spkit.checks.bench import Bench
+from spkit.checks.module import COLUMNS, ModuleCheck, judge_module
+from spkit.checks.subject import Subject
+from spkit.checks.verdict import case_row, cases_table
+from spkit.hf.batch import IGNORE, Packing, shard_batch
+from spkit.hf.gradients import sum_gradients
+from spkit.hf.model import parallelize
+from spkit.hf.probe import MixesTokens
+from spkit.lab.harness import LIMITS, Attempt
+from spkit.layout.chips import Chip
+from spkit.layout.errors import Unsupported
+from spkit.layout.padding import Padding
+from spkit.ops.transport import Group, current_device, sum_dtype
+from spkit.ranks.ranks import Ranks
+
+_MODEL_INPUTS = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
+
+
+def check(
+    model: Any,
+    batch: Mapping[str, Any] | Tensor,
+    ranks: Ranks,
+    *,
+    order: str = "contiguous",
+    dtype: object = "float32",
+    chip: str | Chip | None = None,
+    backward: bool = True,
+    timeout: float = 300,
+    **options: Any,
+) -> ModuleCheck:
+    """Compare `model` on shards of `batch` with itself unsharded: logits, gradients and, given labels, the loss.
+
+    `batch` holds the arguments of `shard_batch`, as a tokenizer or a collator gives them, or is just the input_ids.
+    `options` go to `parallelize`, such as `strategy`. The model is copied, and never changed.
+    """
+    if not isinstance(batch, Mapping | Tensor) or (isinstance(batch, Mapping) and "input_ids" not in batch):
+        raise ValueError('batch must have input_ids, as tokenizer(text, return_tensors="pt") does, or be those.')
+    given = {"input_ids": batch} if isinstance(batch, Tensor) else batch
+    whole = {name: _on(x, "cpu") for name, x in given.items() if x is not None}
+    bench = Bench(
+        ranks, chip=chip, dtype=dtype, order=order, seed=0, timeout=timeout, backward=backward, refusals=LIMITS
+    )
+    try:
+        packing = shard_batch(**whole).layout
+        with parallelize(model, **options) as parallelized:
+            kept = {}
+            if _is_packed(packing) and "position_ids" not in whole:  # a document keeps them in a row of its own
+                kept["position_ids"] = parallelized.traits.positions(whole["input_ids"], packing.real)
+    except Unsupported as refusal:
+        return _refused(refusal, bench, whole["input_ids"].numel())
+
+    subject = _Model(
+        model,
+        partial(_OnShards, whole, options),
+        lambda seq_len: torch.arange(seq_len)[None],  # only its length is used
+        dim=1,
+        split={},
+        sync=(lambda on_shards, group: sum_gradients(on_shards.model, group)) if bench.backward else None,
+        backward=bench.backward,
+        rows=_rows(whole | kept, packing),
+        targets=_targets(whole, packing) if "labels" in whole or "loss_weights" in whole else None,
+    )
+    return judge_module(subject, bench, [packing.padding.seq_len])
+
+
+def _on(x: Any, device: Any) -> Any:
+    return x.to(device) if isinstance(x, Tensor) else x
+
+
+class _OnShards:
+    """A training step's forward half, as the manual gives it."""
+
+    def __init__(
+        self, whole: dict[str, Any], options: dict[str, Any], model: Any, layout: Padding, group: Group
+    ) -> None:
+        self.model, self.has_loss = model, "labels" in whole or "loss_weights" in whole
+        parallelize(model, **options)
+        on_device = {name: _on(x, current_device()) for name, x in whole.items()}
+        self.batch = shard_batch(**on_device, group=group, order=layout.order)
+
+    def __call__(self, _: Tensor) -> dict[str, Tensor]:
+        name, out = next(iter(self.model(**self.batch.inputs, return_dict=True).items()))
+        return {name: out, "loss": self.batch.loss(out)} if self.has_loss else {name: out}
+
+
+@dataclass(frozen=True)
+class _Model(Subject):
+    """Unsharded, the model gets the batch in rows. Its tensors are then packed as the ranks' are, to be compared."""
+
+    rows: dict[str, Tensor]
+    targets: tuple[Tensor, Tensor] | None  # each real token's label, and that label's weight
+
+    def call(self, module: nn.Module, inputs: list[Tensor]) -> dict[str, Tensor]:
+        rows = {name: x.to(inputs[0].device) for name, x in self.rows.items()}
+        name, out = next(iter(module(**rows, use_cache=False, return_dict=True).items()))
+        out = self.as_sharded(out)
+        if not self.targets:
+            return {name: out}
+        labels, weights = (x.to(out.device) for x in self.targets)
+        losses = cross_entropy(out[0].to(sum_dtype(out.dtype)), labels, ignore_index=IGNORE, reduction="none")
+        weights = weights.to(losses.dtype)
+        return {name: out, "loss": (losses * weights).sum() / (float(weights.sum()) or 1)}
+
+    def as_sharded(self, x: Tensor) -> Tensor:
+        real = self.rows.get("attention_mask", torch.ones_like(self.rows["input_ids"])).bool().to(x.device)
+        if x.shape[:2] in (real.shape, (1, real.size(1))):
+            return x.expand(len(real), *x.shape[1:])[real][None]
+        return x[real.flatten()] if x.shape[:1] == (real.numel(),) else x  # experts take the tokens flat
+
+
+def _is_packed(packing: Packing) -> bool:
+    return len(packing.cu_seqlens) - 1 > int(packing.real.any(1).sum())
+
+
+def _rows(whole: dict[str, Any], packing: Packing) -> dict[str, Tensor]:
+    """The batch as it came or, since only some models would keep packed documents apart, with a row for each."""
+    inputs = {name: whole[name].expand_as(packing.real) for name in _MODEL_INPUTS if name in whole}
+    if not _is_packed(packing):
+        return inputs
+    lengths = [stop - start for start, stop in pairwise(packing.cu_seqlens)]
+    inputs["attention_mask"] = packing.real.long()
+    return {name: pad_sequence(x[packing.real].split(lengths), batch_first=True) for name, x in inputs.items()}
+
+
+def _targets(whole: dict[str, Any], packing: Packing) -> tuple[Tensor, Tensor]:
+    labels = whole.get("labels", whole["input_ids"])[packing.real]
+    weights = whole.get("loss_weights", torch.ones_like(packing.real))[packing.real]
+    if whole.get("shift_labels", True):
+        columns = packing.real.nonzero()[:, 1]
+        labels, weights = labels.roll(-1).where(columns.roll(-1) == columns + 1, IGNORE), weights.roll(-1)
+        labels[[stop - 1 for stop in packing.cu_seqlens[1:]]] = IGNORE
+    return labels, weights * (labels != IGNORE)
+
+
+@dataclass(frozen=True, repr=False)
+class _Refused(ModuleCheck):
+    layer: str | None
+
+    @property
+    def first_divergence(self) -> str | None:
+        return self.layer
+
+
+def _refused(refusal: Unsupported, bench: Bench, tokens: int) -> ModuleCheck:
+    case = case_row(f"S={tokens}", tokens, Attempt("unsupported", str(refusal))) | {"bytes_backward": None}
+    layer = refusal.layer if isinstance(refusal, MixesTokens) else None
+    return _Refused(pd.DataFrame(columns=COLUMNS), [], str(bench), cases_table([case]), [], layer)
