@@ -65,7 +65,7 @@ HARMLESS = {
     "an operator with no rule": lambda x, ids: unknown_operator(x, 2),
     "a fill by id": lambda x, ids: x.index_put((ids == 49,), x.new_zeros(())),
     "there and back": lambda x, ids: x.flip(1).tanh().flip(1),
-    "complex numbers": lambda x, ids: torch.view_as_real(1j * x.float().view(torch.cfloat)).flatten(2).to(x),
+    "complex numbers": lambda x, ids: torch.view_as_real(torch.polar(x.float(), x.float()))[..., 1].to(x),
     "sorting by expert": lambda x, ids: sorted_by_expert(x),
 }
 

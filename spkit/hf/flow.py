@@ -26,6 +26,7 @@ from spkit.hf.labels import (
     Labels,
     by_experiment,
     by_rule,
+    is_inexact,
     name_of,
     tensors_in,
     union,
@@ -180,11 +181,11 @@ class Flow(TorchDispatchMode):
         ruled = [by_rule(op, args, kwargs, out, of, self._steers) for out in outs]
         if ruled[0] is not None:
             return ruled
-        activations = [x for x in labelled if x.is_floating_point() and not self._is_routing(x)]
+        activations = [x for x in labelled if is_inexact(x) and not self._is_routing(x)]
         if not activations:
             return [reduce(or_, (union(of(x)) for x in labelled))] * len(outs)
         # A router's counts, beside activations, tell a grouped matmul which weights each row gets.
-        others = [union(of(x)) for x in labelled if not x.is_floating_point() and not self._is_routing(x)]
+        others = [union(of(x)) for x in labelled if not is_inexact(x) and not self._is_routing(x)]
         return [reduce(or_, others, labels) for labels in by_experiment(op, args, kwargs, outs, of)]
 
 

@@ -39,6 +39,10 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [x for x in tree_leaves(tree) if isinstance(x, Tensor)]
 
 
+def is_inexact(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
 def union(labels: Labels, axis: Any = None) -> Labels:
     """Of them all, or along an axis, which stays with a length of 1."""
     labels = labels[tuple(slice(None if stride else 1) for stride in labels.strides)]  # a weight's are one broadcast 0
@@ -78,7 +82,7 @@ def by_rule(
 
 def by_experiment(op: Any, args: Any, kwargs: dict[str, Any], outs: list[Tensor], of: LabelsOf) -> list[Labels]:
     """For any operator on floats: run it again for each token, with NaN in what read it, and see where that goes."""
-    floats = {x: of(x) for x in tensors_in((args, kwargs)) if x.is_floating_point() and union(of(x))}
+    floats = {x: of(x) for x in tensors_in((args, kwargs)) if is_inexact(x) and union(of(x))}
 
     def poisoned(bit: int, x: Tensor) -> Tensor:
         return x.masked_fill(torch.as_tensor(floats[x] & bit != 0, device=x.device), torch.nan) if x in floats else x
@@ -88,7 +92,7 @@ def by_experiment(op: Any, args: Any, kwargs: dict[str, Any], outs: list[Tensor]
     for bit in (1 << i for i in range(TOKENS + 1) if present >> i & 1):
         again_args, again_kwargs = tree_map_only(Tensor, partial(poisoned, bit), (args, kwargs))
         for labels, again in zip(found, tensors_in(op(*again_args, **again_kwargs))):
-            labels[again.isnan().cpu().numpy() if again.is_floating_point() else ...] |= bit
+            labels[again.isnan().cpu().numpy() if is_inexact(again) else ...] |= bit
     return found
 
 
