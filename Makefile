@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST = pytest -n 2 --dist worksteal $(ARGS)
 
-.PHONY: report test lab figures bench test-torch test-install
+.PHONY: report test lab figures bench survey test-torch test-install
 
 report: $(READY)
 	$(BIN)/spkit report $(ARGS)
@@ -28,6 +28,10 @@ bench: $(READY) .peers/.ready
 	$(BIN)/python benchmarks/verdicts.py
 	$(BIN)/python benchmarks/race.py --out runs/race.csv $(ARGS)
 	$(BIN)/python benchmarks/race_table.py runs/race.csv
+
+# spkit.hf on every language model in transformers
+survey: $(READY)
+	$(BIN)/python benchmarks/architectures.py $(ARGS)
 
 # The suite on another torch: make test-torch TORCH=2.7.1
 CONDA ?= micromamba

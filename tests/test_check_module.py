@@ -49,6 +49,35 @@ def test_the_verdict_gives_its_evidence(gloo3):
     assert "1/3 of the right one" in check(gloo3, zoo.WRONG["sync averages"], seq_lens=17).failures[0].cause
 
 
+class Positional(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.positions, self.last = nn.Linear(4, 4), None, nn.Linear(4, 4)
+
+    def forward(self, x):
+        positions = torch.arange(x.size(1)) if self.positions is None else self.positions
+        return self.last(self.first(x) * positions[:, None])
+
+
+def test_a_layout_is_tried_at_its_own_length(gloo3):
+    def with_positions(module, layout, group):
+        module.positions = layout.positions(dist.get_rank(group))
+        return module
+
+    def run(parallelize, **settings):
+        return spkit.check_module(Positional(), parallelize, lambda n: torch.randn(2, n, 4), gloo3, **settings)
+
+    layout = spkit.Layout([[range(3, 4)], [range(0, 3), range(7, 9)], [range(4, 7)]])
+    right = run(with_positions, order=layout)
+    assert right.ok and list(right.cases.seq_len) == [9] and set(right.table.status) == {"agrees"}, right
+    failure = run(unchanged, order=layout).failures[0]
+    assert (failure.row, failure.rank) == (3, 0)
+    with pytest.raises(ValueError, match="layout of 9 tokens"):
+        run(with_positions, order=layout, seq_lens=8)
+    with pytest.raises(ValueError, match="depends on the documents"):
+        run(with_positions, order="balanced", seq_lens=8)
+
+
 class Fused(nn.Module):
     def __init__(self):
         super().__init__()

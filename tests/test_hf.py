@@ -78,6 +78,8 @@ def _training_step(rank, group, kind, settings, strategy, order):
     [
         ("llama", {}, 4, "ulysses", "contiguous"),
         ("llama", {}, SUBGROUP, "auto", "zigzag"),
+        ("llama", {}, 4, "gather_kv", "balanced"),
+        ("llama", {}, 3, "ring", "per_document"),
         ("qwen2", WINDOWED, 4, "gather_kv", "zigzag"),
         ("qwen2", {}, 4, "inner", "contiguous"),
         ("gpt2", {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}, 4, "hybrid", "contiguous"),  # learned positions
@@ -103,6 +105,19 @@ def test_an_encoder_at_its_last_position(ranks, kind, positions):
         assert output.pooler_output is None
 
     on(ranks, 4, fn)
+
+
+def test_a_layout_of_ones_own(ranks):
+    def fn(rank, group):
+        layout = spkit.Layout([[range(2, 3)], [range(0, 2), range(3, 6)]])
+        batch = hf.shard_batch(
+            ids := torch.arange(10, 16, device=spkit.current_device())[None], group=group, order=layout
+        )
+        exactly(batch.gather(batch.inputs["input_ids"]), ids)
+        refused(lambda: hf.shard_batch(ids[:, :5], group=group, order=layout), "layout of 6 tokens")
+        return batch.labels[0].tolist()
+
+    assert on(ranks, 2, fn) == [[13, -100, -100, -100, -100], [11, 12, 14, 15, -100]]
 
 
 def test_no_label_is_lost_at_a_shards_edge(ranks):
@@ -261,7 +276,7 @@ def collated():
 def test_check_passes_a_collators_batch(ranks):
     model = tiny("gpt2", num_hidden_layers=1).eval()
     weights = torch.arange(13.0)[None]
-    verdict = hf.check(model, collated() | {"loss_weights": weights}, ranks, strategy="gather_kv", order="zigzag")
+    verdict = hf.check(model, collated() | {"loss_weights": weights}, ranks, strategy="gather_kv", order="balanced")
     assert verdict.ok and verdict.first_divergence is None, verdict
     judged = verdict.table[verdict.table.status == "agrees"]
     assert {"transformer.h.0.attn", "transformer.wpe.weight"} <= set(judged.name)

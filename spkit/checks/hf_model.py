@@ -23,7 +23,8 @@ from spkit.hf.probe import MixesTokens
 from spkit.lab.harness import LIMITS, Attempt
 from spkit.layout.chips import Chip
 from spkit.layout.errors import Unsupported
-from spkit.layout.padding import Padding
+from spkit.layout.mask import Mask
+from spkit.layout.padding import Layout
 from spkit.ops.transport import Group, current_device, sum_dtype
 from spkit.ranks.ranks import Ranks
 
@@ -35,7 +36,7 @@ def check(
     batch: Mapping[str, Any] | Tensor,
     ranks: Ranks,
     *,
-    order: str = "contiguous",
+    order: str | Layout = "contiguous",
     dtype: object = "float32",
     chip: str | Chip | None = None,
     backward: bool = True,
@@ -74,7 +75,8 @@ def check(
         rows=_rows(whole | kept, packing),
         targets=_targets(whole, packing) if "labels" in whole or "loss_weights" in whole else None,
     )
-    return judge_module(subject, bench, [packing.padding.seq_len])
+    tokens = packing.padding.seq_len
+    return judge_module(subject, bench, tokens, Mask.of(tokens, causal=True, cu_seqlens=packing.cu_seqlens))
 
 
 def _on(x: Any, device: Any) -> Any:
@@ -85,7 +87,7 @@ class _OnShards:
     """A training step's forward half, as the manual gives it."""
 
     def __init__(
-        self, whole: dict[str, Any], options: dict[str, Any], model: Any, layout: Padding, group: Group
+        self, whole: dict[str, Any], options: dict[str, Any], model: Any, layout: Layout, group: Group
     ) -> None:
         self.model, self.has_loss = model, "labels" in whole or "loss_weights" in whole
         parallelize(model, **options)

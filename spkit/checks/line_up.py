@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spkit.layout.padding import Padding
+from spkit.layout.padding import Layout
 
 
 class Reading(NamedTuple):
@@ -18,7 +18,7 @@ class Reading(NamedTuple):
     wholes: list[Tensor]  # each must equal the unsharded tensor
 
 
-def readings(pieces: list[Tensor], right: Tensor, layout: Padding) -> Iterator[Reading]:
+def readings(pieces: list[Tensor], right: Tensor, layout: Layout) -> Iterator[Reading]:
     """`pieces` are by rank, and `right` is the unsharded tensor."""
     if any(piece.ndim != right.ndim for piece in pieces):
         return
@@ -42,7 +42,7 @@ def readings(pieces: list[Tensor], right: Tensor, layout: Padding) -> Iterator[R
 _FEATURES = "a slice of the features"
 
 
-def _along(dim: int, reading: Reading, right: Tensor, layout: Padding) -> Iterator[Reading]:
+def _along(dim: int, reading: Reading, right: Tensor, layout: Layout) -> Iterator[Reading]:
     """The ways of bringing one dimension to its unsharded size."""
     words, pieces = reading
     size, sizes = right.size(dim), {piece.size(dim) for piece in pieces}

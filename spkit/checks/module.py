@@ -21,7 +21,8 @@ from spkit.lab.harness import LIMITS, Attempt, Trial, is_emulated
 from spkit.lab.oracle import widened
 from spkit.layout.chips import Chip
 from spkit.layout.display import bytes_text, count_text
-from spkit.layout.padding import Padding
+from spkit.layout.mask import Mask
+from spkit.layout.padding import Layout, find_layout
 from spkit.ops.transport import Group
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
@@ -94,7 +95,7 @@ def check_module(
     ranks: Ranks,
     *,
     dim: int = 1,
-    order: str = "contiguous",
+    order: str | Layout = "contiguous",
     split: Mapping[str, int] | None = None,
     sync: Sync | None = None,
     seq_lens: Iterable[int] | int | str | None = None,
@@ -112,6 +113,7 @@ def check_module(
             That returns a shard or, where the unsharded one returns a scalar loss, that loss or its share of it.
         inputs: `inputs(seq_len)` gives a tensor or a tuple of them, with the tokens along `dim`. spkit cuts them in
             `order`, and fills the pad rows with dirt.
+        order: "contiguous", "zigzag" or a `Layout`, whose one length is then the one that is tried.
         split: The dimension of each parameter that `parallelize` cut among the ranks. DTensors need no entry.
         sync: `sync(module, group)` is your own reduction of gradients, after which each rank's must be the unsharded
             ones. Without it, spkit sums over the ranks those that are not split.
@@ -120,17 +122,21 @@ def check_module(
         ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, backward=backward, refusals=LIMITS
     )
     subject = Subject(module, parallelize, inputs, dim, {} if split is None else split, sync, bench.backward)
+    if isinstance(order, Layout) and seq_lens is None:
+        seq_lens = order.seq_len
     return judge_module(subject, bench, seq_lens)
 
 
-def judge_module(subject: Subject, bench: Bench, seq_lens: Any) -> ModuleCheck:
+def judge_module(subject: Subject, bench: Bench, seq_lens: Any, mask: Mask | None = None) -> ModuleCheck:
+    """`mask` gives the documents, for an order that goes by them."""
     ranks = bench.ranks
     lengths, not_tried = _runnable_lengths(subject, bench, seq_lens)
+    layouts = [find_layout(bench.order, length, ranks.world_size, mask) for length in lengths]
     ranks.run(bool, subject)  # code that cannot be loaded there is an error, and no verdict
 
-    results: dict[Padding, Attempt] = {}
-    depths: dict[Padding, Depths] = {}
-    for layout in (Padding(length, ranks.world_size, bench.order) for length in lengths):
+    results: dict[Layout, Attempt] = {}
+    depths: dict[Layout, Depths] = {}
+    for layout in layouts:
         prepare = partial(_prepare, subject, layout, bench.dtype, bench.seed)
         traits = {f"S={layout.seq_len}", "padded" if layout.pad_len else "whole"}
         if found := bench.run(prepare, range(ranks.world_size), traits):
@@ -191,11 +197,11 @@ def _runnable_lengths(subject: Subject, bench: Bench, seq_lens: Any) -> tuple[li
     return [length for length in wanted if length not in errors], refused
 
 
-def _prepare(subject: Subject, layout: Padding, dtype: str, seed: int, group: Group) -> Trial:
+def _prepare(subject: Subject, layout: Layout, dtype: str, seed: int, group: Group) -> Trial:
     return Sharded(subject, layout, dtype, seed, group).trial()
 
 
-def _follow(subject: Subject, layout: Padding, bench: Bench) -> Depths:
+def _follow(subject: Subject, layout: Layout, bench: Bench) -> Depths:
     """The verdict is in by now. If the module cannot be tapped, it is only the fault's place that is lost."""
     emulated = is_emulated(bench.chip, bench.ranks)
     try:
@@ -206,7 +212,7 @@ def _follow(subject: Subject, layout: Padding, bench: Bench) -> Depths:
 
 
 def _follow_on_rank(
-    subject: Subject, layout: Padding, dtype: str, seed: int, chip: Chip | None, emulated: bool
+    subject: Subject, layout: Layout, dtype: str, seed: int, chip: Chip | None, emulated: bool
 ) -> Depths:
     return follow(Sharded(subject, layout, dtype, seed, None), on_chip(chip, emulated))
 
@@ -233,7 +239,7 @@ def _causes(found: Attempt, depths: Depths, bench: Bench) -> Iterator[str]:
 
 
 def _failure(
-    layout: Padding, results: dict[Padding, Attempt], depths: Depths, subject: Subject, bench: Bench
+    layout: Layout, results: dict[Layout, Attempt], depths: Depths, subject: Subject, bench: Bench
 ) -> ModuleFailure:
     found = results[layout]
     bad, causes = found.first_bad, list(_causes(found, depths, bench))

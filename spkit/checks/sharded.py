@@ -17,7 +17,7 @@ from spkit.lab.harness import Trial
 from spkit.lab.oracle import expect, kernels_for
 from spkit.lab.verdict import Errors
 from spkit.layout.errors import Unsupported
-from spkit.layout.padding import Padding
+from spkit.layout.padding import Layout
 from spkit.ops.transport import Group, current_device, place
 from spkit.ranks.devices import on_first_rank
 
@@ -44,7 +44,7 @@ def plain_copy(x: Tensor) -> Tensor:
 class Sharded:
     """Every rank of the group makes one. `parallelize` is not called until `set_up`."""
 
-    def __init__(self, subject: Subject, layout: Padding, dtype: str, seed: int, group: Group) -> None:
+    def __init__(self, subject: Subject, layout: Layout, dtype: str, seed: int, group: Group) -> None:
         self.subject, self.layout, self.group, self.rank = subject, layout, group, place(group)[0]
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.unsharded = subject.in_dtype(self.dtype)
@@ -63,7 +63,7 @@ class Sharded:
         dirt = x.index_select(dim, torch.randint(layout.seq_len, (layout.pad_len,), generator=chance))
         if x.is_floating_point():
             dirt = (x.abs().max() * (1 + torch.rand(dirt.shape, generator=chance))).to(x.dtype)
-        return replace(layout, seq_len=layout.padded_len).shard(torch.cat([x, dirt], dim), self.rank, dim)
+        return torch.cat([x, dirt], dim).index_select(dim, layout.positions(self.rank))
 
     def set_up(self) -> None:
         copy = converted(self.unsharded, lambda x: x.to(current_device()))

@@ -13,10 +13,10 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 from spkit.lab.comparison import Part
 from spkit.lab.oracle import Convert, Results
 from spkit.layout.errors import suggestion
-from spkit.layout.padding import Padding
+from spkit.layout.padding import Layout
 from spkit.ops.transport import Group
 
-Parallelize = Callable[[nn.Module, Padding, Group], Callable[..., Any]]
+Parallelize = Callable[[nn.Module, Layout, Group], Callable[..., Any]]
 Inputs = Callable[[int], Tensor | tuple[Tensor, ...]]
 Sync = Callable[[Any, Group], Any]
 

@@ -13,7 +13,8 @@ from spkit.hf.gradients import Gathered, Total, plain
 from spkit.hf.positions import by_column
 from spkit.hf.refusals import refuse_unknown
 from spkit.hf.registry import StandIn
-from spkit.layout.padding import Padding
+from spkit.layout.mask import Mask
+from spkit.layout.padding import Layout, find_layout
 from spkit.ops.collectives import all_gather
 from spkit.ops.transport import Group, place, sum_dtype
 
@@ -24,7 +25,7 @@ IGNORE = -100
 class Packing:
     """A batch's real tokens, packed into one row and laid on the ranks. Attention gets it as a keyword of forward."""
 
-    padding: Padding
+    padding: Layout
     cu_seqlens: tuple[int, ...]
     group: Group
     input_ids: Tensor  # the caller's
@@ -96,7 +97,7 @@ def shard_batch(
     max_length_k: int | None = None,
     shift_labels: bool = True,
     group: Group = None,
-    order: str = "contiguous",
+    order: str | Layout = "contiguous",
     **others: Any,
 ) -> Batch:
     """Every rank passes the same whole batch, [batch, seq], and gets its own part.
@@ -104,7 +105,8 @@ def shard_batch(
     `attention_mask` is 0 on a row's padding, on either side. `position_ids` that fall back start a new packed
     document, as do `seq_idx` and `cu_seq_lens_q`. `labels`, by default the inputs, are shifted here with their
     `loss_weights`, before sharding, so none is lost at a shard's edge; a document's last token has none. For labels
-    that belong to their own token, pass `shift_labels=False`.
+    that belong to their own token, pass `shift_labels=False`. `order` is a name, with "balanced" evening out causal
+    work, or a `Layout` of the real tokens of all rows.
     """
     refuse_unknown(others, (), "shard_batch")
     _require_tensor("input_ids", input_ids, 'tokenizer(text, return_tensors="pt").input_ids')
@@ -132,7 +134,7 @@ def shard_batch(
     counted = real & (labels != IGNORE)
 
     packing = Packing(
-        Padding(len(starts), place(group)[1], order),
+        find_layout(order, len(starts), place(group)[1], Mask.of(len(starts), causal=True, cu_seqlens=bounds)),
         bounds,
         group,
         input_ids,

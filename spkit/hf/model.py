@@ -86,7 +86,14 @@ def _renumbered(given: Tensor, packing: Packing, traits: Traits) -> Tensor:
     return own if given.equal(columns) else given
 
 
-def parallelize(model: Any, *, strategy: str = "ulysses", head_ranks: int | None = None) -> Parallelized:
+def parallelize(
+    model: Any,
+    *,
+    strategy: str = "ulysses",
+    head_ranks: int | None = None,
+    key_ranks: int | None = None,
+    memory_limit: int | None = None,
+) -> Parallelized:
     """Make `model` sequence-parallel, in place. From then on it takes the `inputs` of `shard_batch`.
 
     The options are those of `spkit.attention`. A model that would be wrong raises `spkit.Unsupported`.
@@ -97,4 +104,5 @@ def parallelize(model: Any, *, strategy: str = "ulysses", head_ranks: int | None
     if model.config._attn_implementation == NAME:
         raise ValueError("This model, or one that shares its config, is parallelized already. Undo that first.")
     refuse_by_config(model)
-    return Parallelized(model, probe(model), {"strategy": strategy, "head_ranks": head_ranks})
+    options = {"strategy": strategy, "head_ranks": head_ranks, "key_ranks": key_ranks, "memory_limit": memory_limit}
+    return Parallelized(model, probe(model), options)

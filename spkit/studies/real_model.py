@@ -24,7 +24,7 @@ from spkit.lab.verdict import Errors
 from spkit.layout.display import count_text
 from spkit.layout.errors import Unsupported
 from spkit.layout.models import Geometry
-from spkit.layout.padding import Padding
+from spkit.layout.padding import Layout
 from spkit.ops.transport import Group, current_device
 from spkit.ranks.devices import on_first_rank
 from spkit.studies.attention import head_ranks, predicted
@@ -144,7 +144,7 @@ class _Solved(NamedTuple):
 
 
 @lru_cache(maxsize=1)
-def _solved(model: Any, tokens: tuple[int, ...], with_grads: bool, layout: Padding) -> _Solved:
+def _solved(model: Any, tokens: tuple[int, ...], with_grads: bool, layout: Layout) -> _Solved:
     ids = torch.tensor([tokens])
 
     def unsharded(convert: Convert) -> Results:
@@ -171,7 +171,7 @@ def _prepare(
     # Only the first rank runs the oracle, and judges.
     truth = _solved(model, tuple(ids[0].tolist()), with_grads, point.padding) if dist.get_rank(group) == 0 else None
     _active.append(hf.parallelize(model, strategy=strategy, head_ranks=head_ranks(strategy, point.world_size)))
-    batch = hf.shard_batch(ids.to(current_device()), group=group, order=point.order)
+    batch = hf.shard_batch(ids.to(current_device()), group=group, order=point.padding.order)
     fault.spoil(batch, dist.get_rank(group))
 
     def judge(out: Tensor, ran_backward: bool | None) -> Errors:
