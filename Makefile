@@ -20,14 +20,16 @@ lab: $(READY)
 # Every notebook, the one that downloads models too.
 figures: $(READY)
 	$(BIN)/spkit report notebooks/*.ipynb --out runs/figures -p overwrite true
-	rm -f figures/0*
+	rm -f figures/[0-9]*
 	cp runs/figures/*.png runs/figures/*.csv runs/figures/*.json figures/
 
 bench: $(READY) .peers/.ready
 	$(BIN)/python benchmarks/warm_ranks.py
 	$(BIN)/python benchmarks/verdicts.py
 	$(BIN)/python benchmarks/race.py --out runs/race.csv $(ARGS)
-	$(BIN)/python benchmarks/race_table.py runs/race.csv
+	benchmarks/slow_link.sh $(BIN)/python benchmarks/race.py --out runs/race.csv $(ARGS)
+	$(BIN)/python benchmarks/race_table.py runs/race.csv --figure runs/race.png
+	$(BIN)/python benchmarks/layouts.py
 
 # spkit.hf on every language model in transformers
 survey: $(READY)

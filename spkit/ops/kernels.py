@@ -49,7 +49,7 @@ def kernel_for(geometry: Geometry, dtype: str, device: torch.device, chip: Chip 
         return CpuFlash()
     if device.type == "cuda" and dtype != "float64" and head_dim % 8 == 0:
         return CudaFused()
-    return NpuFusion() if device.type == "npu" and chip else Matmuls()
+    return NpuFusion() if device.type == "npu" and chip and geometry.heads <= 256 else Matmuls()
 
 
 class Matmuls(Kernel):
@@ -151,7 +151,10 @@ class CudaFused(Kernel):
 
 
 class NpuFusion(Kernel):
-    """For the A2 and A3. It gives a softmax's largest score and its sum, each repeated eight times."""
+    """For the A2 and A3. It gives a softmax's largest score and its sum, each repeated eight times.
+
+    It loses precision on a row that is all mask, which no block has.
+    """
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor]:
         import torch_npu

@@ -4,7 +4,7 @@ from spkit.plots.curves import error, quality, sawtooth, time, tradeoff, volume
 from spkit.plots.depths import depth
 from spkit.plots.drawing import Quantity, lines
 from spkit.plots.grids import cheapest, experts, support, traffic
-from spkit.plots.pictures import exchange, layouts, padding
+from spkit.plots.pictures import exchange, layouts, padding, tiles
 from spkit.plots.sliders import attention_sliders, padding_sliders, planner_sliders
 from spkit.plots.steps import planned, step_parts
 
@@ -26,6 +26,7 @@ __all__ = [
     "sawtooth",
     "step_parts",
     "support",
+    "tiles",
     "time",
     "tradeoff",
     "traffic",

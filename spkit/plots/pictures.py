@@ -1,7 +1,7 @@
 """Tiny cases that a reader can check by eye."""
 
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise, product
 from typing import Any
 
 from matplotlib.colors import to_rgba
@@ -81,6 +81,27 @@ def exchange(plan: Plan, **page: Any) -> Figure:
     }
     patches = [Patch(color=fill, label=label) for label, fill in keys.items()]  # type: ignore[arg-type]
     figure.legend(handles=patches, loc="outside lower center", ncols=min(len(keys), 6))
+    return figure
+
+
+@styled
+def tiles(*plans: Plan, **page: Any) -> Figure:
+    """For the first head, which rank computes each pair of query and key. In a ring, the cell also gives the step."""
+    figure, panels = canvas("Who computes what", len(plans), (5.2, 4), **page)
+    for axes, plan in zip(panels, plans):
+        tokens = range(plan.padding.seq_len)
+        cells: list[list[Cell]] = [[("", BLANK) for _ in tokens] for _ in tokens]
+        for rank, step in product(range(0, plan.padding.world_size, plan.head_ranks), range(plan.steps)):
+            for i, j in product(chain(*plan.queries[rank].rows), chain(*plan.keys_in_step(rank, step).rows)):
+                if j in plan.mask.keys(range(i, i + 1)):
+                    cells[i][j] = (
+                        f"rank {rank}\nstep {step}" if plan.ring else f"rank {rank}",
+                        _of_rank(rank, 0.3 if step else 0.6),
+                    )
+        draw_cells(axes, cells, tokens, tokens)
+        axes.set(
+            xlabel="key", ylabel="query", title=f"{plan.name}: {plan.padding.world_size} ranks, {plan.padding.name}"
+        )
     return figure
 
 
