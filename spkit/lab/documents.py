@@ -20,6 +20,7 @@ _SHOWN = 6
 @dataclass(frozen=True)
 class Documents:
     lengths: tuple[int, ...] = field(repr=False)
+    name: str = ""  # for lengths that spkit brings
 
     def pack(self, seq_len: int, seed: int) -> list[int]:
         """cu_seqlens for documents drawn with replacement. The last is cut short to fit."""
@@ -30,6 +31,8 @@ class Documents:
 
     def __str__(self) -> str:
         """What rows are stored under, so it tells different lengths apart."""
+        if self.name:
+            return self.name
         if len(self.lengths) <= _SHOWN:
             return f"lengths {' '.join(map(str, self.lengths))}"
         return f"{len(self.lengths)} lengths, CRC {zlib.crc32(repr(self.lengths).encode()):08x}"

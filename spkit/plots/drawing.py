@@ -66,7 +66,8 @@ class _Curve:
 
     @property
     def label(self) -> str:
-        return " = ".join(self.names) + (f" ({', '.join(self.notes)})" if self.notes else "")
+        notes = [note for note in self.notes if [note] != self.names]
+        return " = ".join(self.names) + (f" ({', '.join(notes)})" if notes else "")
 
 
 @styled

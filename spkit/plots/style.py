@@ -23,6 +23,7 @@ INDIGO, WINE, OLIVE, GREY = "#332288", "#882255", "#999933", "#666666"
 _PALETTE = (BLUE, ORANGE, GREEN, PINK, INDIGO, RED, WINE, GREY, SKY, OLIVE, "#8C510A", "#B2ABD2", "#003C30", "#FF7F9F")
 STRATEGY_COLOURS = {"ulysses": BLUE, "inner": ORANGE, "gather_kv": GREEN, "hybrid": PINK, "auto": INDIGO}
 STRATEGY_COLOURS |= {"ring": RED, "tiles": SKY}
+_FIXED_COLOURS = STRATEGY_COLOURS | {"contiguous": OLIVE, "zigzag": GREY, "per_document": WINE, "balanced": "#44AA99"}
 TOLERANCE: dict[str, Any] = {"color": "black", "linestyle": (0, (1, 1.5))}
 _DEFAULTS: dict[Any, Any] = {
     "axes.prop_cycle": rcsetup.cycler(color=_PALETTE),
@@ -88,7 +89,7 @@ def colours(names: Iterable[Any], order: Sequence[Any] = ()) -> dict[Any, str]:
     everyone = list(dict.fromkeys([*order, *names]))
     if len(everyone) > len(palette):
         everyone = names
-    chosen = {name: to_hex(STRATEGY_COLOURS[name]) for name in everyone if ours and name in STRATEGY_COLOURS}
+    chosen = {name: to_hex(_FIXED_COLOURS[name]) for name in everyone if ours and name in _FIXED_COLOURS}
     more = (to_hex(hsv_to_rgb((0.618 * n % 1, 0.8, 0.7))) for n in range(len(everyone)))  # type: ignore[arg-type]
     spare = chain([colour for colour in palette if colour not in chosen.values()], more)
     return chosen | {name: next(spare) for name in everyone if name not in chosen}

@@ -28,11 +28,12 @@ _SAMPLE = 50_000
 
 
 @lru_cache(maxsize=4)
-def published(longest: int, seed: int = 0) -> Documents:
+def published(longest: int) -> Documents:
     """A sample of those lengths, drawn evenly within a bin, rounded up to a multiple of 16, and cut to `longest`."""
-    chance, stops = random.Random(seed), list(LENGTH_BINS)
+    chance, stops = random.Random(0), list(LENGTH_BINS)
     bins = chance.choices(list(zip([0, *stops], stops)), list(LENGTH_BINS.values()), k=_SAMPLE)
-    return Documents(tuple(min(-(-chance.randint(start + 1, stop) // 16) * 16, longest) for start, stop in bins))
+    lengths = (min(-(-chance.randint(start + 1, stop) // 16) * 16, longest) for start, stop in bins)
+    return Documents(tuple(lengths), f"published lengths up to {longest}")
 
 
 def predictions(
