@@ -76,6 +76,11 @@ def test_traffic_between_servers_is_told_apart():
     assert between["ulysses"] == 160 * MIB and between["hybrid 8"] == 32 * MIB and plans[0].name == "hybrid 8"
 
 
+def test_without_speeds_a_few_bytes_between_servers_do_not_buy_many_within():
+    table = spkit.plan("llama-3.1-8b", "64k", nodes="2x8", documents=[900, 50, 300])
+    assert table[table.pick].tp.item() == 1
+
+
 def test_memory_and_time_by_hand():
     table = spkit.plan("qwen3-32b", "256k", nodes=(2, 8), link_gb_s=(200, 20), memory="64G", tflops=150).set_index("tp")
     assert round(table.weights_bytes[1] / GIB) == 61 and table.fits.tolist() == [False, True, True, True, True]

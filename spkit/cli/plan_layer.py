@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import spkit
 from spkit.lab import parameters
-from spkit.layout.comparison import HEADER, cheaper_order, compare, costs
-from spkit.layout.cost import WORK_SLACK_PERCENT, Cost, predict
+from spkit.layout.comparison import HEADER, cheaper_order, compare, costs, pick_for
+from spkit.layout.cost import WORK_SLACK_PERCENT, Cost
 from spkit.layout.display import bytes_text, count_text, text_table
 from spkit.layout.errors import Unsupported
 from spkit.layout.models import Attention, Model, load_model
@@ -47,7 +47,7 @@ def plan_layers(
     rows: list[dict[str, Any]] = []
     status = 0
     for case in cases:
-        pick, traced = _pick(case.problem), None
+        pick, traced = pick_for(case.problem), None
         if isinstance(pick, Cost) and dry_run:
             traced = spkit.dry_run(case.problem, **pick.options)
         if isinstance(pick, Unsupported) or traced not in (None, pick.bytes_by_rank):
@@ -62,13 +62,6 @@ def plan_layers(
         for model in dict.fromkeys(case.model for case in cases if case.model.notes):
             print(f"Of {model.name}:", *model.notes, "", sep="\n")
     return status
-
-
-def _pick(problem: Problem) -> Cost | Unsupported:
-    try:
-        return predict(problem, "auto")
-    except Unsupported as refusal:
-        return refusal
 
 
 def _cases(
@@ -166,12 +159,13 @@ def _rows(case: _Case, pick: Cost | Unsupported, link: Link, traced: tuple[int, 
         if isinstance(cost, Unsupported):
             yield row | {"reason": str(cost)}
             continue
+        is_pick = isinstance(pick, Cost) and name == pick.name
         yield row | {
-            "pick": cost is pick,
+            "pick": is_pick,
             "options": _options(case, cost),
             "bytes_total": cost.bytes_total,
             "bytes_busiest_rank": max(cost.bytes_by_rank),
-            "bytes_traced": sum(traced) if traced and cost is pick else None,
+            "bytes_traced": sum(traced) if traced and is_pick else None,
             "work_imbalance": cost.imbalance,
             "buffer_bytes": cost.buffer_bytes,
             "estimated_communication_ms": cost.time_ms(*link) if link else None,

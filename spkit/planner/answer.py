@@ -9,7 +9,7 @@ from spkit.layout.comparison import MUCH_CHEAPER, orders_for
 from spkit.layout.cost import WORK_SLACK_PERCENT, divisors
 from spkit.layout.display import bytes_text, count_text
 from spkit.layout.errors import Unsupported
-from spkit.planner.cluster import Cluster, best_first
+from spkit.planner.cluster import BETWEEN_WEIGHT, Cluster, best_first
 from spkit.planner.step import Step
 from spkit.planner.work import Split, Workload
 
@@ -84,10 +84,10 @@ class Answer:
             )
         if price.communication_s is not None:
             measure = "the least estimated time in communication"
+        elif self.cluster.servers > 1:
+            measure = f"the fewest bytes (each between servers counting as {BETWEEN_WEIGHT})"
         else:
-            measure = (
-                "the fewest bytes between servers, and then within" if self.cluster.servers > 1 else "the fewest bytes"
-            )
+            measure = "the fewest bytes"
         return f"Of {among}, it has {measure}, among those within {WORK_SLACK_PERCENT}% of the best balance of work."
 
     @property

@@ -11,6 +11,8 @@ from spkit.layout.chips import Chip
 from spkit.layout.cost import WORK_SLACK_PERCENT
 from spkit.layout.timings import LINKS, Timings
 
+BETWEEN_WEIGHT = 10  # where no speed is known, a byte between servers counts as this many within one
+
 Option = TypeVar("Option")
 
 
@@ -55,7 +57,7 @@ def best_first(prices: Mapping[Option, Price]) -> list[Option]:
 
     def cost(option: Option) -> tuple[float, ...]:
         price = prices[option]
-        traffic = (price.communication_s or 0, price.bytes_between, price.bytes_within)
+        traffic = (price.communication_s or 0, BETWEEN_WEIGHT * price.bytes_between + price.bytes_within)
         return (max(price.work, most_work) if price.total_s is None else price.total_s, *traffic)
 
     return sorted(prices, key=cost)
@@ -78,11 +80,6 @@ class Cluster:
     @property
     def cards(self) -> int:
         return self.servers * self.cards_per_server
-
-    @property
-    def links(self) -> tuple[str, ...]:
-        """Those that it has."""
-        return tuple(link for link, ends in zip(LINKS, (self.cards_per_server, self.servers)) if ends > 1)
 
     def exchange(self, name: str, collective: str, groups: np.ndarray, traffic: ArrayLike, steps: int = 1) -> Exchange:
         """`groups` is [group, member] -> card. `traffic` is bytes [from][to] in each, or one number for all pairs."""
