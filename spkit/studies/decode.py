@@ -18,7 +18,11 @@ from spkit.ops.decode import decode_attention
 from spkit.ops.transport import Group
 from spkit.studies.attention import points_shared
 
-_kept = lru_cache(maxsize=2)(lambda case: case)  # with its right answer, from one method of a sweep to the next
+
+@lru_cache(maxsize=2)
+def _kept(case: DecodeCase) -> DecodeCase:
+    """An equal case that has its right answer already, from the sweep's last method."""
+    return case
 
 
 def case_at(point: Point) -> DecodeCase:
