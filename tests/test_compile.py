@@ -59,6 +59,9 @@ def test_attention_with_each_callers_own_kernel_on_a_subgroup(ranks):
 
 @needs_compile_under_a_mode
 def test_inductor_sends_the_eager_bytes(ranks):
+    if ranks.device == "npu":
+        pytest.importorskip("triton", reason="inductor on an NPU needs triton-ascend")
+
     def fn(rank, group):
         def layer(x):
             shard = spkit.reduce_scatter(x, group=group, dim=1)

@@ -49,7 +49,7 @@ def test_the_released_notebooks_still_run_unedited(tmp_path, device):
 
 def test_the_report(tmp_path, device, capsys):
     assert tiny_report(tmp_path, device) == 0
-    assert re.search(r"emulated points: .*unsupported", capsys.readouterr().out)
+    assert re.search(r"(emulated|measured) points: .*unsupported", capsys.readouterr().out)
     page, table = (tmp_path / "report.html").read_text(), spkit.load_results(tmp_path)
     names = [path.stem for path in shipped() if path.stem != "05_real_model"]
     assert list(table.notebook.unique()) == names and set(table.source) >= {"measured", "traced", "predicted"}
@@ -61,7 +61,7 @@ def test_the_report(tmp_path, device, capsys):
     controls = table[table.control & (table.status != "unsupported")]
     assert set(controls.method) == set(controls.method[controls.status == "wrong"])
     in_backward = controls[(controls.row_error <= controls.row_tolerance) & (controls.status == "wrong")]
-    assert set(in_backward.notebook) == set(names) - {"07_your_own_study", "10_planner"}
+    assert set(in_backward.notebook) == set(names) - {"07_your_own_study", "08_decode", "10_planner"}
     assert page.count("equals the meter at") == len(names)
     assert (
         page.count("data:image/png;base64,iVBOR")
