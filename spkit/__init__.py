@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from spkit import hf as hf
     from spkit import plots as plots
     from spkit import studies as studies
+    from spkit.ascend.profiles import load_profile as load_profile
     from spkit.checks.attention import check as check
     from spkit.checks.module import check_module as check_module
     from spkit.lab.changes import compare as compare
@@ -69,6 +70,7 @@ _HOMES = {
     "dry_run": "lab.dry_run",
     "judge": "lab.oracle",
     "load_model": "layout.models",
+    "load_profile": "ascend.profiles",
     "load_results": "lab.results",
     "notebook_parameters": "lab.notebook",
     "plan": "planner.question",
