@@ -1,3 +1,4 @@
+import inspect
 import threading
 
 import pytest
@@ -7,6 +8,7 @@ import torch.distributed._functional_collectives as functional
 from support import SUBGROUP, on
 
 import spkit
+from spkit.meter.calls import Call
 from spkit.meter.watch import UnknownCollective
 from spkit.meter.wire import bytes_written
 
@@ -97,6 +99,31 @@ def test_traffic_is_by_global_rank_and_remainders_go_low(gloo):
     meters, reduced = zip(*on(gloo, SUBGROUP, fn))
     assert [meter.bytes_to for meter in meters] == [{2: 4, 3: 8}, {3: 8}, {2: 4}]
     assert reduced == (6, 5, 5)
+
+
+def test_calls_name_their_line_and_are_shown_by_it(gloo):
+    def fn(rank, group):
+        x, line = torch.ones(2, 3, requires_grad=True), inspect.currentframe().f_lineno
+        with spkit.Meter() as meter:
+            for _ in range(2):
+                gathered = spkit.all_gather(x, 6, group=group)
+            gathered.sum().backward()
+        return meter, line
+
+    meter, line = on(gloo, SUBGROUP, fn)[0]
+    first, _, last = meter.calls
+    assert first == Call("all_gather", "float32", {2: 24, 3: 24}, "", (6,), (1, 2, 3), "forward", __file__, line + 3)
+    assert (last.phase, last.line) == ("backward", line + 4)
+    assert [(total.calls, total.bytes_sent) for total in meter.calls.by_line().values()] == [(2, 96), (1, 48)]
+    assert all(text in meter.calls._repr_html_() for text in (f"test_meter.py:{line + 3}", ">1-3<", ">96<"))
+
+
+def test_only_the_first_of_nested_meters_wraps_torchs_methods():
+    with spkit.Meter():
+        wrapped = vars(dist.ProcessGroup)["allreduce"]
+        with spkit.Meter():
+            assert vars(dist.ProcessGroup)["allreduce"] is wrapped
+        assert vars(dist.ProcessGroup)["allreduce"] is wrapped
 
 
 def test_collectives_in_callbacks_and_other_threads_are_counted(gloo):

@@ -34,6 +34,7 @@ def test_results_come_by_rank_from_other_processes(ranks):
 
 def test_forked_ranks_draw_different_numbers():
     with spkit.Ranks(2) as fresh:  # other tests seed the shared ones
+        assert all(fresh.run(lambda: "pandas" in sys.modules))  # before the fork, and so outside any deadline
         assert len(set(fresh.run(lambda: torch.rand(2).sum().item()))) == 2
 
 

@@ -1,23 +1,28 @@
 """Whether a chip would refuse a call that a rank is about to make, and what its author can do."""
 
+from itertools import dropwhile
 from typing import NamedTuple
 
+from torch.distributed import c10d_logger
 from torch.distributed import distributed_c10d as c10d
-from torch.nn.parallel import distributed as ddp
 
 from spkit.ascend import stand_ins
-from spkit.layout.chips import Chip, dtype_name, has_shim
+from spkit.layout.chips import Chip, Entry, Lack, dtype_name, has_shim
 from spkit.meter.collective import Collective
 from spkit.meter.origin import Origin
 
-_COVERED = "The shims cover this call: run it within `with spkit.ascend.shims():`."
-_BYPASSED = (
-    "This call bypasses the shims, which replace only the names dist.broadcast and dist.all_reduce. "
-    "Call those within `with spkit.ascend.shims():`, and not a functional collective or a name imported before."
+_BY_SHIMS = {
+    "covered": "The shims cover such a call: make it within `with spkit.ascend.shims():`.",
+    "bypassed": "Such a call bypasses the shims, as functional collectives and names imported earlier do. "
+    "Write it as dist.broadcast or dist.all_reduce, within `with spkit.ascend.shims():`.",
+}
+_FOR_DDP = (
+    "DDP makes such calls from C++, so they bypass the shims. It makes none with init_sync=False, "
+    "broadcast_buffers=False and find_unused_parameters=True. Give every rank the same weights yourself."
 )
-_BYPASSED_BY_DDP = (
-    "DDP makes this call from C++, so it bypasses the shims. It makes none with init_sync=False, "
-    "broadcast_buffers=False and find_unused_parameters=True. Then broadcast the weights yourself, with the shims."
+_FOR_DTENSOR = (
+    "DTensor is sending out one rank's weights, and that bypasses the shims. "
+    "Give every rank the same weights yourself, and pass src_data_rank=None."
 )
 
 
@@ -31,9 +36,7 @@ def find_refusal(chip: Chip, collective: Collective, origin: Origin) -> Refusal 
     inputs, outputs, kind = collective.inputs, collective.outputs, _kind_in_table(collective)
     for dtype in dict.fromkeys(dtype_name(x.dtype) for x in inputs + outputs):
         if lack := chip.lack(kind, dtype, collective.group.size(), collective.op):
-            if has_shim(kind, dtype, collective.op):
-                return _by_shims(lack.reason, kind, origin)
-            return Refusal(*lack)
+            return _with_way_out(lack, (kind, dtype, collective.op), origin)
     if not all(x.is_contiguous() for x in inputs):
         return Refusal(f"HCCL's {collective.kind} takes contiguous tensors only.", "Call .contiguous() first.")
     if kind == "all_to_all" and {x.data_ptr() for x in inputs} & {x.data_ptr() for x in outputs} - {0}:
@@ -47,10 +50,25 @@ def _kind_in_table(collective: Collective) -> str:
     return "send" if collective.kind == "recv" else collective.kind
 
 
-def _by_shims(reason: str, kind: str, origin: Origin) -> Refusal:
-    """A call that gets this far with the shims on has gone round them. With them off, its stack tells."""
-    functions = {(code.co_filename, code.co_name) for code in origin.through}
-    if (c10d.__file__, kind) in functions and not stand_ins.are_installed():
-        return Refusal(reason, _COVERED, "covered")
-    from_ddp = any(file == ddp.__file__ for file, _ in functions)
-    return Refusal(reason, _BYPASSED_BY_DDP if from_ddp else _BYPASSED, "bypassed")
+def _with_way_out(lack: Lack, entry: Entry, origin: Origin) -> Refusal:
+    modules = {function.globals.get("__name__") for function in origin.through}
+    shims = ""
+    if has_shim(*entry):
+        shims = "covered" if _would_meet_shim(entry[0], origin) else "bypassed"
+    if "torch.distributed.tensor._collective_utils" in modules and entry[0] in ("scatter", "broadcast"):
+        return Refusal(lack.reason, _FOR_DTENSOR, shims)
+    if "torch.nn.parallel.distributed" in modules and shims == "bypassed":
+        return Refusal(lack.reason, _FOR_DDP, shims)
+    return Refusal(lack.reason, _BY_SHIMS.get(shims, lack.way_out), shims)
+
+
+def _would_meet_shim(name: str, origin: Origin) -> bool:
+    """Whether the call came by the function of that name, looked up in torch.distributed as it was called."""
+    if stand_ins.are_installed():  # and yet it has come this far
+        return False
+    outward = dropwhile(lambda function: (function.file, function.name) != (c10d.__file__, name), origin.through)
+    callers = [function for function in list(outward)[1:] if function.file != c10d_logger.__file__]  # a decorator
+    if not callers:
+        return False
+    has_own_name = any(value is getattr(c10d, name) for value in list(callers[0].globals.values()))
+    return callers[0].file == c10d.__file__ or not has_own_name

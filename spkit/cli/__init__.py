@@ -98,6 +98,12 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--save", type=Path, metavar="FILE.json", help="save what was found, as a chip and as timings")
     doctor.add_argument("--only", choices=("probes", "timings"), help="leave the other out")
 
+    trace = command("trace", "trace:trace", "run a script unchanged under the meter; for torchrun to start")
+    trace.add_argument("--chip", help="list the calls that it would refuse: 310p, 910a, a2, a3, or a doctor's file")
+    trace.add_argument("--out", type=Path, metavar="DIR", help="by default runs/trace")
+    trace.add_argument("script", type=Path, metavar="SCRIPT", help="or an earlier trace's DIR, to report on it again")
+    trace.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARG", help="the script's own")
+
     command("worker", "worker:worker", "be a rank for a notebook; for torchrun to start")
     return parser
 

@@ -50,7 +50,7 @@ class Chip:
     def refusal(self, collective: str, dtype: object, world_size: int, op: str = "") -> str | None:
         """Why this chip cannot run the call, and the way out. None where it can."""
         lack = self.lack(collective, dtype, world_size, op)
-        return f"{lack.reason} {lack.way_out}" if lack else None
+        return " ".join(lack) if lack else None
 
     def lack(self, collective: str, dtype: object, world_size: int, op: str = "") -> Lack | None:
         dtype = dtype_name(dtype)
@@ -74,12 +74,15 @@ class Chip:
             return Lack(rule, "Use all_gather, or such a group.")
         return None
 
+    def lack_of_servers(self, servers: int) -> Lack | None:
+        if not self.one_server or servers == 1:
+            return None
+        reason = f"The {self.title} communicates within one server, but these ranks are on {servers}."
+        return Lack(reason, "Use no more ranks than one server has.")
+
     def require_servers(self, servers: int) -> None:
-        if self.one_server and servers > 1:
-            raise UnsupportedCollective(
-                f"The {self.title} communicates within one server, but these ranks are on {servers}. "
-                "Use no more ranks than one server has."
-            )
+        if lack := self.lack_of_servers(servers):
+            raise UnsupportedCollective(" ".join(lack))
 
     def save(self, path: Path) -> None:
         save_findings(path, self, None)

@@ -47,12 +47,12 @@ class Meter(Watch):
     @contextmanager
     def around(self, collective: Collective) -> Iterator[None]:
         call = Call.of(collective, find_origin())
-        with self._accounting(collective.group):
+        with self.accounting(collective.group):
             yield
         self.calls.append(call)
 
     @contextmanager
-    def _accounting(self, group: dist.ProcessGroup) -> Iterator[None]:
+    def accounting(self, group: dist.ProcessGroup) -> Iterator[None]:
         """The numbers taken within are seen. One call may take several, as gloo's reduce-scatter of a list does."""
         name = group.group_name
         with _counting:
@@ -68,8 +68,12 @@ class Meter(Watch):
                 self._in_flight[name] -= 1
 
     def _count_missed(self, group_name: str, number: int) -> None:
-        self.calls_missed += max(number - self._numbers.get(group_name, 0), 0)  # a group made anew starts again
+        if (calls := number - self._numbers.get(group_name, 0)) > 0:  # below 0 where a group was made anew
+            self.missed(calls)
         self._numbers[group_name] = number
+
+    def missed(self, calls: int) -> None:
+        self.calls_missed += calls
 
     @property
     def complete(self) -> bool:

@@ -5,10 +5,8 @@ import site
 import sys
 import sysconfig
 import threading
-from itertools import takewhile
 from traceback import walk_stack
-from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -25,11 +23,17 @@ _INSTALLED = (
 _BACKWARD = (torch.autograd.backward.__code__, torch.autograd.grad.__code__)
 
 
+class Function(NamedTuple):
+    file: str
+    name: str
+    globals: dict[str, Any]
+
+
 class Origin(NamedTuple):
     file: str  # empty where no code of the user's is on the stack
     line: int
     phase: str  # forward or backward
-    through: tuple[CodeType, ...]  # the libraries' functions between the collective and that line, innermost first
+    through: list[Function]  # from the collective out to that line's own
 
 
 def is_installed(file: str) -> bool:
@@ -39,13 +43,13 @@ def is_installed(file: str) -> bool:
 
 def find_origin() -> Origin:
     """A device's backward thread and a backend's callbacks act for the main thread, so its stack continues theirs."""
-    stack = list(walk_stack(sys._getframe()))
+    stack = list(walk_stack(sys._getframe(1)))  # with this frame in it, the list would be a cycle that holds tensors
     if threading.current_thread() is not (main := threading.main_thread()):
         stack += walk_stack(sys._current_frames()[main.ident or 0])
-    codes = [frame.f_code for frame, _ in stack]
-    through = tuple(takewhile(lambda code: is_installed(code.co_filename), codes))
-    phase = "backward" if any(code is entry for code in codes for entry in _BACKWARD) else "forward"
-    if len(through) == len(stack):
-        return Origin("", 0, phase, through)
-    frame, line = stack[len(through)]
-    return Origin(frame.f_code.co_filename, line, phase, through)
+    phase = "backward" if any(frame.f_code is code for frame, _ in stack for code in _BACKWARD) else "forward"
+    through = []
+    for frame, line in stack:
+        through.append(Function(frame.f_code.co_filename, frame.f_code.co_name, frame.f_globals))
+        if not is_installed(frame.f_code.co_filename):
+            return Origin(frame.f_code.co_filename, line, phase, through)
+    return Origin("", 0, phase, through)

@@ -75,7 +75,7 @@ class Local:
             with log, nursery.stdout:
                 for token, rank, code in map(json.loads, nursery.stdout):
                     if token == self._token:
-                        self._on_exit(rank, _describe_exit(code))
+                        self._on_exit(rank, describe_exit(code))
                 log.seek(0)
                 self._on_exit(0, f"lost the process that starts it:\n{log.read().decode(errors='replace')[-2000:]}")
 
@@ -108,7 +108,7 @@ class Local:
             self._nursery.wait()
 
 
-def _describe_exit(code: int) -> str:
+def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"
     hint = ", as happens when memory runs out" if -code == signal.SIGKILL else ""

@@ -5,6 +5,7 @@ It is not encrypted.
 
 import hmac
 import io
+import marshal
 import os
 import pickle
 import platform
@@ -18,7 +19,7 @@ import time
 from contextlib import suppress
 from importlib import import_module, metadata
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -38,6 +39,8 @@ class _Pickler(cloudpickle.Pickler):
         # cloudpickle takes only plain modules by name, and so refuses a function that mentions torch.ops.
         if isinstance(obj, ModuleType) and type(obj) is not ModuleType and sys.modules.get(obj.__name__) is obj:
             return import_module, (obj.__name__,)
+        if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks and the meter show
+            return marshal.loads, (marshal.dumps(obj),)
         # Unpickling a device's tensor would initialise that device in the notebook's kernel.
         torch = sys.modules.get("torch")
         if torch and isinstance(obj, torch.Tensor) and obj.device.type not in ("cpu", "meta"):

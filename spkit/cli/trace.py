@@ -1,0 +1,68 @@
+"""`spkit trace`: on each rank, a light parent that runs the script in a child and so outlives whatever ends it."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from math import inf
+from pathlib import Path
+
+from spkit.layout.chips import find_chip
+from spkit.trace import files
+
+_GRACE_S = 5  # after a signal, for the script to end, and then again for the other ranks. torchrun allows 30 in all.
+
+
+def trace(script: Path, arguments: list[str], chip: str | None, out: Path | None) -> int:
+    if script.is_dir():
+        if chip or out or arguments:
+            raise ValueError(f"{script} is a folder, so its records are only read again. Pass nothing else with it.")
+        return _report(script)
+    if not script.is_file():
+        raise ValueError(f"There is no script {script}.")
+    title = find_chip(chip).title if chip else ""
+    rank, folder = int(os.environ.get("RANK", 0)), (out or Path("runs/trace")).absolute()
+    folder.mkdir(parents=True, exist_ok=True)
+    path = files.path_of(folder, rank)
+    files.begin(path, script.name, int(os.environ.get("WORLD_SIZE", 1)), title)
+
+    patience = _Patience()
+    recorder = [sys.executable, "-m", "spkit.trace.record", str(os.getpid()), str(path), chip or ""]
+    with subprocess.Popen([*recorder, str(script), *arguments]) as child:
+        patience.wait(lambda: child.poll() is not None)
+        child.kill()  # a rank that waits in a collective does not hear an interrupt
+    files.append(path, "end", files.End(child.returncode)._asdict())
+    if rank:  # a finding is for rank 0 to tell: an exit status here would have torchrun end it too soon
+        return int(child.returncode != 0)
+
+    patience = _Patience(is_short=patience.is_short or child.returncode != 0)
+    patience.wait(lambda: all(map(files.has_ended, files.paths_of_run(folder).values())))
+    return _report(folder)
+
+
+class _Patience:
+    """Endless, until this process is told to stop. torchrun tells its whole process group, and so the script too."""
+
+    def __init__(self, is_short: bool = False) -> None:
+        self._deadline = time.monotonic() + _GRACE_S if is_short else inf
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self._shorten)
+
+    def _shorten(self, *signal_and_frame: object) -> None:
+        self._deadline = min(self._deadline, time.monotonic() + _GRACE_S)
+
+    @property
+    def is_short(self) -> bool:
+        return self._deadline < inf
+
+    def wait(self, done: Callable[[], bool]) -> None:
+        while not done() and time.monotonic() < self._deadline:
+            time.sleep(0.05)
+
+
+def _report(folder: Path) -> int:
+    from spkit.cli.trace_report import report  # with torch and matplotlib, which only rank 0 needs
+
+    return report(folder)

@@ -1,0 +1,255 @@
+"""`spkit trace`: whole runs of a script, and the reading of records that warm ranks have made."""
+
+import csv
+import gc
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pandas as pd
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+from support import eventually, has_ended
+from test_cluster import free_port
+from torch.distributed import all_reduce as imported_earlier
+
+from spkit.ascend import CHIPS, assume, shims
+from spkit.cli import main
+from spkit.lab.dry_run import fake_rank
+from spkit.trace import files
+from spkit.trace.record import Recorder
+from spkit.trace.summary import Summary
+
+TRAIN = """\
+import sys, torch, torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel as DDP
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Replicate, init_device_mesh, parallel
+from spkit.meter.wire import bytes_written
+
+assert sys.argv[1:] == ["--out", "mine"] and __name__ == "__main__"
+dist.init_process_group("gloo")
+mesh, x = init_device_mesh("cpu", (2,)), torch.ones(512, 512, requires_grad=True)
+layer, before = lambda: torch.nn.Linear(512, 512, bias=False), bytes_written()
+ddp = DDP(layer())  # ddp start
+quiet = DDP(layer(), init_sync=False, broadcast_buffers=False, find_unused_parameters=True)
+fsdp = fully_shard(layer(), mesh=mesh)
+rows = parallel.parallelize_module(layer(), mesh, parallel.RowwiseParallel(input_layouts=Replicate()))  # cut
+for step in range(2):
+    ddp(x).sum().backward()  # ddp
+    quiet(x).sum().backward()  # quiet
+    fsdp(x).sum().backward()  # fsdp
+    rows(x).sum().backward()  # dtensor
+    dist.all_reduce(torch.tensor([step]))  # count
+dist.barrier()
+open(f"wire{dist.get_rank()}", "w").write(str(bytes_written() - before))
+dist.destroy_process_group()
+"""
+HANGS = """\
+import time, torch, torch.distributed as dist
+dist.init_process_group("gloo")
+dist.all_reduce(torch.ones(1))
+time.sleep(99) if dist.get_rank() else dist.broadcast(torch.ones(3), 1)
+"""
+MIB = 2**20
+
+
+def test_ddp_fsdp_and_dtensor_under_torchrun(tmp_path):
+    (tmp_path / "train.py").write_text(TRAIN)
+    torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    command = [sys.executable, *f"{torchrun} -m spkit trace --chip 310p --out out train.py --out mine".split()]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1 and "calls agree" in done.stdout and "stops short" not in done.stdout, done
+
+    table = pd.read_csv(tmp_path / "out" / "calls.csv", keep_default_na=False)
+    table["where"] = [TRAIN.splitlines()[line - 1].partition("# ")[2] for line in table.line]
+    large = table[table.bytes_sent > 1000].groupby(["where", "collective", "phase"]).bytes_sent.sum()
+    assert large.to_dict() == {
+        ("ddp start", "broadcast", "forward"): MIB,
+        ("cut", "scatter", "forward"): MIB // 2,
+        ("ddp", "all_reduce", "backward"): 4 * MIB,
+        ("quiet", "all_reduce", "backward"): 4 * MIB,
+        ("fsdp", "all_gather", "forward"): 2 * MIB,
+        ("fsdp", "reduce_scatter", "backward"): 2 * MIB,
+        ("dtensor", "all_reduce", "forward"): 4 * MIB,
+        ("dtensor", "all_gather", "backward"): 2 * MIB,
+    }
+    wire = sum(int((tmp_path / f"wire{rank}").read_text()) for rank in range(2))
+    twice_by_gloo = table.bytes_sent[table.collective == "reduce_scatter"].sum()
+    assert wire == pytest.approx(table.bytes_sent.sum() + twice_by_gloo, rel=0.002)
+
+    refused = table[table.refusal != ""]
+    expected = {("ddp start", "bypassed"), ("ddp", "bypassed"), ("cut", ""), ("count", "covered")}
+    assert set(zip(refused["where"], refused.shims)) == expected
+    assert all(text in done.stdout for text in ("- train.py:11: The 310P has no float32 broadcast", "init_sync=False"))
+    assert "src_data_rank=None" in done.stdout and (tmp_path / "out" / "traffic.png").stat().st_size
+
+
+def test_a_hang_that_is_interrupted_after_a_rank_was_killed(tmp_path):
+    (tmp_path / "hangs.py").write_text(HANGS)
+    shared = {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": "2",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    command = [sys.executable, "-m", "spkit", "trace", "--out", ".", "hangs.py"]
+    first, second = (
+        subprocess.Popen(
+            command, cwd=tmp_path, env=os.environ | shared | {"RANK": rank}, stdout=subprocess.PIPE, text=True
+        )
+        for rank in "01"
+    )
+    with first, second:
+        try:
+            eventually(lambda: (path := tmp_path / "rank0.jsonl").exists() and "broadcast" in path.read_text(), 200)
+            scripts = [psutil.Process(parent.pid).children()[0] for parent in (first, second)]
+            scripts[0].suspend()  # so that it stays stuck when its peer goes
+            second.kill()
+            first.send_signal(signal.SIGINT)
+            shown = first.communicate(timeout=200)[0]
+        finally:
+            first.kill()
+            second.kill()
+    eventually(lambda: all(map(has_ended, scripts)))
+    assert first.returncode == 1
+    assert "first disagree at call 2 of the group of ranks 0-1: not every rank made it" in shown
+    assert "rank 0: hangs.py:4, broadcast of float32 [3], with root 1" in shown
+    assert re.search(r"rank 1: never made it.*hangs\.py:3, all_reduce", shown) and "Rank 1 has no recorded end" in shown
+
+
+def record(folder, script, ranks=3, chip=None):
+    """Calls that differ would hang real ranks, so each rank in turn runs on torch's backend that moves nothing."""
+    for rank in range(ranks):
+        files.begin(path := files.path_of(folder, rank), "script.py", ranks, chip.title if chip else "")
+        with pytest.MonkeyPatch.context() as patch, fake_rank(rank, ranks), Recorder(path, chip):
+            patch.setenv("RANK", str(rank))
+            script(rank)
+        files.append(path, "end", {"status": 0})
+    return Summary(folder)
+
+
+def swapped(rank):
+    def weights():
+        dist.all_reduce(torch.ones(4))
+
+    def biases():
+        dist.all_reduce(torch.ones(4))
+
+    for call in (biases, weights) if rank == 2 else (weights, biases):
+        call()
+
+
+def pipeline(rank, last_size=2):
+    for _ in range(2):
+        if rank:
+            dist.recv(torch.ones(last_size if rank == 2 else 2), rank - 1)
+        if rank < 2:
+            dist.send(torch.ones(2), rank + 1)
+    for root in range(3):
+        if rank == root:
+            dist.broadcast(torch.ones(1), root)
+        else:
+            dist.broadcast(torch.empty(1), root)
+
+
+def uneven(rank, room):
+    dist.all_to_all_single(torch.ones(3 * room), torch.ones(3), [room] * 3, [0, 1, 2])
+
+
+DIFFERENCES = {
+    "kind": lambda rank: dist.barrier() if rank else dist.all_reduce(torch.ones(1)),
+    "reduction": lambda rank: dist.all_reduce(torch.ones(1), dist.ReduceOp.MAX if rank else dist.ReduceOp.SUM),
+    "dtype": lambda rank: dist.all_reduce(torch.ones(1).int() if rank else torch.ones(1)),
+    "root": lambda rank: dist.broadcast(torch.ones(1), rank),
+    "size": lambda rank: dist.all_gather([torch.ones(rank + 1)] * 3, torch.ones(rank + 1)),
+    "size of a send": lambda rank: pipeline(rank, last_size=3),
+    "size of a split": lambda rank: uneven(rank, 1),
+    "order": swapped,
+    "": lambda rank: rank == 1 or dist.barrier(),
+}
+
+
+@pytest.mark.parametrize("name", DIFFERENCES)
+def test_the_first_call_that_differs_is_found(tmp_path, name):
+    if name == "reduction" and torch.__version__ < "2.8":
+        pytest.skip("torch 2.7 hides it from a mode")
+    summary = record(tmp_path, lambda rank: (dist.all_reduce(torch.ones(2)), DIFFERENCES[name](rank)))
+    meeting, what = summary.disagreement
+    assert not summary.ok and what == name.partition(" ")[0] and meeting.number == (1 if "send" in name else 2)
+
+
+def test_ranks_that_rightly_do_different_things_agree(tmp_path):
+    def script(rank):
+        pipeline(rank)
+        uneven(rank, rank)
+        dist.scatter(torch.ones(2), None if rank else [torch.ones(2)] * 3, 0)
+        pair = dist.new_group([0, 2])
+        for _ in range(0 if rank == 1 else 5):
+            dist.all_reduce(torch.ones(2), group=pair)
+
+    summary = record(tmp_path, script)
+    assert summary.ok and summary.traffic == [
+        [0, 16 + 4 + 4 + 8, 4 + 8 + 8 + 40],
+        [4, 0, 16 + 4 + 8],
+        [4 + 40, 4 + 4, 0],
+    ]
+
+
+def test_the_shims_cover_only_names_that_are_looked_up_at_the_call(tmp_path):
+    def script(rank):
+        imported_earlier(torch.ones(1).long())
+        with assume("310p", on_cpu=True), shims():
+            dist.broadcast(torch.ones(1), 0)
+        dist.broadcast_object_list([1], 0) if rank == 0 else None
+        dist.all_reduce(torch.ones(2, 2).T)
+
+    refusals = record(tmp_path, script, 1, CHIPS["310p"]).refusals
+    assert [(site.kind, refusal.shims) for site, refusal in refusals.items()] == [
+        ("all_reduce", "bypassed"),
+        ("broadcast", "covered"),
+        ("broadcast", "covered"),
+        ("all_reduce", ""),
+    ]
+
+
+def test_a_ranks_memory_does_not_grow_with_the_steps(tmp_path):
+    blocks = []
+
+    def script(rank):
+        for _ in range(2):
+            for _ in range(500):
+                dist.all_reduce(torch.ones(1))
+            gc.collect()
+            blocks.append(sys.getallocatedblocks())
+
+    assert [total.calls for total in record(tmp_path, script, 1).by_line.values()] == [1000]
+    assert blocks[1] - blocks[0] < 250  # whatever was kept of a call would take a block or more
+
+
+def test_an_earlier_runs_file_and_a_cut_line_are_not_taken_for_records(tmp_path, capsys):
+    record(tmp_path, lambda rank: dist.all_reduce(torch.ones(3)))
+    os.utime(tmp_path / "rank2.jsonl", (0, 0))
+    with (tmp_path / "rank1.jsonl").open("a") as file:
+        file.write('{"call":{"ca')
+    assert main(["trace", str(tmp_path)]) == 1 and "Rank 2 left no records here" in capsys.readouterr().out
+    with (tmp_path / "calls.csv").open() as file:
+        assert [(row["rank"], row["bytes_sent"]) for row in csv.DictReader(file)] == [("0", "16"), ("1", "16")]
+
+
+def test_what_cannot_be_counted_is_noted_and_the_script_goes_on(tmp_path):
+    summary = record(tmp_path, lambda rank: (dist.all_reduce(torch.eye(2).to_sparse()), dist.barrier()), 1, CHIPS["a2"])
+    assert "sparse" in next(iter(summary.unseen)) and len(summary.by_line) == 1 and not summary.ok
+
+
+@pytest.mark.parametrize(
+    ("arguments", "match"),
+    [("none.py", "no script"), (".", "has no rank0.jsonl"), (f"--chip 950 {__file__}", "unknown")],
+)
+def test_bad_arguments(arguments, match, capsys):
+    assert main(["trace", *arguments.split()]) == 2 and match in capsys.readouterr().err
