@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spkit
+from spkit.checks import timing
 from spkit.ranks.devices import subgroup
 
 SUBGROUP = range(1, 4)  # without rank 0, so that a global rank cannot pass for a group's
@@ -52,6 +53,11 @@ def refused(call, match, kind=ValueError):
     with spkit.Meter() as meter, pytest.raises(kind, match=match):
         call()
     assert not meter.calls
+
+
+def shorten_timings():
+    """The doctor's, on this rank."""
+    timing._MESSAGE_BYTES, timing._MATMUL_SIZES, timing._ENOUGH_S, timing._LAPS = [1024, 4096], [32], 60, 1
 
 
 def eventually(condition, seconds=60):

@@ -6,20 +6,22 @@ import subprocess
 import sys
 import time
 import warnings
+from contextlib import nullcontext
 from itertools import product
 
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from support import SUBGROUP, on, refused
+from support import SUBGROUP, on, refused, shorten_timings
 
 import spkit
 from spkit import compat
 from spkit.ascend import CHIPS, UnsupportedCollective, emulate, find_chip, shims
-from spkit.checks import doctor
+from spkit.checks import doctor, timing
 from spkit.cli import main
-from spkit.layout.chips import can, from_soc_version
+from spkit.layout.chips import can, from_soc_version, save_findings
+from spkit.layout.timings import Curve, load_timings
 from spkit.ranks.devices import subgroup
 
 needs_reduce_op_under_a_mode = pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7 hides it from a mode")
@@ -90,7 +92,7 @@ def test_emulation_reaches_below_the_shims(gloo):
         with emulate("310p"), shims():
             assert compat.is_310p()
             for call, match in (
-                (lambda: imported_earlier(x, 0), "no float32 broadcast. This call bypasses the shims"),
+                (lambda: imported_earlier(x, 0), "no float32 broadcast. Such a call bypasses the shims"),
                 (
                     lambda: functional.all_reduce(counts, "sum", dist.group.WORLD),
                     "no int64 all_reduce.*bypasses the shims",
@@ -217,7 +219,8 @@ def test_bytes_of_each_route(gloo8, world_size, units):
 
 
 @needs_reduce_op_under_a_mode
-def test_the_doctor_finds_the_emulated_table(capsys):
+def test_the_doctor_finds_the_emulated_table(gloo, monkeypatch, capsys):
+    monkeypatch.setattr("spkit.cli.doctor.Ranks", lambda *args, **kwargs: nullcontext(gloo))
     assert main(["doctor", "--device", "cpu", "--chip", "310p"]) == 0
     differences = capsys.readouterr().out.partition("differ from the table:")[2]
     listed = [line for line in differences.splitlines() if line.startswith("- ")]
@@ -250,6 +253,33 @@ def test_the_doctor_survives_bad_hardware_and_its_result_overrules_the_table(glo
     assert (
         spkit.Problem.of("gpt2", 8, 4, chip=mine).by_gather and not spkit.Problem.of("gpt2", 8, 2, chip=mine).by_gather
     )
+
+
+def test_a_released_doctor_file_still_loads(tmp_path):
+    (path := tmp_path / "mine.json").write_text(
+        '{"format_version": 1, "chip": "310p", "ranks": 4, "worked": [["broadcast", "int64", ""]], '
+        '"failed": [["all_to_all", "float16", ""]]}'
+    )
+    mine = find_chip(path)
+    assert can(mine, "broadcast", "int64", 4) and not can(mine, "all_to_all", "float16", 4)
+    assert load_timings(path) is None
+
+
+def test_a_curve_is_interpolated_and_extended():
+    curve = Curve("all_gather", "within", 2, (100, 1100), (1.0, 3.0))
+    assert [curve.seconds_for(sent) for sent in (0, 100, 600, 1100, 2200)] == pytest.approx([1, 1, 2, 3, 6])
+
+
+def test_the_doctor_times_links_within_and_between_servers(gloo, tmp_path, monkeypatch):
+    monkeypatch.setattr(gloo, "hardware", [{**rank, "node": i // 2} for i, rank in enumerate(gloo.hardware)])
+    gloo.run(shorten_timings)
+    save_findings(path := tmp_path / "mine.json", None, timings := timing.time_ranks(gloo, None))
+    assert load_timings(path) == timings and timings.servers == 2 and timings.matmul_tflops["float32"] > 0
+    found = {(curve.collective, curve.link, curve.ranks): curve.bytes_sent for curve in timings.curves}
+    sent = {"all_gather": (512, 2048), "all_to_all": (512, 2048), "all_reduce": (1024, 4096)}
+    assert found == {(name, link, 2): sizes for name, sizes in sent.items() for link in ("within", "between")}
+    with pytest.raises(ValueError, match="holds only timings"):
+        find_chip(path)
 
 
 def test_an_absent_device_is_an_error():

@@ -12,5 +12,6 @@ def _autoload():  # torch asks for this as it is imported, which may be from the
 from types import SimpleNamespace  # noqa: E402
 
 from torch_npu import hccl, npu  # noqa: E402, F401
+from torch_npu.attention import npu_fusion_attention, npu_fusion_attention_grad  # noqa: E402, F401
 
 _C = SimpleNamespace(_distributed_c10d=SimpleNamespace(ProcessGroupHCCL=hccl.ProcessGroupHCCL))

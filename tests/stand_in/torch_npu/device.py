@@ -1,6 +1,6 @@
 """Plain tensors on the device "npu". Their storage is a CPU's under another name, and its kernels do the work."""
 
-from functools import partial
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -41,6 +41,13 @@ def on_device(host):
     return _point_at(torch._C._acc.create_empty_tensor((0,), host.dtype), host)
 
 
+@cache
+def _tensor_positions(op):
+    if torch._C._should_allow_numbers_as_tensors(op._opname):
+        return []
+    return [i for i, each in enumerate(op._schema.arguments) if str(each.type) == "Tensor" and not each.kwarg_only]
+
+
 def _run_on_host(op, *args, **kwargs):
     if npu.queue_has_ended:
         raise RuntimeError("The task queue has ended after an earlier error.")
@@ -66,6 +73,9 @@ def _run_on_host(op, *args, **kwargs):
         return on_device(value) if isinstance(value, Tensor) else value
 
     host_args, host_kwargs = down(args), {name: down(value) for name, value in kwargs.items()}
+    for position in _tensor_positions(op):  # a number that torch had wrapped as a tensor comes to Python unwrapped
+        if isinstance(args[position], int | float):
+            host_args[position] = torch.tensor(args[position], device=CPU)
     return up(op(*host_args, **host_kwargs))
 
 
@@ -75,10 +85,19 @@ def _copy_from(source, destination, non_blocking=False):
     return destination
 
 
+def _clone_storage(storage, native=torch.UntypedStorage.clone):
+    """For deepcopy. torch would ask the device for an allocator."""
+    if storage.device.type != "npu":
+        return native(storage)
+    return on_device(torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage.memory.clone())).untyped_storage()
+
+
+torch.UntypedStorage.clone = _clone_storage
 _fallback = torch.library.Library("_", "IMPL")
 _fallback.fallback(_run_on_host, "PrivateUse1")
 _kernels = torch.library.Library("aten", "IMPL")
 _kernels.impl("_copy_from", _copy_from, "PrivateUse1")
+_kernels.impl("_has_compatible_shallow_copy_type", lambda a, b: True, "PrivateUse1")  # for `x.data = x.to("npu")`
 # These touch no memory, so the CPU's kernels take the tensor as it is.
 for _op in (
     aten.as_strided.default,
@@ -92,6 +111,11 @@ for _op in (
     aten.set_.source_Tensor,
 ):
     _kernels.impl(_op, partial(_op.redispatch, _CPU_KEY), "PrivateUse1")
-# torch would send these to hooks that a backend has to fill.
-for _op in (aten.convolution.default, aten.convolution_backward.default):
+# The fallback cannot make tensors while a dispatch mode is open, and torch sends convolutions to a backend's own hook.
+for _op in (
+    aten.empty.memory_format,
+    aten.empty_strided.default,
+    aten.convolution.default,
+    aten.convolution_backward.default,
+):
     _kernels.impl(_op, partial(_run_on_host, _op), "PrivateUse1")

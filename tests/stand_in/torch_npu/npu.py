@@ -1,5 +1,6 @@
 """`torch.npu`"""
 
+import gc
 import os
 import sys
 from contextlib import nullcontext
@@ -63,4 +64,5 @@ synchronize = manual_seed_all = reset_peak_memory_stats = max_memory_allocated =
 # The random numbers are the CPU's.
 get_rng_state, set_rng_state = (lambda *args: torch.get_rng_state()), _nothing
 
+gc.set_threshold(200_000)  # collections take a quarter of a rank's start, and the tests start many
 _setup_privateuseone_for_python_backend("npu", sys.modules[__name__])

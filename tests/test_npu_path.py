@@ -1,0 +1,331 @@
+"""The code paths of an NPU, on the stand-in torch_npu, as a 310P and as an A2.
+
+New ranks take seconds there, since they cannot be forked. So the test that ends the shared ones comes last.
+"""
+
+import os
+import signal
+import sys
+import threading
+import time
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import cloudpickle
+import nbformat
+import pytest
+import torch
+import torch.distributed as dist
+from support import refused, shorten_timings
+from test_attention import every_strategy, verify
+from torch.utils import backend_registration
+
+import spkit
+from spkit.checks import decode
+from spkit.checks.cases import cases
+from spkit.cli import main
+from spkit.cli.notebooks import shipped
+from spkit.lab.attention_case import AttentionCase
+from spkit.layout.chips import can, find_chip
+from spkit.layout.timings import load_timings
+from spkit.meter.watch import UnknownCollective
+from spkit.ops.internals import collectives_entered
+
+pytestmark = pytest.mark.skipif(
+    not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch cannot make a device in Python",
+)
+STAND_IN = Path(__file__).parent / "stand_in"
+cloudpickle.register_pickle_by_value(sys.modules[__name__])  # or each new rank would import all of the above
+
+
+@contextmanager
+def installed(chip, cards, **environment):
+    """For the processes that start within the block. This one, like a notebook's kernel, never touches the device."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(STAND_IN), prepend=os.pathsep)
+        for name, value in {"STAND_IN_CHIP": chip, "STAND_IN_CARDS": cards, **environment}.items():
+            patch.setenv(name, str(value))
+        yield
+
+
+@pytest.fixture(scope="module", params=["310p", "a2"])
+def npu(request, tmp_path_factory):
+    with installed(request.param, cards := tmp_path_factory.mktemp("cards")):
+        ranks = spkit.Ranks(2, "auto", timeout=180)
+    with ranks:
+        ranks.cards = cards
+        yield ranks
+
+
+def count():
+    dist.all_reduce(total := torch.ones(1, dtype=torch.int64, device="npu"))  # by a shim on the 310P
+    return total
+
+
+def test_the_stand_in_is_as_awkward_as_an_npu(npu):
+    def fn():
+        x, threads = torch.ones(2, device="npu", requires_grad=True), []
+        x.register_hook(lambda _: threads.append(threading.current_thread()))
+        x.double().sum().backward()
+        with pytest.raises(RuntimeError, match="same device"):
+            torch.cat([x, torch.ones(2)])
+        return x.double().dtype, threads[0] is threading.main_thread()
+
+    assert npu.run(fn) == [(torch.float32, False)] * 2
+
+
+def test_ranks_bind_their_cards(npu):
+    assert (npu.device, npu.hardware[1]["device_name"]) == (
+        "npu",
+        {"310p": "Ascend310P3", "a2": "Ascend910B3"}[npu.chip],
+    )
+    assert npu.run(lambda: (torch.npu.card, torch.npu.jit_compile)) == [(0, False), (1, False)]
+    assert [(x.device.type, x.item()) for x in npu.run(count)] == [("cpu", 2)] * 2
+
+
+def test_each_backend_numbers_its_calls(npu):
+    """Blame goes by these numbers, and the group itself has none where it has two backends."""
+
+    def fn():
+        before = collectives_entered(dist.group.WORLD)
+        dist.all_reduce(torch.ones(1, device="npu"))
+        between = collectives_entered(dist.group.WORLD)
+        dist.all_reduce(torch.ones(1))
+        return between - before, collectives_entered(dist.group.WORLD) - between
+
+    assert npu.run(fn) == [(1, 1)] * 2
+
+
+def test_a_refusal_keeps_the_ranks(npu):
+    before = npu.run(os.getpid)
+    with pytest.raises(spkit.RankError, match="HCCL function error"):
+        npu.run(lambda: dist.all_reduce(count().short(), dist.ReduceOp.PRODUCT))
+    assert npu.run(os.getpid) == before
+
+
+def test_the_doctor_passes_a_healthy_chip_without_a_restart(npu, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("spkit.cli.doctor.Ranks", lambda *args, **kwargs: nullcontext(npu))
+    npu.run(shorten_timings)
+    starts = npu.starts
+    assert main(["doctor", "--save", str(tmp_path / "mine.json")]) == 0 and npu.starts == starts
+    rows = {line.split("  ")[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines()}
+    mine, timings = find_chip(tmp_path / "mine.json"), load_timings(tmp_path / "mine.json")
+    if npu.chip == "310p":
+        assert sorted(rows["broadcast"]) == ["-"] * 8 + ["no"]
+        assert {entry[0] for entry in mine.worked - mine.allowed} == {"gather"}  # by all-gather, where there is gloo
+    else:
+        assert "The ranks agree with the table." in rows
+    assert can(mine, "all_to_all", "float16", 2) and can(mine, "broadcast", "int8", 2) == (npu.chip == "a2")
+    assert len(timings.curves) == 3 and ("bfloat16" in timings.matmul_tflops) == (npu.chip == "a2")
+
+
+def test_the_doctor_fails_an_all_to_all_that_cannot_take_an_empty_rank(npu, monkeypatch, capsys):
+    def patch(is_broken):
+        def even_only(output, input, receive=None, send=None, group=None):
+            assert not send, "a count of 0"
+            dist.distributed_c10d.all_to_all_single(output, input, group=group)
+
+        dist.all_to_all_single = even_only if is_broken else dist.distributed_c10d.all_to_all_single
+
+    monkeypatch.setattr("spkit.cli.doctor.Ranks", lambda *args, **kwargs: nullcontext(npu))
+    monkeypatch.setattr("spkit.checks.doctor.survey.__defaults__", ([("all_to_all", "float32", "")], None))
+    npu.run(patch, True)
+    try:
+        assert main(["doctor", "--only", "probes"]) == 1 and "a count of 0" in capsys.readouterr().out
+    finally:
+        npu.run(patch, False)
+
+
+def test_torch_npus_own_collectives_are_metered(npu):
+    def fn(has_send):
+        rank, backend = dist.get_rank(), dist.group.WORLD._get_backend(torch.device("npu"))
+        whole, mine = torch.ones(4, 5, device="npu"), torch.ones([1, 3][rank], 5, device="npu")
+        with spkit.Meter() as meter:
+            backend.all_gather_into_tensor_uneven(whole, mine, [1, 3]).wait()
+            backend.reduce_scatter_tensor_uneven(mine, whole, [1, 3], dist.distributed_c10d.ReduceScatterOptions())
+            dist.gather(whole, [whole.clone(), whole.clone()] if rank == 0 else None)
+            if has_send:
+                dist.batch_isend_irecv(
+                    [dist.P2POp(dist.isend, whole, 1 - rank), dist.P2POp(dist.irecv, whole.clone(), 1 - rank)]
+                )
+        refused(lambda: torch.ops.npu.npu_attention_to_ffn(mine, "group", 2), "cannot count", UnknownCollective)
+        assert meter.complete
+        return [(call.kind, call.bytes_sent) for call in meter.calls if call.dtype == "float32"]
+
+    sends = [("send", 80), ("recv", 0)] if npu.chip == "a2" else []
+    assert npu.run(fn, npu.chip == "a2") == [
+        [("all_gather", 20), ("reduce_scatter", 60), ("all_gather", 80), *sends],
+        [("all_gather", 60), ("reduce_scatter", 20), ("all_gather", 80), *sends],
+    ]
+
+
+def test_backward_on_the_devices_thread_is_metered_and_placed(npu):
+    def fn():
+        with spkit.Meter() as meter:
+            spkit.all_gather(torch.ones(2, device="npu", requires_grad=True), 4).sum().backward()
+        return [(call.phase, call.file, call.bytes_sent) for call in meter.calls]
+
+    assert npu.run(fn)[0] == [("forward", __file__, 8), ("backward", __file__, 8)]
+
+
+@pytest.mark.parametrize("route", ["gather", "lean"])
+def test_the_shims(npu, route):
+    def fn():
+        rank = dist.get_rank()
+        ids, large, least = (torch.full((64,), n, device="npu") for n in (rank + 5, 2**53 + rank, -rank))
+        with spkit.ascend.shims(route), spkit.Meter() as meter:
+            dist.broadcast(ids, 1)
+            dist.all_reduce(large)
+            dist.all_reduce(least, dist.ReduceOp.MIN)
+        return [x[-1].item() for x in (ids, large, least)], meter.calls[0].kind == "broadcast"
+
+    assert npu.run(fn) == [([6, 2**54 + 1, -1], npu.chip == "a2")] * 2
+
+
+@pytest.fixture
+def few_cases(monkeypatch):
+    def few(*args):
+        return [case for case in cases(*args) if case.seq_len < 20][::8]
+
+    monkeypatch.setattr(sys.modules[spkit.check.__module__], "cases", few)
+    monkeypatch.setattr(decode, "steps", lambda *args, every=decode.steps: every(*args)[::4])
+    monkeypatch.setattr(spkit, "check_module", partial(spkit.check_module, seq_lens=5))
+
+
+@pytest.mark.parametrize(("fn", "phase"), [("attention", "prefill"), ("decode_attention", "decode")])
+def test_check(npu, few_cases, fn, phase):
+    verdict = spkit.check(getattr(spkit, fn), npu, dtype="float16", phase=phase)
+    assert verdict.ok and set(verdict.table.status) == {"ok"}, verdict
+
+
+@pytest.mark.parametrize(
+    "settings", [{"causal": True}, {"causal": True, "cu_seqlens": [0, 2, 9, 13], "order": "balanced"}, {"window": 3}]
+)
+def test_every_plan_is_right_and_sends_what_was_predicted(npu, settings):
+    problem = spkit.Problem.of(spkit.Geometry(6, 2, 8, 8), 13, 2, dtype="float16", chip=npu.chip, **settings)
+    plans = every_strategy(problem)
+    assert {"ring", "inner"} <= {plan["strategy"] for plan in plans} and any(
+        plan.get("key_ranks") == 2 for plan in plans
+    )
+    npu.run(lambda: [verify(dist.get_rank(), None, AttentionCase(problem), plan) for plan in plans])
+
+
+def test_a_slow_start_is_not_on_checks_deadline(npu, monkeypatch):
+    monkeypatch.setattr(sys.modules[spkit.check.__module__], "cases", lambda *args: cases(*args)[:1])
+
+    def prepare_slowly():
+        from spkit.ranks import devices
+
+        def once(members, native=devices.subgroup):
+            devices.subgroup = native
+            time.sleep(2)
+            return native(members)
+
+        devices.subgroup = once
+
+    npu.run(prepare_slowly)
+    assert spkit.check(spkit.attention, npu, timeout=1).ok
+
+
+def test_check_module(npu, few_cases):
+    def gathering(module, layout, group):
+        module[1].register_forward_pre_hook(lambda _, args: spkit.all_gather(args[0], 5, group=group, dim=1))
+        module[1].register_forward_hook(lambda _, args, out: layout.shard(out, dist.get_rank(group), dim=1))
+        return module
+
+    module = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Softmax(dim=1))  # which mixes the tokens
+    for parallelize, first_divergence in ((gathering, None), (lambda module, layout, group: module, "1")):
+        verdict = spkit.check_module(module, parallelize, lambda seq_len: torch.randn(2, seq_len, 4), npu)
+        assert (verdict.ok, verdict.first_divergence) == (parallelize is gathering, first_divergence), verdict
+
+
+def test_a_transformers_model_trains(npu):
+    from test_hf import _training_step
+
+    npu.run(lambda: _training_step(dist.get_rank(), None, "llama", {"num_hidden_layers": 1}, "auto", "zigzag"))
+
+
+@pytest.mark.parametrize("path", shipped(), ids=lambda path: path.stem)
+def test_each_notebook(npu, path, few_cases, tmp_path, monkeypatch):
+    """Its cells run in this process, on the warm ranks, and its figures are drawn but not rendered."""
+    tiny = {"seq_lens": [5], "world_size": 2, "planned_world_sizes": [2], "traced_world_sizes": [2], "repeats": 1}
+    tiny |= {"planned_seq_len": 64, "packs": 2, "dtype": "fp32", "device": "npu", "out_dir": tmp_path / "out"}
+    if path.stem == "05_real_model":
+        tiny |= tiny_checkpoint(tmp_path) | {"grad_seq_lens": [5], "strategies": ["auto"], "encoder": None}
+    namespace = {"__name__": "__main__", "_ih": []}
+    monkeypatch.setattr("spkit.lab.notebook._namespace", lambda: namespace)
+    monkeypatch.setattr("spkit.lab.run.warm_ranks", lambda world_size, device: npu)
+    monkeypatch.setattr("spkit.plots.style.Plot.savefig", lambda figure, path, **options: path.touch())
+    for cell in nbformat.read(path, 4).cells:
+        if cell.cell_type == "code":
+            namespace["_ih"].append(cell.source)
+            exec(cell.source, namespace)  # its last, run.finish, raises unless every method was right
+            if "parameters" in cell.metadata.get("tags", ()):
+                namespace |= {name: value for name, value in tiny.items() if name in namespace}
+    table = spkit.load_results(tmp_path / "out")
+    ran = table[(table.device == "npu") & (table.status == "ok") & table.source.isin(["measured", "emulated"])]
+    assert len(ran) and ran.bytes_wire.isna().all()
+
+
+def tiny_checkpoint(folder):
+    import tokenizers
+    import transformers
+    from test_hf import tiny
+
+    (text := folder / "text.txt").write_text("one two " * 8)
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"?": 0, "one": 1, "two": 2}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tiny("llama", num_hidden_layers=1).save_pretrained(folder / "model")
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder / "model")
+    return {"model": str(folder / "model"), "text_file": text}
+
+
+def test_two_sets_of_ranks_share_an_a2s_cards(npu):
+    if npu.chip == "a2":
+        before = npu.run(os.getpid)
+        with installed(npu.chip, npu.cards), spkit.Ranks(1, "npu") as other:
+            assert other.run(count) == [1] and npu.run(count) == [2, 2] and npu.run(os.getpid) == before
+    else:
+        assert npu.run(os.getenv, "HCCL_NPU_SOCKET_PORT_RANGE") == [None] * 2  # which it does not have
+
+
+def test_an_interrupt_and_a_killed_rank(npu):
+    npu.run(count)
+    threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
+    with pytest.raises(KeyboardInterrupt):
+        npu.run(lambda: count() if dist.get_rank() else time.sleep(99))
+    assert npu.run(count) == [2, 2]
+    with pytest.raises(spkit.RankError, match="Rank 1 was killed by SIGKILL"):
+        npu.run(lambda: os.kill(os.getpid(), signal.SIGKILL) if dist.get_rank() else count())
+
+
+def test_ranks_give_way_on_a_310p_and_are_not_kept_once_its_queue_has_ended(tmp_path):
+    def end_the_queue():
+        torch.npu.queue_has_ended = True
+        count()
+
+    with installed("310p", tmp_path), spkit.Ranks(1, "npu") as first, spkit.Ranks(1, "npu") as second:
+        assert second.run(count) == [1] and not first._pool.is_ready() and not first.closed
+        with pytest.raises(spkit.RankError, match="queue has ended"):
+            second.run(end_the_queue)
+        assert not second._pool.is_ready()
+
+
+def test_an_unknown_chip_is_named_and_the_doctor_gives_it_a_table(tmp_path, monkeypatch, capsys):
+    with installed("950", tmp_path), pytest.warns(UserWarning, match="Ascend950PR is a chip unknown.*spkit doctor"):
+        ranks = spkit.Ranks(1, "npu")
+    monkeypatch.setattr("spkit.cli.doctor.Ranks", lambda *args, **kwargs: ranks)
+    assert main(["doctor", "--world-size", "1", "--only", "probes", "--save", str(tmp_path / "mine.json")]) == 0
+    assert "Chip: unknown" in capsys.readouterr().out
+    mine = find_chip(tmp_path / "mine.json")
+    assert mine.name == ranks.chip and "The unknown chip failed" in mine.refusal("all_reduce", "int16", 1, "product")
+
+
+def test_packages_that_cann_lacks_are_named(tmp_path):
+    if all(map(find_spec, ("absl", "scipy"))):
+        pytest.skip("they are installed")
+    with installed("310p", tmp_path, STAND_IN_BROKEN_COMPILER=1), pytest.raises(ValueError, match="pip install"):
+        spkit.Ranks(1, "npu")
