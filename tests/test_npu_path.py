@@ -3,6 +3,7 @@
 New ranks take seconds there, since they cannot be forked. So the test that ends the shared ones comes last.
 """
 
+import json
 import os
 import signal
 import sys
@@ -10,8 +11,8 @@ import threading
 import time
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import cloudpickle
 import nbformat
@@ -32,22 +33,25 @@ from spkit.layout.chips import can, find_chip
 from spkit.layout.timings import load_timings
 from spkit.meter.watch import UnknownCollective
 from spkit.ops.internals import collectives_entered
+from spkit.ranks import devices
 
 pytestmark = pytest.mark.skipif(
     not hasattr(backend_registration, "_setup_privateuseone_for_python_backend"),
     reason="this torch cannot make a device in Python",
 )
 STAND_IN = Path(__file__).parent / "stand_in"
+TINY_MODEL = {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 1}
+TINY_MODEL |= {"model_type": "llama", "hidden_size": 32, "intermediate_size": 32, "vocab_size": 8}
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # or each new rank would import all of the above
 
 
 @contextmanager
-def installed(chip, cards, **environment):
+def installed(chip, cards):
     """For the processes that start within the block. This one, like a notebook's kernel, never touches the device."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(STAND_IN), prepend=os.pathsep)
-        for name, value in {"STAND_IN_CHIP": chip, "STAND_IN_CARDS": cards, **environment}.items():
-            patch.setenv(name, str(value))
+        patch.setenv("STAND_IN_CHIP", chip)
+        patch.setenv("STAND_IN_CARDS", str(cards))
         yield
 
 
@@ -217,8 +221,6 @@ def test_a_slow_start_is_not_on_checks_deadline(npu, monkeypatch):
     monkeypatch.setattr(sys.modules[spkit.check.__module__], "cases", lambda *args: cases(*args)[:1])
 
     def prepare_slowly():
-        from spkit.ranks import devices
-
         def once(members, native=devices.subgroup):
             devices.subgroup = native
             time.sleep(2)
@@ -253,12 +255,16 @@ def test_each_notebook(npu, path, few_cases, tmp_path, monkeypatch):
     """Its cells run in this process, on the warm ranks, and its figures are drawn but not rendered."""
     tiny = {"seq_lens": [5], "world_size": 2, "planned_world_sizes": [2], "traced_world_sizes": [2], "repeats": 1}
     tiny |= {"planned_seq_len": 64, "packs": 2, "dtype": "fp32", "device": "npu", "out_dir": tmp_path / "out"}
+    if path.stem != "10_planner":
+        (config := tmp_path / "config.json").write_text(json.dumps(TINY_MODEL))
+        tiny["model"] = str(config)
     if path.stem == "05_real_model":
         tiny |= tiny_checkpoint(tmp_path) | {"grad_seq_lens": [5], "strategies": ["auto"], "encoder": None}
     namespace = {"__name__": "__main__", "_ih": []}
     monkeypatch.setattr("spkit.lab.notebook._namespace", lambda: namespace)
     monkeypatch.setattr("spkit.lab.run.warm_ranks", lambda world_size, device: npu)
-    monkeypatch.setattr("spkit.plots.style.Plot.savefig", lambda figure, path, **options: path.touch())
+    monkeypatch.setattr("spkit.lab.run.Run.figure", lambda *args: None)
+    monkeypatch.setattr("spkit.plots.style.Plot._repr_png_", lambda figure: b"")
     for cell in nbformat.read(path, 4).cells:
         if cell.cell_type == "code":
             namespace["_ih"].append(cell.source)
@@ -302,30 +308,32 @@ def test_an_interrupt_and_a_killed_rank(npu):
         npu.run(lambda: os.kill(os.getpid(), signal.SIGKILL) if dist.get_rank() else count())
 
 
-def test_ranks_give_way_on_a_310p_and_are_not_kept_once_its_queue_has_ended(tmp_path):
+def test_an_unknown_chip_and_cards_that_serve_one_process(tmp_path, monkeypatch, capsys):
     def end_the_queue():
         torch.npu.queue_has_ended = True
         count()
 
-    with installed("310p", tmp_path), spkit.Ranks(1, "npu") as first, spkit.Ranks(1, "npu") as second:
-        assert second.run(count) == [1] and not first._pool.is_ready() and not first.closed
-        with pytest.raises(spkit.RankError, match="queue has ended"):
-            second.run(end_the_queue)
-        assert not second._pool.is_ready()
-
-
-def test_an_unknown_chip_is_named_and_the_doctor_gives_it_a_table(tmp_path, monkeypatch, capsys):
     with installed("950", tmp_path), pytest.warns(UserWarning, match="Ascend950PR is a chip unknown.*spkit doctor"):
-        ranks = spkit.Ranks(1, "npu")
-    monkeypatch.setattr("spkit.cli.doctor.Ranks", lambda *args, **kwargs: ranks)
-    assert main(["doctor", "--world-size", "1", "--only", "probes", "--save", str(tmp_path / "mine.json")]) == 0
-    assert "Chip: unknown" in capsys.readouterr().out
-    mine = find_chip(tmp_path / "mine.json")
-    assert mine.name == ranks.chip and "The unknown chip failed" in mine.refusal("all_reduce", "int16", 1, "product")
+        first = spkit.Ranks(1, "npu")
+    with first:
+        monkeypatch.setattr("spkit.cli.doctor.Ranks", lambda *args, **kwargs: nullcontext(first))
+        assert main(["doctor", "--world-size", "1", "--only", "probes", "--save", str(tmp_path / "mine.json")]) == 0
+        mine = find_chip(tmp_path / "mine.json")
+        assert "Chip: unknown" in capsys.readouterr().out and mine.name == first.chip
+        assert "The unknown chip failed" in mine.refusal("all_reduce", "int16", 1, "product")
+
+        with installed("310p", tmp_path), spkit.Ranks(1, "npu") as second:
+            assert second.run(count) == [1] and not first._pool.is_ready() and not first.closed  # it has given way
+            with pytest.raises(spkit.RankError, match="queue has ended"):
+                second.run(end_the_queue)
+            assert not second._pool.is_ready()  # in step, but the round trip failed
 
 
-def test_packages_that_cann_lacks_are_named(tmp_path):
-    if all(map(find_spec, ("absl", "scipy"))):
-        pytest.skip("they are installed")
-    with installed("310p", tmp_path, STAND_IN_BROKEN_COMPILER=1), pytest.raises(ValueError, match="pip install"):
-        spkit.Ranks(1, "npu")
+def test_packages_that_cann_lacks_are_named(monkeypatch):
+    def set_device(index):
+        raise RuntimeError("AclSetCompileopt, error code is 500001")
+
+    monkeypatch.setitem(sys.modules, "torch_npu", SimpleNamespace(npu=SimpleNamespace(set_device=set_device)))
+    monkeypatch.setattr(devices, "find_spec", lambda name: name not in ("absl", "decorator"))
+    with pytest.raises(ValueError, match=r"`pip install decorator absl-py`(?s:.*)500001"):
+        devices._bind_npu(0)

@@ -18,8 +18,6 @@ queue_has_ended = False  # as after an asynchronous error. A test sets it.
 
 def set_device(index):
     global card
-    if os.environ.get("STAND_IN_BROKEN_COMPILER"):
-        raise RuntimeError("SetPrecisionMode: NPU function error: AclSetCompileopt, error code is 500001")
     card = index
 
 
