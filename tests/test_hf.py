@@ -195,6 +195,8 @@ def test_calls_that_would_be_wrong_are_refused(ranks):
             refused(lambda: hf.shard_batch(tokens(), pixel_values=torch.ones(3)), "pixel_values", spkit.Unsupported)
             refused(lambda: model(tokens()), "shard_batch")
             refused(lambda: hf.parallelize(model), "already")
+        with hf.parallelize(model := tiny("qwen2", **WINDOWED)):  # whose first layer has no window
+            refused(lambda: model(**hf.shard_batch(tokens(), tokens() % 4 > 0).inputs), "window.*gaps")
 
     on(ranks, 4, fn)
 
@@ -283,7 +285,7 @@ def test_check_passes_a_collators_batch(ranks):
 
 
 def test_check_names_the_layer_of_a_fault_that_only_long_inputs_show(ranks):
-    model, mask = tiny("llama", num_hidden_layers=1), torch.ones(4, 13).tril(9).flip(1)
+    model, mask = tiny("mixtral", num_hidden_layers=1), torch.ones(4, 13).tril(9).flip(1)
     model.model.layers[0].mlp.register_forward_hook(lambda module, args, out: out * 2 if out.size(1) > 12 else out)
     verdict = hf.check(model, {"input_ids": tokens(4), "attention_mask": mask}, ranks, backward=False)
     assert not verdict.ok and verdict.first_divergence == "model.layers.0.mlp", verdict

@@ -79,6 +79,13 @@ def check(
     return judge_module(subject, bench, tokens, Mask.of(tokens, causal=True, cu_seqlens=packing.cu_seqlens))
 
 
+def unsharded_output(copy: Any, inputs: Mapping[str, Tensor]) -> tuple[str, Tensor]:
+    """The name and value of the first output of a copy of a model, which may be a reference's."""
+    if copy.dtype == torch.float64:  # which torch's grouped matmul does not take
+        copy.set_experts_implementation("eager")
+    return next(iter(copy(**inputs, use_cache=False, return_dict=True).items()))
+
+
 def _on(x: Any, device: Any) -> Any:
     return x.to(device) if isinstance(x, Tensor) else x
 
@@ -108,7 +115,7 @@ class _Model(Subject):
 
     def call(self, module: nn.Module, inputs: list[Tensor]) -> dict[str, Tensor]:
         rows = {name: x.to(inputs[0].device) for name, x in self.rows.items()}
-        name, out = next(iter(module(**rows, use_cache=False, return_dict=True).items()))
+        name, out = unsharded_output(module, rows)
         out = self.as_sharded(out)
         if not self.targets:
             return {name: out}

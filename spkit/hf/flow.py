@@ -120,7 +120,7 @@ class Flow(TorchDispatchMode):
     def _labels(self, x: Tensor) -> Labels:
         if not (shadow := self._shadow(x)):
             return np.broadcast_to(DTYPE(0), x.shape)
-        return np.array(union(shadow.of(x), -1)[..., 0])
+        return np.array(reduce(or_, np.moveaxis(shadow.of(x), -1, 0)))
 
     def _label(self, x: Tensor, labels: Labels | int, is_routing: bool, cause: str = "") -> None:
         if not (shadow := self._shadow(x)):

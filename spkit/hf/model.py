@@ -71,6 +71,8 @@ class Parallelized:
     def _refuse_by_traits(self, packing: Packing, has_token_types: bool) -> None:
         """By the whole batch, never by this shard, so that all ranks refuse together."""
         traits = self.traits
+        if traits.has_window and packing.has_holes:
+            refuse("a sliding window over a row whose attention_mask has gaps")
         if self._model.training and traits.training_refusal:
             raise Unsupported(f"{traits.training_refusal} That is in training mode only.")
         if has_token_types and traits.token_types_refusal:

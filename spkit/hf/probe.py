@@ -30,6 +30,7 @@ class Traits:
 
     numbering: Numbering | None  # None where it is none that spkit knows
     pad_id: int
+    has_window: bool
     training_refusal: str | None
     token_types_refusal: str | None  # of any token_type_ids
     mixed_types_refusal: str | None  # of those that are not all 0
@@ -86,7 +87,7 @@ def probe(model: Any) -> Traits:
     plain = {"input_ids": ids, "position_ids": positions}
     typed = plain | {"token_type_ids": torch.zeros_like(ids)}
     with _probing(model):
-        _follow(model, plain)
+        has_window = any(window for _, window in _follow(model, plain).meant)
         _compare_with_half(model, plain)
         numbering = _numbering(model, ids, pad_id)
         token_types = mixed_types = None
@@ -94,7 +95,7 @@ def probe(model: Any) -> Traits:
             token_types = _refusal(lambda: _check_masks(model, _run(model, typed)[1]))
             mixed_types = _refusal(lambda: _follow(model, typed))
         training = _refusal(lambda: _follow(model.train(), plain))
-    return Traits(numbering, pad_id, training, token_types, mixed_types)
+    return Traits(numbering, pad_id, has_window, training, token_types, mixed_types)
 
 
 @contextmanager
@@ -134,7 +135,7 @@ def _run(model: Any, inputs: dict[str, Tensor]) -> tuple[Any, _Seen]:
     return output, seen
 
 
-def _refusal(step: Callable[[], None]) -> str | None:
+def _refusal(step: Callable[[], object]) -> str | None:
     try:
         step()
     except Unsupported as refusal:
@@ -147,7 +148,7 @@ def _takes_token_types(model: Any) -> bool:
     return any("token_type_ids" in inspect.signature(forward).parameters for forward in forwards)
 
 
-def _follow(model: Any, inputs: dict[str, Tensor]) -> None:
+def _follow(model: Any, inputs: dict[str, Tensor]) -> _Seen:
     """Each token's outputs must read that token alone, and the masks no token at all."""
     inputs = {name: x.clone() for name, x in inputs.items()}
     flow = Flow(*inputs.values())
@@ -159,6 +160,7 @@ def _follow(model: Any, inputs: dict[str, Tensor]) -> None:
     if any(map(flow.reads_tokens, seen.masks)):
         refuse(f"{type(model).__name__}'s attention mask, which depends on the tokens or on their token_type_ids")
     _check_masks(model, seen)
+    return seen
 
 
 def _mixes_tokens(model: Any, mixing: Mixing) -> MixesTokens:

@@ -68,8 +68,6 @@ def _attend(
     if dropout:
         refuse(f"attention dropout, here {dropout}. Set it to 0 in the config, or call model.eval()")
     causal, window = mask_of(module, attention_mask, is_causal, kwargs)
-    if window and packing.has_holes:
-        refuse("a sliding window over a row whose attention_mask has gaps")
     out = attention(
         # Under autocast, rotary embeddings leave the queries and keys wider than the values.
         *(x.transpose(1, 2).to(value.dtype) for x in (query, key, value)),

@@ -14,7 +14,9 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from spkit import hf
+from spkit.checks.hf_model import unsharded_output
 from spkit.checks.subject import converted
+from spkit.hf.probe import Traits
 from spkit.lab.comparison import OUTPUT, Expected, Part
 from spkit.lab.harness import Trial
 from spkit.lab.oracle import Convert, Results, expect, kernels_for
@@ -116,12 +118,33 @@ def methods(
     return [*(method(name, name) for name in strategies), *(method(name, "ulysses", f) for name, f in faults.items())]
 
 
-@lru_cache(maxsize=1)
-def _load(source: str, causal: bool, dtype: str) -> Any:
+def _be_quiet() -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+
+
+@lru_cache(maxsize=1)
+def _load(source: str, causal: bool, dtype: str) -> Any:
+    _be_quiet()
     auto = transformers.AutoModelForCausalLM if causal else transformers.AutoModel
     return auto.from_pretrained(source, dtype=getattr(torch, dtype)).to(current_device()).eval()
+
+
+@lru_cache(maxsize=1)
+def _traits(model: Any) -> Traits:
+    """Examining a model takes seconds, so it is not done again at each point."""
+    with hf.parallelize(model) as parallelized:
+        return parallelized.traits
+
+
+def first_layers(source: str, count: int) -> Any:
+    """A pretrained language model, cut short."""
+    config = transformers.AutoConfig.from_pretrained(source)
+    config.num_hidden_layers = min(count, config.num_hidden_layers)
+    if getattr(config, "layer_types", None):
+        config.layer_types = config.layer_types[:count]
+    _be_quiet()  # about the weights that are left out
+    return transformers.AutoModelForCausalLM.from_pretrained(source, config=config)
 
 
 def _take_gradients(model: Any) -> Results:
@@ -150,7 +173,7 @@ def _solved(model: Any, tokens: tuple[int, ...], with_grads: bool, layout: Layou
     def unsharded(convert: Convert) -> Results:
         copy = converted(model, convert)
         with torch.set_grad_enabled(with_grads):
-            out = copy(input_ids=convert(ids), use_cache=False)[0]
+            _, out = unsharded_output(copy, {"input_ids": convert(ids)})
             if with_grads:
                 _next_token_loss(out, ids).backward()
         return {OUTPUT: out.detach()[0], **_take_gradients(copy)}
@@ -170,7 +193,8 @@ def _prepare(
     with_grads = has_loss and point.seq_len in grad_seq_lens
     # Only the first rank runs the oracle, and judges.
     truth = _solved(model, tuple(ids[0].tolist()), with_grads, point.padding) if dist.get_rank(group) == 0 else None
-    _active.append(hf.parallelize(model, strategy=strategy, head_ranks=head_ranks(strategy, point.world_size)))
+    options = {"strategy": strategy, "head_ranks": head_ranks(strategy, point.world_size)}
+    _active.append(hf.Parallelized(model, _traits(model), options))
     batch = hf.shard_batch(ids.to(current_device()), group=group, order=point.padding.order)
     fault.spoil(batch, dist.get_rank(group))
 
