@@ -40,13 +40,11 @@ def batches(config):
     return padded | {"packed": {"input_ids": ids[:1], "position_ids": positions[None]}}
 
 
-def results(model, logits, real):
-    """The real tokens' logits, and the gradients of a loss that weighs each logit differently."""
-    logits = logits[real]
+def run_backward(model, logits):
+    """From a loss that weighs each logit differently."""
     weights = torch.randn(logits.shape, generator=torch.Generator().manual_seed(0))
     model.zero_grad()
     (logits * weights).sum().backward()
-    return logits.detach()
 
 
 def gradients(model):
@@ -58,8 +56,9 @@ def unsharded(model, batch):
     real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
     lengths = DOCUMENTS if "position_ids" in batch else SEQ_LEN
     pieces = [dict(zip(batch, piece)) for piece in zip(*(x.split(lengths, 1) for x in batch.values()))]
-    logits = torch.cat([model(**piece, use_cache=False).logits for piece in pieces], 1)
-    return results(model, logits, real), gradients(model)
+    logits = torch.cat([model(**piece, use_cache=False).logits for piece in pieces], 1)[real]
+    run_backward(model, logits)
+    return logits.detach(), gradients(model)
 
 
 def sharded(head, config, noise):
@@ -74,11 +73,11 @@ def sharded(head, config, noise):
             except spkit.Unsupported as refusal:
                 found[name] = str(refusal)
                 continue
-            # spkit.all_gather's backward adds up the ranks' gradients, so each rank takes a share of the loss.
-            tokens = spkit.all_gather(shard[0], batch.layout.padding.seq_len)
-            logits = results(model, tokens, slice(None))
+            # spkit.all_gather's backward adds up the ranks' gradients, so this loss counts once for each rank.
+            logits = spkit.all_gather(shard[0], batch.layout.padding.seq_len)
+            run_backward(model, logits)
             hf.sum_gradients(model)
-            found[name] = logits, gradients(model) / WORLD_SIZE
+            found[name] = logits.detach(), gradients(model) / WORLD_SIZE
     return found
 
 
@@ -132,7 +131,8 @@ def survey(head, kind, ranks):
 
 
 def last_line(error):
-    return f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2][:200]}"
+    line = str(error).strip().rpartition("\n")[2]
+    return f"{type(error).__name__}: {line[:200]}"
 
 
 def quiet():
@@ -146,28 +146,29 @@ def main():
     parser.add_argument("names", nargs="*", default=["*"], metavar="NAME", help="model types, such as llama or 'qwen*'")
     parser.add_argument("--out", type=Path, default=Path("runs/architectures.jsonl"), help="a line for each model")
     args = parser.parse_args()
+    version = transformers.__version__
     wanted = [
         (head, kind) for head, kinds in HEADS.items() for kind in kinds if any(fnmatch(kind, n) for n in args.names)
     ]
     if not wanted:
-        parser.error(f"transformers {transformers.__version__} has no language model named {' or '.join(args.names)}")
+        parser.error(f"transformers {version} has no language model named {' or '.join(args.names)}")
 
     quiet()
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with spkit.Ranks(WORLD_SIZE, timeout=300) as ranks, args.out.open("a+") as out:
         out.seek(0)
-        rows = {(row["head"], row["kind"]): row for row in map(json.loads, out)}
+        rows = {(row["head"], row["kind"]): row for row in map(json.loads, out) if row["version"] == version}
         resumed = len(rows.keys() & wanted)
         for head, kind in wanted:
             if (head, kind) not in rows:
-                row = rows[head, kind] = {"head": head, "kind": kind} | survey(head, kind, ranks)
+                row = rows[head, kind] = {"head": head, "kind": kind, "version": version} | survey(head, kind, ranks)
                 print(json.dumps(row), file=out, flush=True)
                 print(f"{kind:28} {head:22} {row['status']:10} {row.get('reason') or row['error']}", flush=True)
 
     found = [rows[key] for key in wanted]
     counts = Counter(row["status"] for row in found)
     summary = ", ".join(f"{counts[status]} {status}" for status in (*reversed(WORST_FIRST), "not built"))
-    print(f"transformers {transformers.__version__}: {summary}. Of those, {resumed} were read from {args.out}.")
+    print(f"transformers {version}: {summary}. Of those, {resumed} were read from {args.out}.")
     if counts["right"]:
         print(
             f"The right ones are off by at most {max(row['error'] for row in found if row['status'] == 'right'):.1e}."
