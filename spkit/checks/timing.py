@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from spkit.layout.chips import Chip, can
-from spkit.layout.timings import TIMED, Curve, Timings
+from spkit.layout.timings import LINKS, TIMED, Curve, Timings
 from spkit.meter.meter import Meter
 from spkit.ops.transport import Group, all_to_all, current_device, stack_ranks
 from spkit.ranks import devices
@@ -25,15 +25,18 @@ _ENOUGH_S = 0.05  # a call that takes this long is bound by bandwidth or arithme
 _LAPS = 7
 
 
-def time_ranks(ranks: Ranks, chip: Chip | None) -> Timings:
-    """What the chip lacks, or what fails, has no time."""
+def servers_of(ranks: Ranks) -> list[tuple[int, ...]]:
+    """Each one's ranks."""
     by_server = defaultdict(list)
     for rank, place in enumerate(ranks.hardware):
         by_server[place["host"], place["node"]].append(rank)
-    servers = [tuple(members) for members in by_server.values()]
+    return [tuple(members) for members in by_server.values()]
 
-    curves = []
-    for link, groups in (("within", servers), ("between", list(zip(*servers)))):
+
+def time_ranks(ranks: Ranks, chip: Chip | None) -> Timings:
+    """What the chip lacks, or what fails, has no time."""
+    servers, curves = servers_of(ranks), []
+    for link, groups in zip(LINKS, (servers, list(zip(*servers)))):
         size = len(groups[0])
         for collective in TIMED:
             if size > 1 and can(chip, collective, "float32", size, "sum" if collective == "all_reduce" else ""):

@@ -7,7 +7,7 @@ from pathlib import Path
 from tqdm.auto import tqdm
 
 from spkit.checks.doctor import ENTRIES, ESSENTIAL, Probe, as_found, survey
-from spkit.checks.timing import time_ranks
+from spkit.checks.timing import servers_of, time_ranks
 from spkit.lab import parameters
 from spkit.lab.harness import is_emulated
 from spkit.lab.provenance import installed_versions
@@ -31,6 +31,10 @@ def doctor(world_size: str, save: Path | None, only: str | None, **rest: str) ->
         _print_hardware(ranks, chip, emulated)
         if emulated and (save or only == "timings"):
             raise ValueError("An emulated chip has no times, and nothing to save. Leave --chip out.")
+        if save and only == "probes" and not chip:
+            raise ValueError("--save keeps only timings where the ranks are not on an NPU. Leave --only out.")
+        if chip:
+            chip.require_servers(len(servers_of(ranks)))
 
         probes, timings = [], None
         if only != "timings":

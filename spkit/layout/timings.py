@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from math import inf
 from pathlib import Path
 
+from spkit.layout.errors import one_of
+
 TIMED = ("all_gather", "all_to_all", "all_reduce")
 LINKS = ("within", "between")  # servers
 
@@ -21,6 +23,8 @@ class Curve:
     seconds: tuple[float, ...]
 
     def __post_init__(self) -> None:
+        one_of("collective", self.collective, TIMED)
+        one_of("link", self.link, LINKS)
         is_rising = list(self.bytes_sent) == sorted(set(self.bytes_sent))
         is_positive = all(0 < value < inf for value in (*self.bytes_sent, *self.seconds))
         if not (is_rising and is_positive and len(self.bytes_sent) == len(self.seconds) > 0):
@@ -53,6 +57,10 @@ class Timings:
     ranks: int  # on all servers together
     curves: tuple[Curve, ...]
     matmul_tflops: dict[str, float]  # of one rank while all compute, by dtype
+
+    def __post_init__(self) -> None:
+        if not all(0 < tflops < inf for tflops in self.matmul_tflops.values()):
+            raise ValueError("a matmul needs a speed above 0")
 
     def curve(self, collective: str, link: str = "within") -> Curve | None:
         """None where that was not timed: there was one server, or one rank on each, or the chip lacks it."""

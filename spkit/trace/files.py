@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 FORMAT_VERSION = 1
 _LONGEST_END = 256  # bytes
+_STAGGER_S = 2  # by which another rank may start before rank 0
 
 
 class Start(NamedTuple):
@@ -67,7 +68,7 @@ def paths_of_run(folder: Path) -> dict[int, Path]:
     """By rank. A file that is older than rank 0's start was left by an earlier run."""
     start = read_start(folder)
     paths = {rank: path_of(folder, rank) for rank in range(start.world_size)}
-    return {rank: path for rank, path in paths.items() if not rank or _written_since(path, start.time)}
+    return {rank: path for rank, path in paths.items() if not rank or _written_since(path, start.time - _STAGGER_S)}
 
 
 def _written_since(path: Path, time: float) -> bool:
