@@ -1,5 +1,6 @@
 import random
 from contextlib import nullcontext
+from functools import partial
 from itertools import product
 
 import pytest
@@ -9,6 +10,8 @@ from support import SUBGROUP, close, draw, exactly, on, refused, scattered
 from torch.nn.functional import scaled_dot_product_attention as sdpa
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import create_selective_checkpoint_contexts as keeping
 
 import spkit
 from spkit import Geometry, Padding, Problem
@@ -195,6 +198,35 @@ def test_without_a_process_group_it_is_plain_attention():
     q, k, v = (draw(2, 5, 3, 8, seed=seed) / 8 for seed in range(3))
     expected = sdpa(*(x.transpose(1, 2) for x in (q, k, v)), is_causal=True, scale=0.3).transpose(1, 2)
     close(spkit.attention(q, k, v, causal=True, scale=0.3), expected)
+
+
+@pytest.mark.parametrize("v_dim", [8, 4], ids=["fused", "matmuls"])
+def test_selective_checkpointing_may_keep_a_kernels_results(gloo, v_dim):
+    def fn(rank, group):
+        def loss(*inputs):
+            return spkit.attention(*inputs, group=group, causal=True, strategy="ring").sin().sum()
+
+        aten = torch.ops.aten
+        kept = [aten.bmm.default, aten._scaled_dot_product_flash_attention_for_cpu.default]
+        inputs = [(draw(1, 70, 2, dim, seed=rank + n) / 8).requires_grad_() for n, dim in enumerate((8, 8, v_dim))]
+        again = checkpoint(loss, *inputs, use_reentrant=False, context_fn=partial(keeping, kept))
+        exactly(torch.autograd.grad(again, inputs), torch.autograd.grad(loss(*inputs), inputs))
+
+    on(gloo, 2, fn)
+
+
+def test_derivatives_that_it_does_not_have_are_refused():
+    x = (draw(1, 5, 2, 8) / 8).requires_grad_()
+    (grad,) = torch.autograd.grad(spkit.attention(x, x, x).sum(), x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(grad.square().sum() + x.sum(), x)
+    with pytest.raises(ValueError, match="no gradient"):
+        spkit.attention(x, x, x, scale=torch.ones((), requires_grad=True))
+
+
+def test_a_scale_of_0_is_a_plain_mean():
+    x = draw(1, 5, 2, 8)
+    close(spkit.attention(x, x, x, causal=True, scale=0), x.cumsum(1) / torch.arange(1, 6).view(1, 5, 1, 1))
 
 
 def test_bad_calls_are_refused_before_any_communication(ranks):

@@ -88,7 +88,16 @@ def attention(
     )  # fmt: skip
     if local_attn:
         return executor.attend_by(partial(_run_own_kernel, local_attn), q, kv, group)
-    return executor.attend(q, kv, q.size(3) ** -0.5 if scale is None else scale, group)
+    q, scale = with_positive_scale(q, scale)
+    return executor.attend(q, kv, scale, group)
+
+
+def with_positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
+    """Fused kernels multiply a mask's -inf by the scale, so one that is not positive goes into q."""
+    if isinstance(scale, Tensor) and scale.requires_grad:
+        raise ValueError("scale is a number, and gets no gradient. Multiply q by a learned one, and pass scale=1.")
+    scale = q.size(3) ** -0.5 if scale is None else float(scale)
+    return (q, scale) if scale > 0 else (q * scale, 1.0)
 
 
 def keys_and_values(k: Tensor, v: Tensor | None, v_dim: int | None) -> tuple[list[Tensor], int]:

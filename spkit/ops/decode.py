@@ -15,7 +15,7 @@ from spkit.layout.errors import whole
 from spkit.layout.interleave import Interleave
 from spkit.layout.models import Geometry
 from spkit.layout.problem import float_dtype
-from spkit.ops.attention import keys_and_values
+from spkit.ops.attention import keys_and_values, with_positive_scale
 from spkit.ops.blocks import Visible, blocks_for
 from spkit.ops.collectives import reduce_scatter
 from spkit.ops.kernels import Kernel, Matmuls, kernel_for
@@ -119,7 +119,8 @@ def attend_to_cache(
     if tokens >= kernel.fewest_rows:
         geometry = Geometry(heads, kv_heads, head_dim, v_dim)
         kernel = kernel_for(geometry, dtype_name(q.dtype), q.device, chip_of(q.device.type))
-    tile = TileAttention(kernel, head_dim**-0.5 if scale is None else scale, v_dim)
+    q, scale = with_positive_scale(q, scale)
+    tile = TileAttention(kernel, scale, v_dim)
     results = Partial.of_no_keys(q, v_dim)
     for request, length in enumerate(cache_lens):
         stop = np.arange(length - tokens, length) + 1

@@ -28,7 +28,8 @@ class Executor:
 
     def attend(self, q: Tensor, kv: Sequence[Tensor], scale: float, group: Group) -> Tensor:
         tile = TileAttention(self.schedule.kernel, scale, self.schedule.problem.geometry.v_dim)
-        return self._padded(_Attention.apply(self.schedule, tile, group, *self._real_rows(q, *kv)))
+        out, _ = PlannedAttention.apply(self.schedule, tile, group, *self._real_rows(q, *kv))
+        return self._padded(out)
 
     def attend_by(self, local_attn: LocalAttention, q: Tensor, kv: Sequence[Tensor], group: Group) -> Tensor:
         """A kernel of the user's has no LSE, so it takes one step, and autograd finds its backward."""
@@ -52,59 +53,81 @@ class Executor:
         return extend(out, self.schedule.plan.padding.shard_len, dim=1).contiguous()
 
 
-class _Attention(torch.autograd.Function):
+class PlannedAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, schedule: Schedule, tile: TileAttention, group: Group, q: Tensor, *kv: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, schedule: Schedule, tile: TileAttention, group: Group, q: Tensor, *kv: Tensor
+    ) -> tuple[Tensor, Tensor]:
         dtype, key_ranks = q.dtype, schedule.plan.key_ranks
         q, *first_kv = schedule.spread.send([q, *kv], group)
 
-        result = None
+        result = Partial.of_no_keys(q, tile.v_dim) if schedule.later_keys else None
         for blocks, step_kv in zip(schedule.blocks, _kv_by_step(schedule, first_kv, kv, group)):
             result = tile.forward(q, step_kv, blocks, result)
         assert result
 
-        if key_ranks == 1:
-            result = Partial(result.out.to(dtype), result.lse)
-            (out,) = schedule.like_queries.back.send([result.out], group)
-        else:
+        if key_ranks > 1:  # a query's partial results meet on the rank that holds it
             (packed,) = schedule.partial_results.send([result.packed(dtype)], group)
             result = Partial.unpacked(packed.unflatten(1, (key_ranks, schedule.real_len)), dtype).merged(1)
-            result = Partial(out := result.out.to(dtype), result.lse)
+        result = Partial(result.out.to(dtype), result.lse)
+        if key_ranks == 1 and schedule.plan.moves_queries:
+            out = schedule.like_queries.back.send([result.out], group)[0].detach()  # a view could not be written to
+        else:
+            out = result.out.clone(memory_format=torch.contiguous_format)  # nor could what backward reads
 
+        link = q.new_empty(0)  # by which a second derivative finds its way here, to be refused
         ctx.schedule, ctx.tile, ctx.group, ctx.kv_tensors = schedule, tile, group, len(kv)
-        ctx.save_for_backward(q, *result, *first_kv, *(kv if schedule.later_keys else ()))
-        # The caller may write to the output, so it must be neither a view nor what backward reads.
-        return out.clone(memory_format=torch.contiguous_format) if out is result.out else out.detach()
+        ctx.save_for_backward(link, q, *result, *first_kv, *(kv if schedule.later_keys else ()))
+        return out, link
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        schedule, tile, group, dtype = ctx.schedule, ctx.tile, ctx.group, grad.dtype
-        q, out, lse, *saved_kv = ctx.saved_tensors
-        result, first_kv, kv = Partial(out, lse), saved_kv[: ctx.kv_tensors], saved_kv[ctx.kv_tensors :]
+    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        link, *saved = ctx.saved_tensors
         ctx.maybe_clear_saved_tensors()  # so that the tiles can be freed before their gradients travel
-
-        (grad,) = schedule.like_queries.send([grad], group)
-        if schedule.plan.key_ranks > 1:  # each tile needs the merged result
-            (packed,) = schedule.like_queries.send([result.packed(dtype)], group)
-            result = Partial.unpacked(packed, dtype)
-
-        steps = zip(schedule.blocks, _kv_by_step(schedule, first_kv, kv, group))
-        blocks, _ = next(steps)
-        dq, first_dkv = tile.backward(q, first_kv, blocks, result, grad)
-        later_dkv = [torch.zeros_like(x, dtype=sum_dtype(dtype)) for x in kv]
-        returning = None
-        for exchange, (blocks, step_kv) in zip(schedule.later_keys, steps):
-            dq, step_dkv = tile.backward(q, step_kv, blocks, result, grad, dq)
-            _add_arrivals(later_dkv, returning)  # the last step's have travelled meanwhile
-            returning = exchange.back.start([x.to(dtype) for x in step_dkv], group)
-        _add_arrivals(later_dkv, returning)
-        del q, out, result, grad, saved_kv, first_kv, steps, _
-
-        dq, *dkv = schedule.spread.back.send([x.to(dtype) for x in (dq, *first_dkv)], group)
-        if later_dkv:
-            dkv = [later.add_(first).to(dtype) for first, later in zip(dkv, later_dkv)]
+        with torch.no_grad():
+            tile_grads, later_dkv = _backward_in_tile(ctx, saved, grad)
+            del saved
+            dq, *dkv = ctx.schedule.spread.back.send([x.to(grad.dtype) for x in tile_grads], ctx.group)
+            if later_dkv:
+                dkv = [later.add_(first).to(grad.dtype) for first, later in zip(dkv, later_dkv)]
+        if torch.is_grad_enabled():
+            dq, *dkv = (_Final.apply(x, link, grad) for x in (dq, *dkv))
         return None, None, None, dq, *dkv
+
+
+def _backward_in_tile(ctx: Any, saved: list[Tensor], grad: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+    """The gradients of what `spread` brought; and for a ring, what its later steps add to those of this rank's kv."""
+    schedule, tile, group, dtype = ctx.schedule, ctx.tile, ctx.group, grad.dtype
+    q, out, lse, *saved_kv = saved
+    result, first_kv, kv = Partial(out, lse), saved_kv[: ctx.kv_tensors], saved_kv[ctx.kv_tensors :]
+
+    (grad,) = schedule.like_queries.send([grad], group)
+    if schedule.plan.key_ranks > 1:  # each tile needs the merged result
+        (packed,) = schedule.like_queries.send([result.packed(dtype)], group)
+        result = Partial.unpacked(packed, dtype)
+
+    kv_by_step = _kv_by_step(schedule, first_kv, kv, group)
+    dq, first_dkv = tile.backward(q, next(kv_by_step), schedule.blocks[0], result, grad)
+    later_dkv = [torch.zeros_like(x, dtype=sum_dtype(dtype)) for x in kv]
+    returning = None
+    for exchange, blocks, step_kv in zip(schedule.later_keys, schedule.blocks[1:], kv_by_step):
+        dq, step_dkv = tile.backward(q, step_kv, blocks, result, grad, dq)
+        _add_arrivals(later_dkv, returning)  # the last step's have travelled meanwhile
+        returning = exchange.back.start([x.to(dtype) for x in step_dkv], group)
+    _add_arrivals(later_dkv, returning)
+    return [dq, *first_dkv], later_dkv
+
+
+class _Final(torch.autograd.Function):
+    """Marks a gradient that has no gradient. `once_differentiable` would sometimes let that pass for 0."""
+
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *depends_on: Tensor) -> Tensor:
+        return gradient.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> None:
+        raise RuntimeError("spkit's attention kernels have no second derivative. Pass a local_attn that has one.")
 
 
 def _kv_by_step(

@@ -83,7 +83,7 @@ class Matmuls(Kernel):
 
     @staticmethod
     def _scores(q: Tensor, k: Tensor, call: Call) -> Tensor:
-        scores = (q @ k.mT).mul_(call.scale)
+        scores = q @ k.mT * call.scale  # not in place, since selective checkpointing may have kept the product
         if call.hidden is not None:
             scores.unflatten(2, (-1, len(call.hidden))).masked_fill_(call.hidden, no_weight(scores.dtype))
         return scores

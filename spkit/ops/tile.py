@@ -23,16 +23,17 @@ class TileAttention:
 
     def forward(self, q: Tensor, kv: Sequence[Tensor], blocks: list[Block], so_far: Partial | None = None) -> Partial:
         """The result for these keys, merged into that for the keys so far."""
+        if so_far is None and len(blocks) == 1 and q[:, blocks[0].rows, blocks[0].heads].shape == q.shape:
+            return self._of_block(q, kv, blocks[0])
+        so_far = so_far or Partial.of_no_keys(q, self.v_dim)
         for block in blocks:
-            out, lse = self.kernel.forward(self._call(q, kv, block))
-            part = Partial(out.transpose(1, 2), lse.transpose(1, 2)[..., None])
-            if so_far is None and part.lse.shape[:3] == q.shape[:3]:
-                so_far = part
-                continue
-            so_far = so_far or Partial.of_no_keys(q, self.v_dim)
-            so_far = Partial(so_far.out.to(lse.dtype), so_far.lse)
-            Partial(*(x[:, block.rows, block.heads] for x in so_far)).absorb(part)
-        return so_far or Partial.of_no_keys(q, self.v_dim)
+            Partial(*(x[:, block.rows, block.heads] for x in so_far)).absorb(self._of_block(q, kv, block))
+        return so_far
+
+    def _of_block(self, q: Tensor, kv: Sequence[Tensor], block: Block) -> Partial:
+        """It must not be written to, since selective checkpointing may have kept it."""
+        out, lse = self.kernel.forward(self._call(q, kv, block))
+        return Partial(out.transpose(1, 2), lse.transpose(1, 2)[..., None])
 
     def backward(
         self,
