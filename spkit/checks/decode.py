@@ -118,7 +118,8 @@ def _simpler(step: Step) -> Iterator[_Experiment]:
         ranks = step.members.stop
         yield _Experiment(
             replace(step, subgroup=False, world_size=ranks, geometry=_geometry(ranks), cache_lens=(4 * ranks,)),
-            "Only in a subgroup: the default group, or a global rank, is used in place of the group's.",
+            f"Only in a subgroup of {step.world_size} ranks: the default group or a global rank is used in place of "
+            "the group's, or the code does not suit that many ranks.",
         )
     if step.has_empty_rank:
         yield _Experiment(
@@ -150,6 +151,8 @@ def _simpler(step: Step) -> Iterator[_Experiment]:
 
 
 def _known_mistakes(step: Step) -> Iterator[_Experiment]:
+    if step.interleave > 1 or step.window:  # it fails only with these, so a match would be by chance
+        return
     if step.tokens > 1:
         yield _Experiment(
             replace(step, causal=False), "The causal mask is missing: each query token sees the ones after it too."
