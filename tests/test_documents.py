@@ -95,7 +95,7 @@ def test_balanced_meets_its_targets(seq_len, world_size, imbalance):
     )
 
 
-@pytest.mark.parametrize(("seq_len", "world_size"), [(65536, 8), (4096, 32), (6000, 3)])
+@pytest.mark.parametrize(("seq_len", "world_size"), [(65536, 8), (4096, 32), (6001, 3), (127, 8), (1000, 8), (1023, 8)])
 def test_one_long_document_is_no_worse_than_zigzag(seq_len, world_size):
     ours, zigzag = (gathering([0, seq_len], world_size, order) for order in ("balanced", "zigzag"))
     assert ours[0] <= zigzag[0] and ours[1] <= zigzag[1]

@@ -3,14 +3,16 @@
 from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
+from heapq import nsmallest
 from itertools import pairwise
 from typing import NamedTuple
 
-from spkit.layout.spans import Spans, union
+from spkit.layout.spans import Spans, intersection, union
 
 _WORK_SLACK_PERMILLE = 15  # how far above the mean a rank's work may go, to save bytes
-_SEARCH_SIZE = 1500  # the beam's width, times ranks and documents
-_MANY_DOCUMENTS = 5000  # with more, the first way to fill a rank is taken without a search
+_BEAM_SIZE = 1500  # its width, times ranks and documents
+_MOST_SEARCHED_RANKS, _MOST_SEARCHED_DOCUMENTS = 64, 2000  # beyond these, a rank is filled in the first way found
 
 
 def per_document(bounds: Sequence[int], world_size: int) -> list[Spans]:
@@ -82,7 +84,7 @@ class _Deal:
     left: list[_Piece]
     tokens_left: int
     work_left: int
-    rows: int  # of K and V: those that the filled ranks fetch, and the fewest that the pieces left will need
+    rows_fetched: int  # of K and V, by the filled ranks
 
 
 def balanced(bounds: Sequence[int], world_size: int, causal: bool) -> list[Spans]:
@@ -91,14 +93,32 @@ def balanced(bounds: Sequence[int], world_size: int, causal: bool) -> list[Spans
     Some mix of those two has just the mean work, so the work always evens out. What costs bytes is to cut a document,
     and a beam search chooses where to do that.
     """
+    if len(bounds) == 2:
+        return _zigzag(bounds[1], world_size)
     documents, limits = _documents(bounds, world_size, causal)
-    rows = sum(_fewest_rows(document, limits) for document in documents)
-    deals = [_Deal((), documents, bounds[-1], sum(document.work for document in documents), rows)]
-    width = max(_SEARCH_SIZE // (world_size * len(documents)), 1)
+    deals = [_Deal((), documents, bounds[-1], sum(document.work for document in documents), 0)]
+    searches = world_size <= _MOST_SEARCHED_RANKS and len(documents) <= _MOST_SEARCHED_DOCUMENTS
+    fewest = cache(partial(_fewest_rows, limits=limits))
+
     for ranks_left in range(world_size, 0, -1):
-        options = [(deal, pieces) for deal in deals for pieces in _fillings(deal, ranks_left, limits.work)]
-        deals = sorted((_dealt(*option, limits) for option in options), key=lambda deal: deal.rows)[:width]
+        options = (_dealt(deal, pieces) for deal in deals for pieces in _fillings(deal, ranks_left, limits.work))
+        if searches:
+            width = max(_BEAM_SIZE // (world_size * len(documents)), 1)
+            deals = nsmallest(width, options, key=lambda deal: deal.rows_fetched + sum(map(fewest, deal.left)))
+        else:
+            deals = [next(options)]
     return [union(range(p.first + p.start, p.first + p.stop) for p in pieces) for pieces in deals[0].by_rank]
+
+
+def _zigzag(seq_len: int, world_size: int) -> list[Spans]:
+    """For one document, with early chunks a token shorter where that keeps a shard to ceil(S/P)."""
+    shard_len, spans = -(-seq_len // world_size), []
+    early, late = shard_len // 2, shard_len - shard_len // 2
+    for rank in range(world_size):
+        start = world_size * early + (world_size - 1 - rank) * late
+        chunks = range(rank * early, (rank + 1) * early), range(start, start + late)
+        spans.append(intersection(chunks, (range(seq_len),)))
+    return spans
 
 
 def fewest_rows(bounds: Sequence[int], world_size: int, causal: bool = True) -> int:
@@ -109,8 +129,7 @@ def fewest_rows(bounds: Sequence[int], world_size: int, causal: bool = True) -> 
 
 def _documents(bounds: Sequence[int], world_size: int, causal: bool) -> tuple[list[_Piece], _Limits]:
     documents = sorted(_Piece.of(start, stop - start, 0, stop - start, causal) for start, stop in pairwise(bounds))
-    slack = _WORK_SLACK_PERMILLE if len(documents) > 1 else 0  # one document is to be as even as zigzag makes it
-    work = sum(document.work for document in documents) * (1000 + slack)
+    work = sum(document.work for document in documents) * (1000 + _WORK_SLACK_PERMILLE)
     return documents, _Limits(-(-bounds[-1] // world_size), -(-work // (1000 * world_size)))
 
 
@@ -155,17 +174,16 @@ class _Lightest:
         return self._cut(tokens)[0] + 1
 
 
-def _fillings(deal: _Deal, ranks_left: int, most_work: int) -> list[list[_Piece]]:
+def _fillings(deal: _Deal, ranks_left: int, most_work: int) -> Iterator[list[_Piece]]:
     """Ways to fill the next rank that leave the others no more work than they may do."""
     if ranks_left == 1 or not deal.left:
-        return [deal.left]
+        yield deal.left
+        return
     limits = _Limits(-(-deal.tokens_left // ranks_left), max(most_work, -(-deal.work_left // ranks_left)))
     least_work = deal.work_left - (ranks_left - 1) * limits.work
     mixes = _mixes(deal.left, limits)
-    surest = next(mixes)
-    if len(deal.left) > _MANY_DOCUMENTS:
-        return [surest]
-    return [surest, *(mix for mix in mixes if least_work <= sum(piece.work for piece in mix) <= limits.work)]
+    yield next(mixes)
+    yield from (mix for mix in mixes if least_work <= sum(piece.work for piece in mix) <= limits.work)
 
 
 def _mixes(pieces: list[_Piece], limits: _Limits) -> Iterator[list[_Piece]]:
@@ -192,23 +210,21 @@ def _mixes(pieces: list[_Piece], limits: _Limits) -> Iterator[list[_Piece]]:
     yield [*heavy, *lightest.take(room)]
 
 
-def _dealt(deal: _Deal, pieces: list[_Piece], limits: _Limits) -> _Deal:
+def _dealt(deal: _Deal, pieces: list[_Piece]) -> _Deal:
+    taken = [piece for piece in pieces if piece.tokens]
     by_document: dict[int, list[_Piece]] = {}
-    for piece in pieces:
-        if piece.tokens:
-            by_document.setdefault(piece.first, []).append(piece)
-    left, rows = [piece for piece in deal.left if piece.first not in by_document], deal.rows
-    for before in deal.left:
-        if parts := by_document.get(before.first):
-            rest = before
-            for part in parts:
-                rest = (
-                    rest.part(part.stop, rest.stop) if part.start == rest.start else rest.part(rest.start, part.start)
-                )
-            rows += max(part.keys_seen for part in parts) - (before.tokens - rest.tokens) - _fewest_rows(before, limits)
-            if rest.tokens:
-                rows += _fewest_rows(rest, limits)
-                insort(left, rest)
-    taken = [part for parts in by_document.values() for part in parts]
-    tokens, work = sum(part.tokens for part in taken), sum(part.work for part in taken)
-    return _Deal((*deal.by_rank, taken), left, deal.tokens_left - tokens, deal.work_left - work, rows)
+    for piece in taken:
+        by_document.setdefault(piece.first, []).append(piece)
+
+    left = [piece for piece in deal.left if piece.first not in by_document]
+    for rest in (piece for piece in deal.left if piece.first in by_document):
+        for part in by_document[rest.first]:  # each is from one of its ends
+            rest = rest.part(part.stop, rest.stop) if part.start == rest.start else rest.part(rest.start, part.start)
+        if rest.tokens:
+            insort(left, rest)
+
+    tokens, work = sum(piece.tokens for piece in taken), sum(piece.work for piece in taken)
+    fetched = sum(max(part.keys_seen for part in parts) for parts in by_document.values()) - tokens
+    return _Deal(
+        (*deal.by_rank, taken), left, deal.tokens_left - tokens, deal.work_left - work, deal.rows_fetched + fetched
+    )

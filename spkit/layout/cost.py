@@ -4,7 +4,7 @@ Bytes are payload sent to other ranks. Nothing here is shared with the executor'
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from spkit.layout.errors import Unsupported, UnsupportedCollective, one_of, whol
 from spkit.layout.models import Geometry
 from spkit.layout.plan import InnerSP, Plan, Strategy, split_heads
 from spkit.layout.problem import Problem, float_dtype, inner_size
-from spkit.layout.spans import Tally, count
+from spkit.layout.spans import Tally, count, intersection
 
 STRATEGIES = ("ulysses", "inner", "gather_kv", "hybrid", "auto", "ring")
 STUDIED = (*STRATEGIES, "tiles")  # a sweep's name for "hybrid" with the keys split
@@ -267,10 +267,13 @@ def _price(problem: Problem, plan: Plan) -> Cost:
 
 
 def _pairs_by_team(plan: Plan) -> list[int]:
-    return [
-        sum(plan.mask.pairs(span, keys) for span in queries)
-        for queries, keys in zip(plan.team_queries, map(Tally, plan.team_keys))
-    ]
+    both_ways, pairs = replace(plan.mask, causal=False), []
+    for queries, keys in zip(plan.team_queries, plan.team_keys):
+        if plan.key_ranks > 1:  # most of a pack's documents then have no key in the tile
+            queries = intersection(queries, both_ways.seen_by(keys))
+        tally = Tally(keys)
+        pairs.append(sum(plan.mask.pairs(span, tally) for span in queries))
+    return pairs
 
 
 class _HeadsSent(NamedTuple):
