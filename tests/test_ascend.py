@@ -100,6 +100,7 @@ def test_emulation_reaches_below_the_shims(gloo):
                 (lambda: hidden_all_reduce(x.double()), "no float64 all_reduce"),
                 (lambda: gathered.sum().backward(), "no bfloat16"),
                 (lambda: dist.send(x, (dist.get_rank() + 1) % 4), "no send"),
+                (lambda: dist.all_gather([x[:rank] for rank in range(4)], x[: dist.get_rank()]), "empty piece"),
                 (lambda: dist.all_to_all_single(x, x), "over its input"),
                 (lambda: dist.all_gather([x[:2].clone() for _ in range(4)], x[::2]), "contiguous"),
                 (lambda: spkit.attention(*[torch.ones(1, 1, 4, 8).bfloat16()] * 3), "Use float16"),

@@ -120,7 +120,8 @@ def test_a_hang_that_is_interrupted_after_a_rank_was_killed(tmp_path):
     assert first.returncode == 1
     assert "first disagree at call 2 of the group of ranks 0-1: not every rank made it" in shown
     assert "rank 0: hangs.py:4, broadcast of float32 [3], with root 1" in shown
-    assert re.search(r"rank 1: never made it.*hangs\.py:3, all_reduce", shown) and "Rank 1 has no recorded end" in shown
+    assert re.search(r"rank 1: never made it.*hangs\.py:3, all_reduce", shown)
+    assert "On rank 0 the script was told to stop" in shown and "On rank 1 the script has no recorded end" in shown
 
 
 def record(folder, script, ranks=3, chip=None):
@@ -237,7 +238,7 @@ def test_an_earlier_runs_file_and_a_cut_line_are_not_taken_for_records(tmp_path,
     os.utime(tmp_path / "rank2.jsonl", (0, 0))
     with (tmp_path / "rank1.jsonl").open("a") as file:
         file.write('{"call":{"ca')
-    assert main(["trace", str(tmp_path)]) == 1 and "Rank 2 left no records here" in capsys.readouterr().out
+    assert main(["trace", str(tmp_path)]) == 1 and "no records of rank 2 here" in capsys.readouterr().out
     with (tmp_path / "calls.csv").open() as file:
         assert [(row["rank"], row["bytes_sent"]) for row in csv.DictReader(file)] == [("0", "16"), ("1", "16")]
 

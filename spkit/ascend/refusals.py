@@ -36,6 +36,8 @@ def find_refusal(chip: Chip, collective: Collective, origin: Origin) -> Refusal 
     inputs, outputs, kind = collective.inputs, collective.outputs, _kind_in_table(collective)
     for dtype in dict.fromkeys(dtype_name(x.dtype) for x in inputs + outputs):
         if lack := chip.lack(kind, dtype, collective.group.size(), collective.op):
+            if (collective.kind, kind) == ("all_gather", "broadcast"):
+                return Refusal(f"An all_gather with an empty piece broadcasts. {lack.reason}", "Pad the pieces.")
             return _with_way_out(lack, (kind, dtype, collective.op), origin)
     if not all(x.is_contiguous() for x in inputs):
         return Refusal(f"HCCL's {collective.kind} takes contiguous tensors only.", "Call .contiguous() first.")
@@ -46,7 +48,7 @@ def find_refusal(chip: Chip, collective: Collective, origin: Origin) -> Refusal 
 
 def _kind_in_table(collective: Collective) -> str:
     if collective.kind == "all_gather" and len(sizes := set(collective.pieces("output"))) > 1:
-        return "gather" if 0 in sizes else "all_gather_uneven"  # torch_npu broadcasts where a piece is empty
+        return "broadcast" if 0 in sizes else "all_gather_uneven"  # torch_npu's way where a piece is empty
     return "send" if collective.kind == "recv" else collective.kind
 
 

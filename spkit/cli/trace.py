@@ -33,7 +33,7 @@ def trace(script: Path, arguments: list[str], chip: str | None, out: Path | None
     with subprocess.Popen([*recorder, str(script), *arguments]) as child:
         patience.wait(lambda: child.poll() is not None)
         child.kill()  # a rank that waits in a collective does not hear an interrupt
-    files.append(path, "end", files.End(child.returncode)._asdict())
+    files.append(path, "end", files.End(child.returncode, patience.is_short)._asdict())
     if rank:  # a finding is for rank 0 to tell: an exit status here would have torchrun end it too soon
         return int(child.returncode != 0)
 

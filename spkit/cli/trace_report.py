@@ -2,6 +2,7 @@
 
 import csv
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path
 from textwrap import fill
 
@@ -62,14 +63,14 @@ def _agreement(summary: Summary) -> str:
         return "In each group, the ranks' calls agree in kind, size and order." if len(summary.last) > 1 else ""
     found, what = summary.disagreement
     ranks = found.channel.ranks
-    where = f"the group of ranks {ranks_text(ranks)}"
+    where = f"the group of {_ranks(ranks)}"
     if found.channel.tag is not None:
         where = f"the sends from rank {ranks[0]} to rank {ranks[1]}"
     how = f"it differs in {what}" if what else "not every rank made it"
     alike = defaultdict(list)
     for rank in found.calls:
         alike[_what_rank_did(rank, found, summary)].append(rank)
-    lines = [f"- rank {ranks_text(same)}: {text}" for text, same in alike.items()]
+    lines = [f"- {_ranks(same)}: {text}" for text, same in alike.items()]
     return "\n".join([f"The ranks first disagree at call {found.number} of {where}: {how}.", *lines])
 
 
@@ -77,7 +78,8 @@ def _what_rank_did(rank: int, found: Meeting, summary: Summary) -> str:
     if record := found.calls[rank]:
         return _call_text(record)
     if last := summary.last.get(rank):
-        return f"never made it. Its last call, among ranks {ranks_text(last.call.group)}, was {_call_text(last)}"
+        group = "this group" if last.group_name == found.channel.group_name else "another group"
+        return f"never made it. Its last call, in {group}, was {_call_text(last)}"
     return "made no call at all"
 
 
@@ -111,17 +113,21 @@ def _refusals(summary: Summary) -> str:
 
 
 def _gaps(summary: Summary, folder: Path) -> str:
-    failed = defaultdict(list)
-    for rank, status in summary.statuses.items():
-        if status != 0:
-            failed["has no recorded end" if status is None else describe_exit(status)].append(rank)
-    lines = [f"Rank {ranks_text(ranks)} {how}, so the trace stops short." for how, ranks in failed.items()]
-    lines += [
-        f"The count of rank {ranks_text(sorted(ranks))} is too low. {why}" for why, ranks in summary.unseen.items()
-    ]
+    cut_short = defaultdict(list)
+    for rank, end in summary.ends.items():
+        if not end:
+            cut_short["has no recorded end"].append(rank)
+        elif end.status:
+            cut_short["was told to stop" if end.was_told_to_stop else describe_exit(end.status)].append(rank)
+    lines = [f"On {_ranks(ranks)} the script {how}, so the trace stops short." for how, ranks in cut_short.items()]
+    lines += [f"The count of {_ranks(sorted(ranks))} is too low. {why}" for why, ranks in summary.unseen.items()]
     if summary.missing:
         lines.append(
-            f"Rank {ranks_text(summary.missing)} left no records here. Copy the other nodes' rank*.jsonl into this "
+            f"There are no records of {_ranks(summary.missing)} here. Copy the other nodes' rank*.jsonl into this "
             f"folder, and run `spkit trace {folder}`."
         )
     return "\n".join(lines)
+
+
+def _ranks(ranks: Sequence[int]) -> str:
+    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {ranks_text(ranks)}"

@@ -46,10 +46,13 @@ class Meter(Watch):
 
     @contextmanager
     def around(self, collective: Collective) -> Iterator[None]:
-        call = Call.of(collective, find_origin())
-        with self.accounting(collective.group):
-            yield
-        self.calls.append(call)
+        self.calls.append(call := Call.of(collective, find_origin()))
+        try:
+            with self.accounting(collective.group):
+                yield
+        except BaseException:  # refused, so nothing was sent
+            self.calls.remove(call)
+            raise
 
     @contextmanager
     def accounting(self, group: dist.ProcessGroup) -> Iterator[None]:

@@ -70,8 +70,7 @@ def _under_watches(method: Method) -> Method:
 def _reporting(method: Method, read: Callable[..., hccl.Calls]) -> Method:
     def call(backend: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            # Contexts close last first, and a batch should be recorded in its own order.
-            for collective in reversed(list(read(group_of(backend), *args, **kwargs))):
+            for collective in read(group_of(backend), *args, **kwargs):
                 for watch in list(_watches):
                     stack.enter_context(watch.around(collective))
             return method(backend, *args, **kwargs)

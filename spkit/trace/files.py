@@ -25,6 +25,7 @@ class Start(NamedTuple):
 
 class End(NamedTuple):
     status: int  # as subprocess gives it: below 0 for a signal
+    was_told_to_stop: bool = False
 
 
 def path_of(folder: Path, rank: int) -> Path:

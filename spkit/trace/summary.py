@@ -22,7 +22,7 @@ class Summary:
         self.refusals: dict[Site, Refusal] = {}
         self.unseen: dict[str, set[int]] = defaultdict(set)  # the ranks, by what had no count
         self.last: dict[int, Record] = {}
-        self.statuses: dict[int, int | None] = dict.fromkeys(paths)  # None where the end was not recorded
+        self.ends: dict[int, files.End | None] = dict.fromkeys(paths)
 
         records = {rank: self._read(rank, path) for rank, path in paths.items()}
         self.disagreement = first_disagreement(records)
@@ -32,7 +32,7 @@ class Summary:
     def _read(self, rank: int, path: Path) -> Iterator[Record]:
         for key, body in files.read(path):
             if key == "end":
-                self.statuses[rank] = files.End(**body).status
+                self.ends[rank] = files.End(**body)
             elif key == "unseen":
                 self.unseen[body].add(rank)
             elif key == "call":
@@ -50,7 +50,7 @@ class Summary:
 
     @property
     def ok(self) -> bool:
-        has_failed = any(status != 0 for status in self.statuses.values())
+        has_failed = any(not end or end.status for end in self.ends.values())
         # A call that was not seen was not checked against the chip either.
         is_unchecked = self.missing or (self.unseen and self.start.chip)
         return not (has_failed or is_unchecked or self.refusals or self.disagreement)
