@@ -291,6 +291,11 @@ def test_check_names_the_layer_of_a_fault_that_only_long_inputs_show(ranks):
     assert not verdict.ok and verdict.first_divergence == "model.layers.0.mlp", verdict
 
 
+def test_positions_that_repeat_are_one_document(ranks):
+    batch = {"input_ids": tokens(1)[:, :8], "position_ids": torch.tensor([0, 1, 2, 3, 3, 3, 3, 5])}
+    assert hf.check(tiny("llama", num_hidden_layers=1), batch, ranks, backward=False)
+
+
 def test_check_reports_a_refusal(ranks):
     model = tiny("llama")
     assert "pixel_values" in repr(hf.check(model, {"input_ids": tokens(), "pixel_values": torch.ones(3)}, ranks))

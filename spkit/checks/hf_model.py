@@ -28,7 +28,7 @@ from spkit.layout.padding import Layout
 from spkit.ops.transport import Group, current_device, sum_dtype
 from spkit.ranks.ranks import Ranks
 
-_MODEL_INPUTS = ("input_ids", "attention_mask", "position_ids", "token_type_ids")
+_MODEL_INPUTS = ("input_ids", "position_ids", "token_type_ids")
 
 
 def check(
@@ -125,7 +125,7 @@ class _Model(Subject):
         return {name: out, "loss": (losses * weights).sum() / (float(weights.sum()) or 1)}
 
     def as_sharded(self, x: Tensor) -> Tensor:
-        real = self.rows.get("attention_mask", torch.ones_like(self.rows["input_ids"])).bool().to(x.device)
+        real = self.rows["attention_mask"].to(x.device, torch.bool)
         if x.shape[:2] in (real.shape, (1, real.size(1))):
             return x.expand(len(real), *x.shape[1:])[real][None]
         return x[real.flatten()] if x.shape[:1] == (real.numel(),) else x  # experts take the tokens flat
@@ -138,10 +138,11 @@ def _is_packed(packing: Packing) -> bool:
 def _rows(whole: dict[str, Any], packing: Packing) -> dict[str, Tensor]:
     """The batch as it came or, since only some models would keep packed documents apart, with a row for each."""
     inputs = {name: whole[name].expand_as(packing.real) for name in _MODEL_INPUTS if name in whole}
+    # Without a mask, transformers would start a document at every position that is not one more than the last.
+    inputs["attention_mask"] = packing.real.long()
     if not _is_packed(packing):
         return inputs
     lengths = [stop - start for start, stop in pairwise(packing.cu_seqlens)]
-    inputs["attention_mask"] = packing.real.long()
     return {name: pad_sequence(x[packing.real].split(lengths), batch_first=True) for name, x in inputs.items()}
 
 
