@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LinearLocator, MaxNLocator
 
 from spkit.layout.display import bytes_text
 from spkit.plots.grids import BLANK
@@ -25,7 +25,7 @@ def rank_to_rank(traffic: Sequence[Sequence[int]], title: str, unknown: Collecti
     shades = LinearSegmentedColormap.from_list("", ["white", SKY]).with_extremes(bad=BLANK)
     image = axes.imshow(sent, shades, vmin=0, vmax=max(np.max(traffic), 1), aspect="auto")
     if ranks > _MOST_LABELLED:
-        figure.colorbar(image, format=lambda count, _: bytes_text(count), label="sent")
+        figure.colorbar(image, ticks=LinearLocator(5), format=lambda count, _: bytes_text(count), label="sent")
     else:
         for sender, receiver in np.argwhere(~blank):
             axes.text(receiver, sender, bytes_text(sent[sender, receiver]), ha="center", va="center", fontsize="small")
