@@ -58,6 +58,7 @@ def refused(call, match, kind=ValueError):
 def shorten_timings():
     """The doctor's, on this rank."""
     timing._MESSAGE_BYTES, timing._MATMUL_SIZES, timing._ENOUGH_S, timing._LAPS = [1024, 4096], [32], 60, 1
+    timing._ATTENTION_LENGTHS = [32]
 
 
 def eventually(condition, seconds=60):

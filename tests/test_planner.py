@@ -154,6 +154,9 @@ def test_times_come_from_the_doctor_or_the_user_and_from_nowhere_else(tmp_path):
     )
     measured = spkit.plan("gpt2", 1024, nodes="1x2", timings=file).filter(like="estimated")
     assert np.allclose(measured, spkit.plan("gpt2", 1024, nodes="1x2", link_gb_s=1, tflops=3).filter(like="estimated"))
+    file.write_text(json.dumps({"timings": asdict(Timings("x", 1, 2, curves, {"float16": 3}, {"float16": 1}))}))
+    slower = spkit.plan("gpt2", 1024, nodes="1x2", timings=file).estimated_compute_ms - measured.estimated_compute_ms
+    assert np.allclose(slower, 12 * 4 * 768 * (1024 * 1025 / 2) / 2 * (1 - 1 / 3) / 1e9)
     with pytest.raises(ValueError, match="timed nothing between servers"):
         spkit.plan("gpt2", 1024, nodes="2x2", timings=file)
 

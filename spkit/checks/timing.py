@@ -1,4 +1,4 @@
-"""The doctor's timings: three collectives over message sizes, within and between servers, and a matmul."""
+"""The doctor's timings: three collectives over message sizes, within and between servers, a matmul and attention."""
 
 import time
 from collections import defaultdict
@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+import spkit
 from spkit.layout.chips import Chip, can
 from spkit.layout.timings import LINKS, TIMED, Curve, Timings
 from spkit.meter.meter import Meter
@@ -21,6 +22,7 @@ from spkit.ranks.ranks import Ranks
 
 _MESSAGE_BYTES = [4**power * 1024 for power in range(10)]  # of the whole array: 1 KiB to 256 MiB
 _MATMUL_SIZES = [2**power for power in range(7, 14)]
+_ATTENTION_LENGTHS, _HEADS, _HEAD_DIM = [2**power for power in range(7, 16)], 8, 128
 _ENOUGH_S = 0.05  # a call that takes this long is bound by bandwidth or arithmetic, so no larger one is tried
 _LAPS = 7
 
@@ -44,12 +46,13 @@ def time_ranks(ranks: Ranks, chip: Chip | None) -> Timings:
                     bytes_sent, seconds = zip(*ranks.run(_sweep_sizes, collective, groups)[0])
                     curves.append(Curve(collective, link, size, bytes_sent, seconds))
 
-    tflops = {}
+    matmul, attention = {}, {}
     for dtype in ("float32", "float16", "bfloat16"):
         if can(chip, "all_gather", dtype, 1):  # a chip that cannot move a dtype does not have it
             with suppress(RankError):
-                tflops[dtype] = ranks.run(_matmul_tflops, dtype)[0]
-    return Timings(ranks.hardware[0]["device_name"], len(servers), ranks.world_size, tuple(curves), tflops)
+                matmul[dtype] = ranks.run(_matmul_tflops, dtype)[0]
+                attention[dtype] = ranks.run(_attention_tflops, dtype)[0]
+    return Timings(ranks.hardware[0]["device_name"], len(servers), ranks.world_size, tuple(curves), matmul, attention)
 
 
 def _sweep_sizes(collective: str, groups: list[tuple[int, ...]]) -> list[tuple[int, float]]:
@@ -84,6 +87,17 @@ def _matmul_tflops(dtype: str) -> float:
         if seconds > _ENOUGH_S:
             break
     return 2 * size**3 / seconds / 1e12
+
+
+def _attention_tflops(dtype: str) -> float:
+    """Of spkit's own kernel, causal, on each rank alone. It needs longer than a matmul to come near its best."""
+    alone = [devices.subgroup([rank]) for rank in range(dist.get_world_size())][dist.get_rank()]
+    for seq_len in _ATTENTION_LENGTHS:
+        x = torch.randn(1, seq_len, _HEADS, _HEAD_DIM).to(current_device(), getattr(torch, dtype))
+        seconds = _seconds(partial(spkit.attention, x, x, x, group=alone, causal=True))
+        if seconds > 3 * _ENOUGH_S:
+            break
+    return 2 * _HEADS * _HEAD_DIM * seq_len * (seq_len + 1) / seconds / 1e12
 
 
 def _seconds(call: Callable[[], Any]) -> float:

@@ -105,5 +105,6 @@ def _print_timings(timings: Timings) -> None:
         for curve in timings.curves
     ]
     print("\n" + (text_table(header, rows) if rows else "No collective was timed."))
-    speeds = ", ".join(f"{tflops:.3g} in {dtype}" for dtype, tflops in timings.matmul_tflops.items())
-    print(f"Matmul, in TFLOP/s a rank: {speeds or 'not timed'}")
+    for name, by_dtype in (("Matmul", timings.matmul_tflops), ("Attention", timings.attention_tflops)):
+        speeds = ", ".join(f"{tflops:.3g} in {dtype}" for dtype, tflops in by_dtype.items())
+        print(f"{name}, in TFLOP/s a rank: {speeds or 'not timed'}")

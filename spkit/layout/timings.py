@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import inf
 from pathlib import Path
 
@@ -57,9 +57,10 @@ class Timings:
     ranks: int  # on all servers together
     curves: tuple[Curve, ...]
     matmul_tflops: dict[str, float]  # of one rank while all compute, by dtype
+    attention_tflops: dict[str, float] = field(default_factory=dict)  # the same, counting visible pairs alone
 
     def __post_init__(self) -> None:
-        if not all(0 < tflops < inf for tflops in self.matmul_tflops.values()):
+        if not all(0 < tflops < inf for tflops in (*self.matmul_tflops.values(), *self.attention_tflops.values())):
             raise ValueError("a matmul needs a speed above 0")
 
     def curve(self, collective: str, link: str = "within") -> Curve | None:

@@ -67,7 +67,7 @@ def prefill_plan(problem: Problem, cost: Cost, attention: Attention, cluster: Cl
     exchange = cluster.exchange(f"{attention.kind} attention", collective, split.token_groups, cost.traffic, cost.steps)
     pairs = problem.batch * max(cost.work_by_rank)
     flops = _flops(problem.geometry, pairs)
-    price = cluster.price([(1, exchange)], flops, _flops(attention.geometry, pairs))
+    price = cluster.price([(1, exchange)], _flops(attention.geometry, pairs), flops)
     name += " on the latent" if problem.latent else ""
     return AttentionPlan(name, cost.options, problem.latent, exchange, flops, price, _buffer_bytes(problem, cost))
 

@@ -1,7 +1,7 @@
 """Servers of cards, and what an exchange costs on them. Every speed is the user's or the doctor's."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -76,10 +76,18 @@ class Cluster:
     memory_gb_s: float | None = None
     timings: Timings | None = None  # for the links that have no figure
     chip: Chip | None = None
+    attention_tflops: float | None = None  # by default `tflops`
 
     @property
     def cards(self) -> int:
         return self.servers * self.cards_per_server
+
+    def in_dtype(self, dtype: str) -> "Cluster":
+        """With the doctor's TFLOP/s for that dtype, unless the user gave a figure."""
+        if self.tflops or not self.timings:
+            return self
+        matmul, attention = self.timings.matmul_tflops.get(dtype), self.timings.attention_tflops.get(dtype)
+        return replace(self, tflops=matmul, attention_tflops=attention)
 
     def exchange(self, name: str, collective: str, groups: np.ndarray, traffic: ArrayLike, steps: int = 1) -> Exchange:
         """`groups` is [group, member] -> card. `traffic` is bytes [from][to] in each, or one number for all pairs."""
@@ -90,7 +98,14 @@ class Cluster:
         within[groups], between[groups] = (sent * ~leaves_server).sum(2), (sent * leaves_server).sum(2)
         return Exchange(name, collective, within, between, steps)
 
-    def price(self, exchanges: Iterable[tuple[int, Exchange]], flops: float, work: float, bytes_read: int = 0) -> Price:
+    def price(
+        self,
+        exchanges: Iterable[tuple[int, Exchange]],
+        work: float,
+        attention_flops: float,
+        matmul_flops: float = 0,
+        bytes_read: int = 0,
+    ) -> Price:
         """Of those exchanges, each with its number of calls, one after another and never overlapped with compute."""
         within, between, communication_s = np.zeros(self.cards), np.zeros(self.cards), 0.0
         is_timed = bool(self.link_gb_s or self.timings)
@@ -100,7 +115,9 @@ class Cluster:
             communication_s += calls * self.seconds(exchange) if is_timed else 0
         compute_s = None
         if self.tflops:
-            compute_s = max(flops / self.tflops / 1e12, bytes_read / self.memory_gb_s / 1e9 if self.memory_gb_s else 0)
+            compute_s = (matmul_flops / self.tflops + attention_flops / (self.attention_tflops or self.tflops)) / 1e12
+            if self.memory_gb_s:
+                compute_s = max(compute_s, bytes_read / self.memory_gb_s / 1e9)
         return Price(work, compute_s, communication_s if is_timed else None, round(between.max()), round(within.max()))
 
     def seconds(self, exchange: Exchange) -> float:

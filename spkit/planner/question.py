@@ -86,16 +86,20 @@ def answers(
     )
     if latencies and not links:
         raise ValueError("latency_us needs link_gb_s too, to estimate a time.")
-    given_tflops, memory_gb_s = optional(positive)("tflops", tflops), optional(positive)("memory_gb_s", memory_gb_s)
-    if memory_gb_s and not (given_tflops or measured):
+    tflops, memory_gb_s = optional(positive)("tflops", tflops), optional(positive)("memory_gb_s", memory_gb_s)
+    if memory_gb_s and not (tflops or measured):
         raise ValueError("memory_gb_s needs tflops too, to estimate a time.")
+    memory_bytes = optional(_memory)("memory", memory)
+    cluster = Cluster(
+        servers, cards_per_server, memory_bytes, links, latencies, tflops, memory_gb_s, measured, chip_found
+    )
 
     phase, tps = choice(PHASES)("phase", phase), _tps(tp, servers * cards_per_server)
     orders = [] if _is_auto(order) else several(choice(ALL_ORDERS))("order", order)
     packs, seed = parameters.documents("documents", documents), parameters.parse({"seed": seed})["seed"]
     if phase == "decode" and (orders or any(packs)):
         raise ValueError("order and documents are for prefill. In decode, a batch is requests of seq_len tokens each.")
-    found = []
+    bits, found = optional(partial(integer, most=64))("weight_bits", weight_bits), []
     for each, kind, is_causal, rows, lengths, length in product(
         several(_model)("model", model),
         several(parameters.dtype)("dtype", dtype),
@@ -107,14 +111,8 @@ def answers(
         is_causal = each.causal if is_causal is None else is_causal
         if phase == "decode" and not (is_causal and each.vocab_size):
             raise ValueError(f"Decode needs a causal model with a vocabulary, and {each.name} is not planned as one.")
-        bits = optional(partial(integer, most=64))("weight_bits", weight_bits)
         work = Workload(each, length, rows, phase, kind, is_causal, pack(lengths, length, seed), bits)
-        speed = given_tflops or (measured.matmul_tflops.get(kind) if measured else None)
-        cluster = Cluster(
-            servers, cards_per_server, optional(_memory)("memory", memory), links, latencies, speed, memory_gb_s,
-            measured, chip_found,
-        )  # fmt: skip
-        found.append(Answer(work, cluster, tps, orders))
+        found.append(Answer(work, cluster.in_dtype(kind), tps, orders))
     return found
 
 

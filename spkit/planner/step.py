@@ -187,6 +187,7 @@ class Step:
                 matmuls += 2 * count * visits * expert / cards
                 read += count * min(visits, mlp.experts) * expert / cards
         layers = [(model.attentions[kind], plan) for kind, plan in self.plans.items()]
-        flops = matmuls + sum(count * plan.flops for count, plan in layers)
+        attention = sum(count * plan.flops for count, plan in layers)
         work = matmuls + sum(count * plan.price.work for count, plan in layers)
-        return self.cluster.price(self.exchanges, flops, work, round(read * self.work.weight_bytes) + self.cache_bytes)
+        bytes_read = round(read * self.work.weight_bytes) + self.cache_bytes
+        return self.cluster.price(self.exchanges, work, attention, matmuls, bytes_read)
