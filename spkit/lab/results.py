@@ -68,6 +68,7 @@ def read_rows(path: Path) -> list[Row]:
     described = path.with_suffix(".json")
     own = read_description(described).get("columns", {}) if described.exists() else {}
     kinds = FORMAT_1_EXTRAS | {_guarded(name): _TYPES[kind] for name, kind in own.items()} | COLUMNS
+    csv.field_size_limit(max(csv.field_size_limit(), path.stat().st_size))  # the traffic matrix of many ranks is long
     try:
         rows = _read_as_written(path, kinds)
     except (ValueError, KeyError):
@@ -81,7 +82,6 @@ def _read_as_written(path: Path, kinds: dict[str, type]) -> list[Row]:
     whole, _, rest = data.rpartition(b"\n")
     if rest.strip().lower().endswith(tuple(f",{status}".encode() for status in STATUSES)):
         whole = data
-    csv.field_size_limit(max(csv.field_size_limit(), len(whole)))  # the traffic matrix of many ranks is long
     names, *records = csv.reader(io.StringIO(whole.decode(), newline=""))
     if names[-len(COLUMNS) :] != list(COLUMNS):
         raise ValueError("not spkit's header")

@@ -79,7 +79,6 @@ def read_rows(path: Path, kinds: Mapping[str, type]) -> list[Row]:
 
 def _records(path: Path, text: str, header: _Header, names: list[str]) -> dict[int, dict[str, str]]:
     """By line number, without empty rows and repeats of the header."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     body = io.StringIO(text.split("\n", header.line + 1)[-1])
     reader, records = csv.reader(body, delimiter=header.delimiter, skipinitialspace=True), {}
     for cells in reader:

@@ -29,7 +29,7 @@ from spkit.layout.models import Geometry
 from spkit.layout.padding import Layout
 from spkit.ops.transport import Group, current_device
 from spkit.ranks.devices import on_first_rank
-from spkit.studies.attention import head_ranks, predicted
+from spkit.studies.attention import options, predicted
 
 import transformers  # isort: skip  (after spkit.hf, which says what to install)
 
@@ -193,8 +193,7 @@ def _prepare(
     with_grads = has_loss and point.seq_len in grad_seq_lens
     # Only the first rank runs the oracle, and judges.
     truth = _solved(model, tuple(ids[0].tolist()), with_grads, point.padding) if dist.get_rank(group) == 0 else None
-    options = {"strategy": strategy, "head_ranks": head_ranks(strategy, point.world_size)}
-    _active.append(hf.Parallelized(model, _traits(model), options))
+    _active.append(hf.Parallelized(model, _traits(model), options(strategy, point.world_size)))
     batch = hf.shard_batch(ids.to(current_device()), group=group, order=point.padding.order)
     fault.spoil(batch, dist.get_rank(group))
 
