@@ -84,8 +84,8 @@ def grid(*axes: Any) -> list[Point]:
 
 
 EVERY_LENGTH = grid(MODELS, [2, 4], [64, 512, 2048, 8192])
-# A lap of Llama at 8,192 is a quarter of a minute in the kernel, which all the Ulysses entrants share.
-QUICKER = [point for point in EVERY_LENGTH if (point.model, point.seq_len) != ("llama-3.1-8b", 8192)]
+# At 8,192 a call is nearly all kernel, which the Ulysses entrants share. So only one model is run there.
+QUICKER = [point for point in EVERY_LENGTH if point.seq_len < 8192 or point.model == "smollm2-135m"]
 HEATS = {
     "exchange": Heat(partial(ulysses, local_attn=lambda q, k, v: q), time_exchange, EVERY_LENGTH),
     "ulysses": Heat(ulysses, time_call, QUICKER),
