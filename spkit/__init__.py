@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from spkit.ops.collectives import reduce_scatter as reduce_scatter
     from spkit.ops.decode import decode_attention as decode_attention
     from spkit.ops.decode import shard_cache as shard_cache
-    from spkit.ops.transport import current_device as current_device
+    from spkit.ops.groups import current_device as current_device
     from spkit.planner.question import plan as plan
     from spkit.ranks.blame import RankError as RankError
     from spkit.ranks.ranks import Ranks as Ranks
@@ -65,7 +65,7 @@ _HOMES = {
     "check": "checks.attention",
     "check_module": "checks.module",
     "compare": "lab.changes",
-    "current_device": "ops.transport",
+    "current_device": "ops.groups",
     "decode_attention": "ops.decode",
     "dry_run": "lab.dry_run",
     "judge": "lab.oracle",

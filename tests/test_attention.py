@@ -19,9 +19,9 @@ from spkit.lab.attention_case import AttentionCase
 from spkit.lab.dry_run import fake_rank
 from spkit.layout.cost import candidates
 from spkit.layout.padding import ALL_ORDERS
-from spkit.ops import routes
+from spkit.ops import transport
 from spkit.ops.attention import _executor
-from spkit.ops.transport import chip_of
+from spkit.ops.groups import chip_of
 
 HEADS = [(1, 1), (4, 4), (7, 1), (8, 2), (9, 3), (14, 2), (6, 6)]
 
@@ -87,11 +87,11 @@ def random_problems(world_size, count, dtypes, chip=None, seed=0):
         )
 
 
-def verify_all(ranks, members, problems, small_bytes=routes.SMALL_BYTES):
+def verify_all(ranks, members, problems, small_bytes=transport.SMALL_BYTES):
     def fn(rank, group, problem):
         case = AttentionCase(problem)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(routes, "SMALL_BYTES", small_bytes)
+            patch.setattr(transport, "SMALL_BYTES", small_bytes)
             _executor.cache_clear()
             return [verify(rank, group, case, options) for options in every_strategy(problem)]
 

@@ -11,7 +11,7 @@ from spkit.layout.errors import UnsupportedCollective
 from spkit.meter.collective import Collective
 from spkit.meter.origin import find_origin
 from spkit.meter.watch import Watch
-from spkit.ops.transport import assume
+from spkit.ops.groups import assume
 
 
 @contextmanager

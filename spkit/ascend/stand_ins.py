@@ -17,7 +17,7 @@ from spkit.layout.chips import can
 from spkit.layout.errors import one_of
 from spkit.layout.padding import Padding, extend
 from spkit.layout.routes import LIMB_BITS, ROUTES, broadcast_way, int64_reduce_way
-from spkit.ops.transport import Group, all_to_all, chip_of, op_name, place, stack_ranks
+from spkit.ops.groups import Group, all_to_all, chip_of, op_name, place, stack_ranks
 
 LOCAL_REDUCTIONS: dict[str, Any] = {"sum": torch.sum, "product": torch.prod, "max": torch.amax, "min": torch.amin}
 _native: dict[str, Any] = {"broadcast": c10d.broadcast, "all_reduce": c10d.all_reduce}

@@ -22,7 +22,7 @@ from spkit.layout.cost import predict, predict_decode
 from spkit.layout.display import count_text
 from spkit.layout.errors import Unsupported
 from spkit.layout.padding import Layout
-from spkit.ops.transport import Group, place
+from spkit.ops.groups import Group, place
 from spkit.ranks.ranks import Ranks
 
 _MOST_SCORES = 2**25  # on four ranks, every row of every case then has a float64 answer

@@ -9,7 +9,7 @@ from spkit.layout.chips import CHIPS, Chip, find_chip
 from spkit.layout.display import count_text
 from spkit.layout.errors import one_of, seconds, whole
 from spkit.layout.padding import ALL_ORDERS, Layout, find_layout
-from spkit.ops.transport import Group
+from spkit.ops.groups import Group
 from spkit.ranks.ranks import Ranks
 
 _COLD_START_S = 10  # added to the deadline of the first call in a process, which may load libraries

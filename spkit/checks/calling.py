@@ -12,7 +12,7 @@ from torch import Tensor
 from spkit.lab.attention_case import AttentionCase
 from spkit.lab.decode_case import DecodeCase
 from spkit.layout.errors import one_of
-from spkit.ops.transport import Group
+from spkit.ops.groups import Group
 
 SIGNATURES = {
     "prefill": "fn(q, k, v, *, seq_len, group, causal)",

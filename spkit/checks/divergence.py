@@ -14,7 +14,7 @@ from spkit.checks.taps import Call, Recording, Tap
 from spkit.lab.comparison import Comparison, Part
 from spkit.lab.oracle import Convert, Results, expect, kernels_for
 from spkit.meter.meter import Meter
-from spkit.ops.transport import current_device
+from spkit.ops.groups import current_device
 from spkit.ranks.devices import on_first_rank
 
 _MASK_SIZED = 1e30  # a mask's "minus infinity" depends on the dtype, so it has no float64 answer

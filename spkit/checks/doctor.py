@@ -12,7 +12,7 @@ from spkit.ascend.emulation import on_chip
 from spkit.ascend.stand_ins import LOCAL_REDUCTIONS, shims
 from spkit.lab.harness import is_emulated
 from spkit.layout.chips import DTYPE_BYTES, MOVES, REDUCE_OPS, REDUCTIONS, Chip, Entry, can
-from spkit.ops.transport import all_to_all, current_device
+from spkit.ops.groups import all_to_all, current_device
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
 

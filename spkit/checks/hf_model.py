@@ -25,7 +25,7 @@ from spkit.layout.chips import Chip
 from spkit.layout.errors import Unsupported
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout
-from spkit.ops.transport import Group, current_device, sum_dtype
+from spkit.ops.groups import Group, current_device, sum_dtype
 from spkit.ranks.ranks import Ranks
 
 _MODEL_INPUTS = ("input_ids", "position_ids", "token_type_ids")

@@ -23,7 +23,7 @@ from spkit.layout.chips import Chip
 from spkit.layout.display import bytes_text, count_text
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout, find_layout
-from spkit.ops.transport import Group
+from spkit.ops.groups import Group
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
 

@@ -18,7 +18,7 @@ from spkit.lab.oracle import expect, kernels_for
 from spkit.lab.verdict import Errors
 from spkit.layout.errors import Unsupported
 from spkit.layout.padding import Layout
-from spkit.ops.transport import Group, current_device, place
+from spkit.ops.groups import Group, current_device, place
 from spkit.ranks.devices import on_first_rank
 
 

@@ -14,7 +14,7 @@ from spkit.lab.comparison import Part
 from spkit.lab.oracle import Convert, Results
 from spkit.layout.errors import suggestion
 from spkit.layout.padding import Layout
-from spkit.ops.transport import Group
+from spkit.ops.groups import Group
 
 Parallelize = Callable[[nn.Module, Layout, Group], Callable[..., Any]]
 Inputs = Callable[[int], Tensor | tuple[Tensor, ...]]

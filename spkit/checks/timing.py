@@ -15,7 +15,7 @@ import spkit
 from spkit.layout.chips import Chip, can
 from spkit.layout.timings import LINKS, TIMED, Curve, Timings
 from spkit.meter.meter import Meter
-from spkit.ops.transport import Group, all_to_all, current_device, stack_ranks
+from spkit.ops.groups import Group, all_to_all, current_device, stack_ranks
 from spkit.ranks import devices
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from spkit.ascend.stand_ins import set_route
-from spkit.ops.transport import chip_of
+from spkit.ops.groups import chip_of
 
 
 def communication_adaptation_310p(route: str = "gather") -> Callable[[], object]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from spkit.layout.errors import whole
 from spkit.layout.padding import Padding
-from spkit.ops.transport import Group, place
+from spkit.ops.groups import Group, place
 
 
 @dataclass(frozen=True)

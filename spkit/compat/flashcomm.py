@@ -11,7 +11,7 @@ from torch import Tensor
 from spkit.compat.context import current
 from spkit.layout.padding import Padding
 from spkit.ops.collectives import all_gather_op, all_reduce_op, differentiate, reduce_scatter
-from spkit.ops.transport import name_of, named, place, with_rows
+from spkit.ops.groups import name_of, named, place, with_rows
 
 
 def maybe_chunk_residual(x: Tensor, residual: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from torch import Tensor
 from spkit.compat.context import current
 from spkit.layout.padding import Padding
 from spkit.ops.collectives import all_gather, reduce_scatter
-from spkit.ops.transport import place
+from spkit.ops.groups import place
 
 
 def sp_shard(x: Tensor) -> Tensor:

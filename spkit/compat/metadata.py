@@ -5,7 +5,7 @@ from torch import Tensor
 from spkit.compat.context import current
 from spkit.layout.padding import Padding
 from spkit.ops.collectives import all_gather, reduce_scatter
-from spkit.ops.transport import current_device, place
+from spkit.ops.groups import current_device, place
 
 
 class MetadataForPadding:

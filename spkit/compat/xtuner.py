@@ -10,7 +10,7 @@ from spkit.compat.context import current
 from spkit.layout.errors import Unsupported
 from spkit.layout.problem import inner_size
 from spkit.ops import inner
-from spkit.ops.transport import name_of, place
+from spkit.ops.groups import name_of, place
 
 _latest_heads: dict[str, int] = {}  # by group, for a post_process that is not told
 

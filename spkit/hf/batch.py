@@ -16,7 +16,7 @@ from spkit.hf.registry import StandIn
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout, find_layout
 from spkit.ops.collectives import all_gather
-from spkit.ops.transport import Group, place, sum_dtype
+from spkit.ops.groups import Group, place, sum_dtype
 
 IGNORE = -100
 

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from spkit.ops.collectives import all_reduce
-from spkit.ops.transport import Group, place, sum_dtype
+from spkit.ops.groups import Group, place, sum_dtype
 
 SHARDED_MODELS: WeakSet[nn.Module] = WeakSet()  # all that were ever parallelized, whose gradients must be summed
 _records = WeakIdKeyDictionary()  # by parameter

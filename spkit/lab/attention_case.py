@@ -18,7 +18,7 @@ from spkit.lab.reference import DK, DQ, DV, Kernel, Reference, by_definition, by
 from spkit.lab.sample import sampled_rows
 from spkit.lab.verdict import Errors
 from spkit.layout.problem import Problem
-from spkit.ops.transport import Group, current_device, place
+from spkit.ops.groups import Group, current_device, place
 from spkit.ranks.devices import on_first_rank
 
 DIRT = 1000.0  # what pad rows hold: large, so that a leak shows, and finite, since some chips turn NaN into 0

@@ -14,7 +14,7 @@ from spkit.lab.oracle import Convert, Results, expect
 from spkit.lab.reference import Kernel, by_definition, by_merging, by_torch
 from spkit.lab.verdict import Errors
 from spkit.layout.models import Geometry
-from spkit.ops.transport import Group, current_device, place
+from spkit.ops.groups import Group, current_device, place
 from spkit.ranks.devices import on_first_rank
 
 

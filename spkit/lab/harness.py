@@ -22,7 +22,7 @@ from spkit.layout.chips import Chip
 from spkit.layout.errors import Unsupported
 from spkit.meter import wire
 from spkit.meter.meter import Meter
-from spkit.ops.transport import Group, current_device
+from spkit.ops.groups import Group, current_device
 from spkit.ranks import devices
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from spkit.lab.comparison import OUTPUT, Expected, Gaps, Part, in_float64, row_gaps
 from spkit.lab.verdict import Errors
 from spkit.layout.padding import Layout
-from spkit.ops.transport import current_device
+from spkit.ops.groups import current_device
 
 SLACK = 4  # times the error of the same computation, unsharded, in the same dtype
 _STEADY_VALUES = 1024  # fewer may all happen to round well, so a smaller result's error is measured several times

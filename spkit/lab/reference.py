@@ -10,7 +10,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from spkit.lab.comparison import OUTPUT, Part
 from spkit.lab.oracle import Convert, Results
 from spkit.layout.problem import Problem
-from spkit.ops.transport import current_device, sum_dtype
+from spkit.ops.groups import current_device, sum_dtype
 
 DQ, DK, DV = (Part("gradient", name) for name in "qkv")
 _SCORES_AT_ONCE = 2**20

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from spkit.ops.transport import op_name
+from spkit.ops.groups import op_name
 
 
 @dataclass(frozen=True)

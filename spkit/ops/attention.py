@@ -16,10 +16,10 @@ from spkit.layout.padding import Layout, find_layout
 from spkit.layout.plan import InnerSP
 from spkit.layout.problem import Problem, require_latent
 from spkit.ops.executor import Executor, LocalAttention
+from spkit.ops.groups import Group, chip_of, place
 from spkit.ops.inner import InnerExecutor
 from spkit.ops.opaque import opaque_call, register
 from spkit.ops.schedule import Schedule
-from spkit.ops.transport import Group, chip_of, place
 
 
 def attention(

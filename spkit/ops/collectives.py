@@ -14,8 +14,8 @@ from torch import Tensor
 
 from spkit.layout.chips import first_supported
 from spkit.layout.padding import Layout, Padding, find_layout
-from spkit.ops.routes import swap_parts
-from spkit.ops.transport import Group, chip_of, name_of, named, place, stack_ranks, sum_dtype, with_rows
+from spkit.ops.groups import Group, chip_of, name_of, named, place, stack_ranks, sum_dtype, with_rows
+from spkit.ops.transport import swap_parts
 
 
 def reduce_scatter(x: Tensor, *, group: Group = None, dim: int = 0, order: str | Layout = "contiguous") -> Tensor:

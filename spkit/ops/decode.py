@@ -18,11 +18,11 @@ from spkit.layout.problem import float_dtype
 from spkit.ops.attention import keys_and_values, with_positive_scale
 from spkit.ops.blocks import Visible, blocks_for
 from spkit.ops.collectives import reduce_scatter
+from spkit.ops.groups import Group, chip_of, name_of, named, place, stack_ranks
 from spkit.ops.kernels import Kernel, Matmuls, kernel_for
 from spkit.ops.merge import Partial
-from spkit.ops.routes import swap_parts
 from spkit.ops.tile import TileAttention
-from spkit.ops.transport import Group, chip_of, name_of, named, place, stack_ranks
+from spkit.ops.transport import swap_parts
 
 
 def shard_cache(cache: Tensor, rank: int, world_size: int, interleave: int = 1) -> Tensor:

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from spkit.layout.padding import extend
+from spkit.ops.groups import Group, sum_dtype
 from spkit.ops.merge import Partial
 from spkit.ops.schedule import Exchange, Schedule
 from spkit.ops.tile import TileAttention
-from spkit.ops.transport import Group, sum_dtype
 
 LocalAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 

@@ -16,9 +16,9 @@ from spkit.layout.plan import InnerSP, Plan
 from spkit.layout.problem import Problem, inner_size
 from spkit.ops.collectives import differentiate
 from spkit.ops.executor import Executor, LocalAttention, repeat_heads
-from spkit.ops.routes import gather_among, swap_parts
+from spkit.ops.groups import Group, name_of, named, place
 from spkit.ops.schedule import Schedule
-from spkit.ops.transport import Group, name_of, named, place
+from spkit.ops.transport import gather_among, swap_parts
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from torch.nn.functional import pad
 
 from spkit.layout.chips import Chip
 from spkit.layout.models import Geometry
+from spkit.ops.groups import sum_dtype
 from spkit.ops.merge import no_weight
-from spkit.ops.transport import sum_dtype
 
 aten = torch.ops.aten
 

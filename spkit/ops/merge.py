@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spkit.ops.transport import sum_dtype
+from spkit.ops.groups import sum_dtype
 
 
 def no_weight(dtype: torch.dtype) -> float:

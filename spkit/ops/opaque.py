@@ -17,7 +17,7 @@ from torch import Tensor
 
 from spkit.layout.padding import Layout
 from spkit.ops.collectives import as_operands, from_operands
-from spkit.ops.transport import Group, name_of, named, place
+from spkit.ops.groups import Group, name_of, named, place
 
 _functions: dict[int, Callable[..., Tensor]] = {}  # an operator cannot take a function, so it takes its id
 _graphs: dict[int, tuple[Tensor, list[Tensor]]] = {}

@@ -14,12 +14,12 @@ from spkit.layout.chips import DTYPE_BYTES
 from spkit.layout.plan import Plan, Share
 from spkit.layout.problem import Problem
 from spkit.layout.spans import Spans, count, intersection
-from spkit.ops import routes
+from spkit.ops import transport
 from spkit.ops.blocks import Block, blocks_for, visible_keys
+from spkit.ops.groups import Group
 from spkit.ops.kernels import kernel_for
-from spkit.ops.routes import Buffer, Link, Route, Transfer
 from spkit.ops.selection import Piece
-from spkit.ops.transport import Group
+from spkit.ops.transport import Buffer, Link, Route, Transfer
 
 
 class Trip(NamedTuple):
@@ -100,7 +100,7 @@ class Schedule:
 
         geometry, shard_tokens = problem.geometry, problem.batch * plan.padding.shard_len
         channels = geometry.heads * geometry.head_dim + geometry.kv_heads * problem.kv_channels
-        is_small = shard_tokens * channels * DTYPE_BYTES[problem.dtype] <= routes.SMALL_BYTES
+        is_small = shard_tokens * channels * DTYPE_BYTES[problem.dtype] <= transport.SMALL_BYTES
         is_one_width = problem.latent or geometry.head_dim == geometry.v_dim
         self._together = is_small and is_one_width and not problem.by_gather
 

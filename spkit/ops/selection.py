@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from spkit.ops.transport import sum_dtype
+from spkit.ops.groups import sum_dtype
 
 
 class Piece(NamedTuple):

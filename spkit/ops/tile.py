@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from spkit.ops.blocks import Block
+from spkit.ops.groups import sum_dtype
 from spkit.ops.kernels import Call, Kernel
 from spkit.ops.merge import Partial
-from spkit.ops.transport import sum_dtype
 
 
 @dataclass(frozen=True)

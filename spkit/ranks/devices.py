@@ -18,7 +18,7 @@ import torch.distributed as dist
 from spkit.ascend.stand_ins import set_route
 from spkit.layout.chips import UNKNOWN
 from spkit.layout.errors import missing_cann
-from spkit.ops.transport import all_to_all, chip_of, current_device, place
+from spkit.ops.groups import all_to_all, chip_of, current_device, place
 
 BACKENDS = {"cpu": "gloo", "npu": "cpu:gloo,npu:hccl", "cuda": "cpu:gloo,cuda:nccl"}
 GROUP_TIMEOUT = timedelta(days=1)  # the driver's deadline comes first, because it can tell who is at fault

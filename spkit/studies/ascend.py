@@ -19,7 +19,7 @@ from spkit.lab.verdict import Errors
 from spkit.layout.chips import can, first_supported
 from spkit.layout.errors import Unsupported, one_of
 from spkit.layout.routes import ROUTES, broadcast_way, int64_reduce_way
-from spkit.ops.transport import Group, current_device, stack_ranks
+from spkit.ops.groups import Group, current_device, stack_ranks
 from spkit.studies import attention
 
 Call = Callable[[Tensor, Point, Group], Tensor]

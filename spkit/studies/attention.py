@@ -22,7 +22,7 @@ from spkit.layout.padding import ALL_ORDERS, Padding, extend
 from spkit.layout.problem import Problem
 from spkit.meter.memory import TensorMemory
 from spkit.ops.attention import attention
-from spkit.ops.transport import Group, assume
+from spkit.ops.groups import Group, assume
 from spkit.ranks.devices import largest
 
 _PARAMETER_OF = {"batch": "", "window": "window", "documents": "cu_seqlens"}  # of a user's function, by axis

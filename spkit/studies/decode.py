@@ -15,7 +15,7 @@ from spkit.lab.study import Method, Point, Row
 from spkit.layout.cost import predict_decode
 from spkit.layout.errors import Unsupported
 from spkit.ops.decode import decode_attention
-from spkit.ops.transport import Group
+from spkit.ops.groups import Group
 from spkit.studies.attention import points_shared
 
 

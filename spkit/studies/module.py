@@ -11,7 +11,7 @@ from spkit.lab.study import Method, Point
 from spkit.layout.errors import one_of
 from spkit.layout.models import Geometry
 from spkit.layout.padding import ORDERS
-from spkit.ops.transport import Group
+from spkit.ops.groups import Group
 
 
 def method(

@@ -21,7 +21,7 @@ from spkit.lab.verdict import Errors
 from spkit.layout.chips import DTYPE_BYTES, can
 from spkit.layout.padding import Padding, extend
 from spkit.ops.collectives import all_reduce
-from spkit.ops.transport import Group, current_device, stack_ranks, sum_dtype
+from spkit.ops.groups import Group, current_device, stack_ranks, sum_dtype
 
 BLOCKS = 2
 EXPERTS = 8

@@ -27,7 +27,7 @@ from spkit.layout.display import count_text
 from spkit.layout.errors import Unsupported
 from spkit.layout.models import Geometry
 from spkit.layout.padding import Layout
-from spkit.ops.transport import Group, current_device
+from spkit.ops.groups import Group, current_device
 from spkit.ranks.devices import on_first_rank
 from spkit.studies.attention import options, predicted
 

@@ -20,7 +20,7 @@ from spkit.layout.models import Attention, Model
 from spkit.layout.models.config import Config
 from spkit.layout.models.reading import read_model
 from spkit.ops.collectives import all_reduce
-from spkit.ops.transport import Group, current_device, place, stack_ranks
+from spkit.ops.groups import Group, current_device, place, stack_ranks
 from spkit.planner.cluster import Cluster
 from spkit.planner.step import Step
 from spkit.planner.work import Split, Workload, bounds_of

@@ -19,7 +19,7 @@ from spkit.meter.calls import Call
 from spkit.meter.collective import Collective
 from spkit.meter.meter import Meter
 from spkit.meter.origin import Origin, find_origin
-from spkit.ops.transport import assume, current_device
+from spkit.ops.groups import assume, current_device
 from spkit.trace import files
 
 
