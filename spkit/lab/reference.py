@@ -36,15 +36,18 @@ class Reference:
             visible &= (i - mask.window < j) & (j < i + mask.window)
         return visible
 
-    def _pieces(self) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-        """Few enough scores at a time: sampled rows, query heads, their K/V heads, and the keys that the rows see."""
+    def _pieces(self) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor]]:
+        """Few scores at a time: sampled rows, the keys in reach, query heads, K/V heads, and who sees what."""
         geometry, keys = self.problem.geometry, torch.arange(self.problem.padding.seq_len)
         rows = min(max(_SCORES_AT_ONCE // (self.problem.batch * len(keys)), 1), len(self.rows))
         heads = max(_SCORES_AT_ONCE // (self.problem.batch * len(keys) * rows), 1)
         for start in range(0, len(self.rows), rows):
             visible = self._visible(self.rows[start : start + rows], keys)
+            seen = visible.any(0).nonzero()
+            reach = slice(int(seen[0]), int(seen[-1]) + 1)
             for some in torch.arange(geometry.heads).split(heads):
-                yield slice(start, start + rows), some, some // (geometry.heads // geometry.kv_heads), visible
+                kv_heads = some // (geometry.heads // geometry.kv_heads)
+                yield slice(start, start + rows), reach, some, kv_heads, visible[:, reach]
 
     def _by_head(self) -> list[Tensor]:
         """The sampled rows' q, all of k and v, and the upstream gradient, as [batch, heads, rows, dim]."""
@@ -56,14 +59,14 @@ class Reference:
         q, k, v, upstream = map(convert, self._by_head())
         out, dq = torch.zeros_like(upstream), torch.zeros_like(q)
         dk, dv = (torch.zeros_like(x, dtype=sum_dtype(x.dtype)) for x in (k, v))
-        for rows, heads, kv_heads, visible in self._pieces():
-            inputs = [x.requires_grad_() for x in (q[:, heads, rows], k[:, kv_heads], v[:, kv_heads])]
+        for rows, keys, heads, kv_heads, visible in self._pieces():
+            inputs = [x.requires_grad_() for x in (q[:, heads, rows], k[:, kv_heads, keys], v[:, kv_heads, keys])]
             with torch.enable_grad():
                 result = attend(inputs[0], inputs[1], inputs[2], visible.to(q.device), self.scale)
             grads = torch.autograd.grad(result, inputs, upstream[:, heads, rows])
             out[:, heads, rows], dq[:, heads, rows] = result.detach(), grads[0]
             for total, grad in ((dk, grads[1]), (dv, grads[2])):
-                total.index_add_(1, kv_heads.to(q.device), grad.to(total.dtype))
+                total[:, :, keys].index_add_(1, kv_heads.to(q.device), grad.to(total.dtype))
         return {part: x.to(q.dtype).movedim(2, 0) for part, x in zip((OUTPUT, DQ, DK, DV), (out, dq, dk, dv))}
 
     def sizes_of_terms(self) -> dict[Part, Tensor]:
@@ -75,12 +78,13 @@ class Reference:
         q2, k2, v2, upstream2 = (x.square().mean(-1, keepdim=True) for x in (q, k, v, upstream))
         score_gain = self.scale**2 * v.size(-1)
         dq2, dk2, dv2 = torch.zeros_like(q2), torch.zeros_like(k2), torch.zeros_like(v2)
-        for rows, heads, kv_heads, visible in self._pieces():
-            scores = q[:, heads, rows] @ k[:, kv_heads].mT * self.scale
+        for rows, keys, heads, kv_heads, visible in self._pieces():
+            scores = q[:, heads, rows] @ k[:, kv_heads, keys].mT * self.scale
             weights2, g2 = scores.masked_fill_(~visible, -torch.inf).softmax(-1).square_(), upstream2[:, heads, rows]
-            dq2[:, heads, rows] = score_gain * g2 * (weights2 @ (v2 * k2)[:, kv_heads])
-            dk2.index_add_(1, kv_heads, score_gain * v2[:, kv_heads] * (weights2.mT @ (g2 * q2[:, heads, rows])))
-            dv2.index_add_(1, kv_heads, weights2.mT @ g2)
+            dq2[:, heads, rows] = score_gain * g2 * (weights2 @ (v2 * k2)[:, kv_heads, keys])
+            by_query = weights2.mT @ (g2 * q2[:, heads, rows])
+            dk2[:, :, keys].index_add_(1, kv_heads, score_gain * v2[:, kv_heads, keys] * by_query)
+            dv2[:, :, keys].index_add_(1, kv_heads, weights2.mT @ g2)
         return {part: x.mean((0, 1, 3)).sqrt().double() for part, x in ((DQ, dq2), (DK, dk2), (DV, dv2))}
 
     def shard_output(self, rank: int) -> Tensor:
