@@ -89,19 +89,30 @@ def _cut(visible: Visible, rows: range, kernel: Kernel) -> Iterator[Block]:
         stretch = range(max(rows.start + steps.start, done), rows.start + steps.stop + 1)
         if len(stretch) >= min(kernel.fewest_rows, len(rows)):
             yield from _masked(visible, range(done, stretch.start), kernel)
-            yield from _unmasked(visible, stretch, causal)
+            yield from _unmasked(visible, stretch, causal, kernel)
             done = stretch.stop
     yield from _masked(visible, range(done, rows.stop), kernel)
 
 
-def _unmasked(visible: Visible, rows: range, causal: bool) -> Iterator[Block]:
+def _unmasked(visible: Visible, rows: range, causal: bool, kernel: Kernel) -> Iterator[Block]:
     """A rectangle, and under a causal mask the triangle to the right of it."""
     first, stop = int(visible.first[rows[-1]]), int(visible.stop[rows[-1]])
     corner = stop - len(rows) if causal else stop
     if first < corner:
         yield Block(slice(rows.start, rows.stop), slice(first, corner))
     if causal:
-        yield Block(slice(rows.start, rows.stop), slice(corner, stop), causal=True)
+        yield from _triangle(rows, corner, kernel)
+
+
+def _triangle(rows: range, first_key: int, kernel: Kernel) -> Iterator[Block]:
+    """Whole, or as two of half the height and the square between them."""
+    if len(rows) not in kernel.wasteful_triangles:
+        yield Block(slice(rows.start, rows.stop), slice(first_key, first_key + len(rows)), causal=True)
+        return
+    half = len(rows) // 2
+    yield from _triangle(rows[:half], first_key, kernel)
+    yield Block(slice(rows.start + half, rows.stop), slice(first_key, first_key + half))
+    yield from _triangle(rows[half:], first_key + half, kernel)
 
 
 def _masked(visible: Visible, rows: range, kernel: Kernel) -> Iterator[Block]:

@@ -33,6 +33,7 @@ class Call(NamedTuple):
 class Kernel(ABC):
     is_fused = True  # it never builds the score matrix, and takes `causal`
     fewest_rows = 256  # that are worth a call of their own
+    wasteful_triangles = range(0)  # the heights at which it computes much of what a causal mask hides
 
     @abstractmethod
     def forward(self, call: Call) -> tuple[Tensor, Tensor]: ...
@@ -93,6 +94,7 @@ class CpuFlash(Kernel):
     """In fp32 at least. Most CPUs have no half-precision matmul, which makes torch's backward ten times slower."""
 
     fewest_rows = 64
+    wasteful_triangles = range(192, 2048)  # it takes keys 512 at a time
     _TAKES_GROUPS = torch.__version__ >= "2.9"
 
     def forward(self, call: Call) -> tuple[Tensor, Tensor]:
