@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 import spkit
 from spkit import plots, studies
+from spkit.meter.memory import TensorMemory
 
 
 def caught(table):
@@ -148,3 +149,17 @@ def test_a_row_whose_wire_bytes_contradict_the_meter_is_pointed_out(new_run, glo
     assert unseen.bytes_metered is pd.NA and unseen.calls_missed == 4 and "incomplete" in unseen.reason
     remarks = [line for line in run.finish().lines if "incomplete" in line or "contradict" in line]
     assert [line.partition(":")[0] for line in remarks] == ["smuggles", "own_socket"]
+
+
+def test_tensor_memory_counts_what_is_alive_at_once():
+    given = torch.zeros(1000)
+    with TensorMemory() as memory:
+        for _ in range(3):
+            (given[:100] + 1).view(10, 10).mul_(2).sum()
+    assert memory.peak_bytes == 400 + 4
+
+
+def test_a_ring_takes_less_memory_than_gathering(new_run):
+    methods = studies.attention.methods(["gather_kv", "ring"], peak_memory=True)
+    gathering, ring = new_run(seq_lens=256, model="gpt2").sweep(methods).peak_tensor_bytes
+    assert ring < gathering
