@@ -30,6 +30,7 @@ bench: $(READY) .peers/.ready
 	benchmarks/slow_link.sh $(BIN)/python benchmarks/race.py --out runs/race.csv $(ARGS)
 	$(BIN)/python benchmarks/race_table.py runs/race.csv --figure runs/race.png
 	$(BIN)/python benchmarks/layouts.py
+	$(BIN)/python benchmarks/estimates.py
 
 # spkit.hf on every language model in transformers
 survey: $(READY)
