@@ -219,3 +219,8 @@ def test_compare_takes_tables_and_joins_on_own_axes(new_run):
         changes[["block", "what", "old", "new", "regression"]].values.tolist()
         == [[2, "status", "ok", "wrong", True]] * 2
     )
+
+
+def test_a_point_of_integers_has_a_layout():
+    point = spkit.Point(spkit.Geometry(1, 1, 1, 1), 2, 7, "int64", False, "zigzag", None, 0)
+    assert point.padding == spkit.Padding(7, 2, "zigzag")

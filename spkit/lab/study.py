@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from spkit.lab.documents import Documents
 from spkit.layout.chips import DTYPE_BYTES, Chip
 from spkit.layout.errors import Unsupported
+from spkit.layout.mask import Mask
 from spkit.layout.models import Geometry
-from spkit.layout.padding import Layout
+from spkit.layout.padding import Layout, find_layout
 from spkit.layout.problem import Problem
 
 if TYPE_CHECKING:
@@ -67,9 +68,10 @@ class Point:
     documents: Documents | None = None
     axes: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
-    @property
+    @cached_property
     def padding(self) -> Layout:
-        return self.problem.padding
+        mask = Mask.of(self.seq_len, self.causal, self.cu_seqlens)
+        return find_layout(self.order, self.seq_len, self.world_size, mask)
 
     @property
     def element_bytes(self) -> int:
@@ -91,7 +93,7 @@ class Point:
             causal=self.causal,
             cu_seqlens=self.cu_seqlens,
             window=self.window,
-            order=self.order,
+            order=self.padding,
             chip=self.chip,
         )
 
