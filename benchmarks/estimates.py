@@ -17,8 +17,8 @@ import pandas as pd
 import torch
 
 import spkit
+from spkit.doctor.findings import load_timings
 from spkit.layout.cost import candidates
-from spkit.layout.timings import load_timings
 from spkit.planner.attention import prefill_plan, prefill_plans
 from spkit.planner.cluster import Cluster
 from spkit.planner.work import Split, Workload

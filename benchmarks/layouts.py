@@ -5,8 +5,8 @@ from statistics import mean
 
 import spkit
 from spkit.layout.balance import fewest_rows
-from spkit.layout.display import text_table
 from spkit.studies.documents import published
+from spkit.text.display import text_table
 
 HEADER = ("S", "P", "longest", "packs", "documents", "worst imbalance", "share of an all-gather", "lower bound", "ms")
 SETTINGS = [

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from peers import Attention
 
 import spkit
-from spkit.lab.attention_case import AttentionCase
 from spkit.meter.wire import bytes_written
+from spkit.oracle.attention_case import AttentionCase
 
 Measures = dict[str, dict[str, Any]]  # by entrant, then by name
 

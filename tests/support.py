@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import spkit
-from spkit.checks import timing
+from spkit.doctor import timing
 from spkit.ranks.devices import subgroup
 
 SUBGROUP = range(1, 4)  # without rank 0, so that a global rank cannot pass for a group's

@@ -18,10 +18,11 @@ from support import SUBGROUP, on, refused, shorten_timings
 import spkit
 from spkit import compat
 from spkit.ascend import CHIPS, UnsupportedCollective, emulate, find_chip, shims
-from spkit.checks import doctor, timing
 from spkit.cli import main
+from spkit.doctor import probes as doctor
+from spkit.doctor import timing
+from spkit.doctor.findings import Curve, load_timings
 from spkit.layout.chips import can, from_soc_version, save_findings
-from spkit.layout.timings import Curve, load_timings
 from spkit.ranks.devices import subgroup
 
 needs_reduce_op_under_a_mode = pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7 hides it from a mode")

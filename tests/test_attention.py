@@ -15,13 +15,13 @@ from torch.utils.checkpoint import create_selective_checkpoint_contexts as keepi
 
 import spkit
 from spkit import Geometry, Padding, Problem
-from spkit.lab.attention_case import AttentionCase
-from spkit.lab.dry_run import fake_rank
 from spkit.layout.cost import candidates
 from spkit.layout.padding import ALL_ORDERS
+from spkit.meter.dry_run import fake_rank
 from spkit.ops import transport
 from spkit.ops.attention import _executor
 from spkit.ops.groups import chip_of
+from spkit.oracle.attention_case import AttentionCase
 
 HEADS = [(1, 1), (4, 4), (7, 1), (8, 2), (9, 3), (14, 2), (6, 6)]
 

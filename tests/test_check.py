@@ -137,7 +137,7 @@ def test_one_hang_makes_no_others(gloo, only):
 
 
 def test_cases_like_those_that_hung_are_left_out_in_the_end(gloo, only, monkeypatch):
-    monkeypatch.setattr("spkit.checks.bench._HANGS_S", 0)
+    monkeypatch.setattr("spkit.checks.runner._HANGS_S", 0)
     only("plain", "plain, causal", "two heads a rank", "a scale, causal")
 
     def hangs_if_causal(q, k, v, *, scale=None, **rest):

@@ -14,7 +14,7 @@ from spkit import Geometry, Padding, Problem, compat
 from spkit.compat import post_process_for_sequence_parallel_attn as post_process
 from spkit.compat import pre_process_for_sequence_parallel_attn as pre_process
 from spkit.compat.context import current
-from spkit.lab.attention_case import AttentionCase
+from spkit.oracle.attention_case import AttentionCase
 
 PREFILL = SimpleNamespace(is_only_prefill=True)
 SHAPES = [(1, 2), (2, 2), (3,), (4, 2), (7, 2, 3)]

@@ -9,7 +9,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa
 
 import spkit
 from spkit import compat
-from spkit.ops import opaque
+from spkit.ops.compiled import _graphs
 
 
 def compiled(fn, backend="aot_eager"):
@@ -37,7 +37,7 @@ def test_attention_with_idle_ranks_and_changing_lengths(ranks, strategy):
             settings = {"seq_len": seq_len, "bounds": torch.tensor([0, seq_len // 2, seq_len])}
             close(both(fast, *inputs, **settings), both(layer, *inputs, **settings))
         gc.collect()
-        assert not opaque._graphs
+        assert not _graphs
 
     on(ranks, 4, fn)
 

@@ -10,10 +10,10 @@ from zoo.decode import CAUSES, decode
 
 import spkit
 from spkit import Geometry
-from spkit.lab.decode_case import DecodeCase
-from spkit.lab.dry_run import fake_rank
 from spkit.layout.cost import predict_decode
-from spkit.ops.merge import Partial
+from spkit.meter.dry_run import fake_rank
+from spkit.ops.tile import Partial
+from spkit.oracle.decode_case import DecodeCase
 
 
 def test_results_merge_by_their_denominators():

@@ -10,7 +10,7 @@ from torch.nn.functional import cross_entropy
 
 import spkit
 from spkit import hf
-from spkit.layout.models import find_model
+from spkit.models import find_model
 from spkit.studies import real_model
 
 SIZES = {

@@ -8,7 +8,7 @@ import torch.distributed._functional_collectives as functional
 from support import SUBGROUP, on
 
 import spkit
-from spkit.meter.calls import Call
+from spkit.meter.meter import Call
 from spkit.meter.watch import UnknownCollective
 from spkit.meter.wire import bytes_written
 

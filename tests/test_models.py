@@ -9,7 +9,7 @@ import transformers
 from transformers.cache_utils import DynamicCache
 
 from spkit import Geometry
-from spkit.layout.models import MODELS, PRESETS, find_model, load_model
+from spkit.models import MODELS, PRESETS, find_model, load_model
 
 PLAIN = {"num_hidden_layers": 6, "hidden_size": 512, "num_attention_heads": 8, "intermediate_size": 64}
 SMALL_VOCABULARY = {"vocab_size": 1000, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

@@ -28,11 +28,11 @@ from spkit.checks import decode
 from spkit.checks.cases import cases
 from spkit.cli import main
 from spkit.cli.notebooks import shipped
-from spkit.lab.attention_case import AttentionCase
+from spkit.doctor.findings import load_timings
 from spkit.layout.chips import can, find_chip
-from spkit.layout.timings import load_timings
+from spkit.meter.internals import collectives_entered
 from spkit.meter.watch import UnknownCollective
-from spkit.ops.internals import collectives_entered
+from spkit.oracle.attention_case import AttentionCase
 from spkit.ranks import devices
 
 pytestmark = pytest.mark.skipif(
@@ -135,7 +135,7 @@ def test_the_doctor_fails_an_all_to_all_that_cannot_take_an_empty_rank(npu, monk
         dist.all_to_all_single = even_only if is_broken else dist.distributed_c10d.all_to_all_single
 
     monkeypatch.setattr("spkit.cli.doctor.Ranks", lambda *args, **kwargs: nullcontext(npu))
-    monkeypatch.setattr("spkit.checks.doctor.survey.__defaults__", ([("all_to_all", "float32", "")], None))
+    monkeypatch.setattr("spkit.doctor.probes.survey.__defaults__", ([("all_to_all", "float32", "")], None))
     npu.run(patch, True)
     try:
         assert main(["doctor", "--only", "probes"]) == 1 and "a count of 0" in capsys.readouterr().out

@@ -9,9 +9,9 @@ from zoo.parts import ring
 
 import spkit
 from spkit import Geometry, Problem, studies
-from spkit.lab.comparison import OUTPUT, Part
-from spkit.lab.oracle import expect
-from spkit.lab.sample import sampled_rows
+from spkit.oracle.attention_case import sampled_rows
+from spkit.oracle.comparison import OUTPUT, Part
+from spkit.oracle.tolerance import expect
 
 ONE_HEAD = Geometry(1, 1, 64, 64)
 

@@ -10,7 +10,7 @@ from spkit import Geometry
 from spkit.cli import main
 from spkit.cli.values import checked, read_file, read_pairs
 from spkit.lab.parameters import parse
-from spkit.layout.models import find_model
+from spkit.models import find_model
 
 
 def read(name, value):

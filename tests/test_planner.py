@@ -11,8 +11,8 @@ import pytest
 
 import spkit
 from spkit.cli import main
+from spkit.doctor.findings import Curve, Timings
 from spkit.layout.chips import CHIPS
-from spkit.layout.timings import Curve, Timings
 from spkit.planner.attention import prefill_plans
 from spkit.planner.cluster import Cluster
 from spkit.planner.question import answers

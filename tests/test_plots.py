@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 import spkit
 from spkit import plots
-from spkit.cli.page import Section, render
+from spkit.cli.report import Section, render
 
 TABLE = spkit.load_results(Path(__file__).parent / "data" / "format_1")
 FROM_A_TABLE = [

@@ -162,7 +162,7 @@ def test_a_rank_that_is_killed_while_ranks_restart_costs_one_row(new_run, gloo, 
     def gather_and_kill(*args):
         store_file = gather(*args)
         monkeypatch.setattr(gloo._pool, "_gather", gather)
-        os.kill(psutil.Process(gloo._pool.hosts._nursery.pid).children()[0].pid, signal.SIGKILL)
+        os.kill(psutil.Process(gloo._pool.hosts._fork_server.pid).children()[0].pid, signal.SIGKILL)
         return store_file
 
     gloo.restart()

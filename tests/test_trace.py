@@ -19,7 +19,7 @@ from torch.distributed import all_reduce as imported_earlier
 
 from spkit.ascend import CHIPS, assume, shims
 from spkit.cli import main
-from spkit.lab.dry_run import fake_rank
+from spkit.meter.dry_run import fake_rank
 from spkit.trace import files
 from spkit.trace.record import Recorder
 from spkit.trace.summary import Summary

@@ -1,1 +1,1 @@
-"""Verdicts on what users bring: their attention function, their sharded module, and their cards."""
+"""Verdicts on what users bring: their attention function, their sharded module, their transformers model."""

@@ -10,20 +10,20 @@ from typing import TypeVar
 from torch import Tensor
 
 from spkit.checks import decode
-from spkit.checks.bench import Bench
 from spkit.checks.calling import OwnAttention
 from spkit.checks.cases import Case, cases
 from spkit.checks.diagnosis import Failure, diagnose
+from spkit.checks.runner import Runner
 from spkit.checks.verdict import Finding, Verdict, case_row, cases_table
-from spkit.lab.attention_case import DIRT, AttentionCase
-from spkit.lab.harness import Attempt, Trial
+from spkit.errors import Unsupported
 from spkit.layout.chips import Chip
 from spkit.layout.cost import predict, predict_decode
-from spkit.layout.display import count_text
-from spkit.layout.errors import Unsupported
 from spkit.layout.padding import Layout
-from spkit.ops.groups import Group, place
+from spkit.ops.groups import Group, rank_and_size
+from spkit.oracle.attention_case import DIRT, AttentionCase
+from spkit.oracle.harness import Attempt, Trial
 from spkit.ranks.ranks import Ranks
+from spkit.text.display import count_text
 
 _MOST_SCORES = 2**25  # on four ranks, every row of every case then has a float64 answer
 _OPTIONAL = ("cu_seqlens", "window", "scale", "v_dim")
@@ -88,68 +88,68 @@ def check(
     if phase == "decode" and order != "contiguous":
         raise ValueError(f'order={order!r} goes with phase="prefill". In decode, each case has its own interleave.')
     backward = backward if phase == "prefill" else False
-    bench = Bench(
+    runner = Runner(
         ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, backward=backward, refusals=(Exception,)
     )
     ranks.run(callable, fn)  # a function that cannot be loaded there is an error, and no verdict
-    return _check_prefill(own, bench) if phase == "prefill" else _check_decode(own, bench)
+    return _check_prefill(own, runner) if phase == "prefill" else _check_decode(own, runner)
 
 
-def _check_prefill(own: OwnAttention, bench: Bench) -> Check:
+def _check_prefill(own: OwnAttention, runner: Runner) -> Check:
     def prepare(case: Case) -> Callable[[Group], Trial]:
-        return partial(_prepare, own, case, bench.dtype, bench.chip, bench.seed, bench.backward)
+        return partial(_prepare, own, case, runner.dtype, runner.chip, runner.seed, runner.backward)
 
     @cache
     def run(case: Case) -> Attempt | None:
         if not case.fits_layout:
             return None
         traits = {*case.traits, f"S={case.seq_len}", *(["padded"] if case.padded else [])}
-        return bench.run(prepare(case), case.members, traits)
+        return runner.run(prepare(case), case.members, traits)
 
-    every = cases(bench.ranks.world_size, bench.seed, bench.order)
+    every = cases(runner.ranks.world_size, runner.seed, runner.order)
     results = {case: found for case in every if all(map(own.names, case.needs)) and (found := run(case))}
-    failures = diagnose(results, run, lambda case: bench.run_afresh(prepare(case), case.members), bench.dtype)
-    return _verdict(own, bench, every, results, failures, _our_bytes)
+    failures = diagnose(results, run, lambda case: runner.run_afresh(prepare(case), case.members), runner.dtype)
+    return _verdict(own, runner, every, results, failures, _our_bytes)
 
 
-def _check_decode(own: OwnAttention, bench: Bench) -> Check:
+def _check_decode(own: OwnAttention, runner: Runner) -> Check:
     def run(step: decode.Step) -> Attempt | None:
-        return bench.run(partial(_prepare_step, own, step), step.members, set(step.traits))
+        return runner.run(partial(_prepare_step, own, step), step.members, set(step.traits))
 
-    every = decode.steps(bench.ranks.world_size, bench.dtype, bench.seed)
+    every = decode.steps(runner.ranks.world_size, runner.dtype, runner.seed)
     results = {step: found for step in every if all(map(own.names, step.needs)) and (found := run(step))}
-    return _verdict(own, bench, every, results, decode.diagnose(results, run), _our_decode_bytes)
+    return _verdict(own, runner, every, results, decode.diagnose(results, run), _our_decode_bytes)
 
 
 def _verdict(
     own: OwnAttention,
-    bench: Bench,
+    runner: Runner,
     every: Sequence[AnyCase],
     results: Mapping[AnyCase, Attempt],
     failures: list[Failure],
-    our_bytes: Callable[[AnyCase, Bench], int],
+    our_bytes: Callable[[AnyCase, Runner], int],
 ) -> Check:
     rows = []
     for case, found in results.items():
         rows.append({"case": case.name, **case_row(str(case), case.seq_len, found), "bytes_spkit": None})
         with suppress(Unsupported):  # the function may cast its way round a limit that stops spkit
-            rows[-1]["bytes_spkit"] = our_bytes(case, bench)
-    table, not_tried = cases_table(rows), bench.not_tried
+            rows[-1]["bytes_spkit"] = our_bytes(case, runner)
+    table, not_tried = cases_table(rows), runner.not_tried
     if unnamed := [name for name in _OPTIONAL if not own.names(name) and any(name in case.needs for case in every)]:
         not_tried.append(f"{', '.join(unnamed)}, which the function does not name")
     if skipped := sum(all(map(own.names, case.needs)) for case in every) - len(results):
         not_tried.append(f"{count_text(skipped, 'case')} like those that hung")
-    return Check(table, failures, str(bench), table, not_tried)
+    return Check(table, failures, str(runner), table, not_tried)
 
 
-def _our_bytes(case: Case, bench: Bench) -> int:
-    return predict(case.problem(bench.dtype, bench.chip)).bytes_total
+def _our_bytes(case: Case, runner: Runner) -> int:
+    return predict(case.problem(runner.dtype, runner.chip)).bytes_total
 
 
-def _our_decode_bytes(step: decode.Step, bench: Bench) -> int:
+def _our_decode_bytes(step: decode.Step, runner: Runner) -> int:
     ranks, batch = step.world_size, len(step.cache_lens)
     return ranks * predict_decode(
-        step.geometry, ranks, batch=batch, tokens=step.tokens, dtype=step.dtype, chip=bench.chip
+        step.geometry, ranks, batch=batch, tokens=step.tokens, dtype=step.dtype, chip=runner.chip
     )
 
 
@@ -172,5 +172,5 @@ def _prepare(
     if not case.earlier:
         return trial
     earlier = _data(case.earlier, dtype, chip, seed)
-    inputs = [x.requires_grad_(backward) for x in earlier.shards(place(group)[0], fill=0)]
+    inputs = [x.requires_grad_(backward) for x in earlier.shards(rank_and_size(group)[0], fill=0)]
     return replace(trial, setup=partial(own.bound_to(earlier, group), *inputs))

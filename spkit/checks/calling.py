@@ -9,10 +9,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spkit.lab.attention_case import AttentionCase
-from spkit.lab.decode_case import DecodeCase
-from spkit.layout.errors import one_of
+from spkit.errors import one_of
 from spkit.ops.groups import Group
+from spkit.oracle.attention_case import AttentionCase
+from spkit.oracle.decode_case import DecodeCase
 
 SIGNATURES = {
     "prefill": "fn(q, k, v, *, seq_len, group, causal)",

@@ -7,9 +7,9 @@ from math import lcm
 
 from spkit.layout.chips import Chip
 from spkit.layout.mask import Mask
-from spkit.layout.models import Geometry
 from spkit.layout.padding import Layout, find_layout
 from spkit.layout.problem import Problem
+from spkit.models import Geometry
 
 _VALUES = {
     "large": "large scores",

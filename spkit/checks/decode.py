@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from spkit.checks.diagnosis import Experiments, Failure, failure_of, passes, symptom_of
 from spkit.checks.verdict import FAILING
-from spkit.lab.decode_case import DecodeCase
-from spkit.lab.harness import Attempt
-from spkit.layout.models import Geometry
+from spkit.models import Geometry
+from spkit.oracle.decode_case import DecodeCase
+from spkit.oracle.harness import Attempt
 
 _HEAD_DIM = 16
 

@@ -9,7 +9,7 @@ import torch
 
 from spkit.checks.cases import Case
 from spkit.checks.verdict import FAILING, factor_text
-from spkit.lab.harness import Attempt
+from spkit.oracle.harness import Attempt
 
 _EXPERIMENTS_S = 20  # in all, after the first failure, which is always followed to its end
 _BLOCK_SIZED = 32  # a fault that starts above this length is about the length itself

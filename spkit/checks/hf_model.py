@@ -12,20 +12,20 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from spkit.checks.bench import Bench
 from spkit.checks.module import COLUMNS, ModuleCheck, judge_module
-from spkit.checks.subject import Subject
+from spkit.checks.runner import Runner
+from spkit.checks.sharded import ModuleUnderTest
 from spkit.checks.verdict import case_row, cases_table
+from spkit.errors import Unsupported
 from spkit.hf.batch import IGNORE, Packing, shard_batch
 from spkit.hf.gradients import sum_gradients
 from spkit.hf.model import parallelize
 from spkit.hf.probe import MixesTokens
-from spkit.lab.harness import LIMITS, Attempt
 from spkit.layout.chips import Chip
-from spkit.layout.errors import Unsupported
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, current_device, sum_dtype
+from spkit.oracle.harness import LIMITS, Attempt
 from spkit.ranks.ranks import Ranks
 
 _MODEL_INPUTS = ("input_ids", "position_ids", "token_type_ids")
@@ -52,7 +52,7 @@ def check(
         raise ValueError('batch must have input_ids, as tokenizer(text, return_tensors="pt") does, or be those.')
     given = {"input_ids": batch} if isinstance(batch, Tensor) else batch
     whole = {name: _on(x, "cpu") for name, x in given.items() if x is not None}
-    bench = Bench(
+    runner = Runner(
         ranks, chip=chip, dtype=dtype, order=order, seed=0, timeout=timeout, backward=backward, refusals=LIMITS
     )
     try:
@@ -62,21 +62,21 @@ def check(
             if _is_packed(packing) and "position_ids" not in whole:  # a document keeps them in a row of its own
                 kept["position_ids"] = parallelized.traits.positions(whole["input_ids"], packing.real)
     except Unsupported as refusal:
-        return _refused(refusal, bench, whole["input_ids"].numel())
+        return _refused(refusal, runner, whole["input_ids"].numel())
 
-    subject = _Model(
+    under_test = _Model(
         model,
         partial(_OnShards, whole, options),
         lambda seq_len: torch.arange(seq_len)[None],  # only its length is used
         dim=1,
         split={},
-        sync=(lambda on_shards, group: sum_gradients(on_shards.model, group)) if bench.backward else None,
-        backward=bench.backward,
+        sync=(lambda on_shards, group: sum_gradients(on_shards.model, group)) if runner.backward else None,
+        backward=runner.backward,
         rows=_rows(whole | kept, packing),
         targets=_targets(whole, packing) if "labels" in whole or "loss_weights" in whole else None,
     )
     tokens = packing.padding.seq_len
-    return judge_module(subject, bench, tokens, Mask.of(tokens, causal=True, cu_seqlens=packing.cu_seqlens))
+    return judge_module(under_test, runner, tokens, Mask.of(tokens, causal=True, cu_seqlens=packing.cu_seqlens))
 
 
 def unsharded_output(copy: Any, inputs: Mapping[str, Tensor]) -> tuple[str, Tensor]:
@@ -107,7 +107,7 @@ class _OnShards:
 
 
 @dataclass(frozen=True)
-class _Model(Subject):
+class _Model(ModuleUnderTest):
     """Unsharded, the model gets the batch in rows. Its tensors are then packed as the ranks' are, to be compared."""
 
     rows: dict[str, Tensor]
@@ -165,7 +165,7 @@ class _Refused(ModuleCheck):
         return self.layer
 
 
-def _refused(refusal: Unsupported, bench: Bench, tokens: int) -> ModuleCheck:
+def _refused(refusal: Unsupported, runner: Runner, tokens: int) -> ModuleCheck:
     case = case_row(f"S={tokens}", tokens, Attempt("unsupported", str(refusal))) | {"bytes_backward": None}
     layer = refusal.layer if isinstance(refusal, MixesTokens) else None
-    return _Refused(pd.DataFrame(columns=COLUMNS), [], str(bench), cases_table([case]), [], layer)
+    return _Refused(pd.DataFrame(columns=COLUMNS), [], str(runner), cases_table([case]), [], layer)

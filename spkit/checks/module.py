@@ -10,22 +10,21 @@ import pandas as pd
 import torch
 from torch import nn
 
-from spkit.ascend.emulation import on_chip
-from spkit.checks.bench import Bench
 from spkit.checks.divergence import Depths, error_columns, follow
-from spkit.checks.sharded import Sharded
-from spkit.checks.subject import Inputs, Parallelize, Subject, Sync
+from spkit.checks.runner import Runner
+from spkit.checks.sharded import Inputs, ModuleUnderTest, Parallelize, Sharded, Sync
 from spkit.checks.verdict import FAILING, Finding, Verdict, case_row, cases_table, factor_text
 from spkit.lab import parameters
-from spkit.lab.harness import LIMITS, Attempt, Trial, is_emulated
-from spkit.lab.oracle import widened
 from spkit.layout.chips import Chip
-from spkit.layout.display import bytes_text, count_text
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout, find_layout
+from spkit.meter.emulation import on_chip
 from spkit.ops.groups import Group
+from spkit.oracle.harness import LIMITS, Attempt, Trial, is_emulated
+from spkit.oracle.tolerance import widened
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
+from spkit.text.display import bytes_text, count_text
 
 COLUMNS = ["seq_len", "name", "kind", "status", "error", "tolerance", "excess", "bytes_sent", "note"]
 
@@ -118,35 +117,39 @@ def check_module(
         sync: `sync(module, group)` is your own reduction of gradients, after which each rank's must be the unsharded
             ones. Without it, spkit sums over the ranks those that are not split.
     """
-    bench = Bench(
+    runner = Runner(
         ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, backward=backward, refusals=LIMITS
     )
-    subject = Subject(module, parallelize, inputs, dim, {} if split is None else split, sync, bench.backward)
+    under_test = ModuleUnderTest(
+        module, parallelize, inputs, dim, {} if split is None else split, sync, runner.backward
+    )
     if isinstance(order, Layout) and seq_lens is None:
         seq_lens = order.seq_len
-    return judge_module(subject, bench, seq_lens)
+    return judge_module(under_test, runner, seq_lens)
 
 
-def judge_module(subject: Subject, bench: Bench, seq_lens: Any, mask: Mask | None = None) -> ModuleCheck:
+def judge_module(under_test: ModuleUnderTest, runner: Runner, seq_lens: Any, mask: Mask | None = None) -> ModuleCheck:
     """`mask` gives the documents, for an order that goes by them."""
-    ranks = bench.ranks
-    lengths, not_tried = _runnable_lengths(subject, bench, seq_lens)
-    layouts = [find_layout(bench.order, length, ranks.world_size, mask) for length in lengths]
-    ranks.run(bool, subject)  # code that cannot be loaded there is an error, and no verdict
+    ranks = runner.ranks
+    lengths, not_tried = _runnable_lengths(under_test, runner, seq_lens)
+    layouts = [find_layout(runner.order, length, ranks.world_size, mask) for length in lengths]
+    ranks.run(bool, under_test)  # code that cannot be loaded there is an error, and no verdict
 
     results: dict[Layout, Attempt] = {}
     depths: dict[Layout, Depths] = {}
     for layout in layouts:
-        prepare = partial(_prepare, subject, layout, bench.dtype, bench.seed)
+        prepare = partial(_prepare, under_test, layout, runner.dtype, runner.seed)
         traits = {f"S={layout.seq_len}", "padded" if layout.pad_len else "whole"}
-        if found := bench.run(prepare, range(ranks.world_size), traits):
+        if found := runner.run(prepare, range(ranks.world_size), traits):
             results[layout] = found
-            depths[layout] = _follow(subject, layout, bench) if found.samples else Depths([], None)
+            depths[layout] = _follow(under_test, layout, runner) if found.samples else Depths([], None)
         else:
             not_tried.append(f"S = {layout.seq_len}, which is like the lengths that hung")
 
     failures = [
-        _failure(at, results, depths[at], subject, bench) for at, found in results.items() if found.status in FAILING
+        _failure(at, results, depths[at], under_test, runner)
+        for at, found in results.items()
+        if found.status in FAILING
     ]
     rows = [
         {"seq_len": layout.seq_len, "note": ""} | row
@@ -160,31 +163,31 @@ def judge_module(subject: Subject, bench: Bench, seq_lens: Any, mask: Mask | Non
             for layout, found in results.items()
         ]
     )
-    if bench.backward and not subject.sync and any(x.requires_grad for x in subject.module.parameters()):
+    if runner.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
         not_tried.append("a reduction of gradients after backward, since no sync was given")
     is_noisy = (table.status == "too noisy").groupby(table["name"], sort=False).all()
     if noisy := list(is_noisy.index[is_noisy]):
-        not_tried.append(f"the gradients of {', '.join(noisy)}, which are too noisy in {bench.dtype} to be judged")
-    return ModuleCheck(table, failures, str(bench), cases, bench.not_tried + not_tried)
+        not_tried.append(f"the gradients of {', '.join(noisy)}, which are too noisy in {runner.dtype} to be judged")
+    return ModuleCheck(table, failures, str(runner), cases, runner.not_tried + not_tried)
 
 
-def _runnable_lengths(subject: Subject, bench: Bench, seq_lens: Any) -> tuple[list[int], list[str]]:
+def _runnable_lengths(under_test: ModuleUnderTest, runner: Runner, seq_lens: Any) -> tuple[list[int], list[str]]:
     """The lengths to try, and in words those of spkit's own choice that the unsharded module does not take."""
-    p, dtype = bench.ranks.world_size, getattr(torch, bench.dtype)
+    p, dtype = runner.ranks.world_size, getattr(torch, runner.dtype)
     awkward = {1, 2, max(p - 1, 1), p, p + 1, 2 * p, 2 * p + 1, 17, 16 * p, 131}
     wanted = sorted(awkward if seq_lens is None else parameters.parse({"seq_lens": seq_lens})["seq_lens"])
-    unsharded, errors = subject.in_dtype(dtype), {}
+    unsharded, errors = under_test.in_dtype(dtype), {}
     for length in wanted:
-        inputs = subject.draw(length, dtype, bench.seed)
+        inputs = under_test.draw(length, dtype, runner.seed)
         try:
-            for part, values in subject.solve(unsharded, inputs, lambda x: x).items():
+            for part, values in under_test.solve(unsharded, inputs, lambda x: x).items():
                 if not values.isfinite().all():
-                    raise ArithmeticError(f"{part} is not finite in {bench.dtype}")
+                    raise ArithmeticError(f"{part} is not finite in {runner.dtype}")
         except Exception as error:
             errors[length] = error
             continue
         try:
-            subject.solve(unsharded, inputs, widened)
+            under_test.solve(unsharded, inputs, widened)
         except RuntimeError as error:
             raise ValueError(
                 f"The reference is a float64 copy of the module, which fails: {error} Where the module makes or casts "
@@ -197,24 +200,26 @@ def _runnable_lengths(subject: Subject, bench: Bench, seq_lens: Any) -> tuple[li
     return [length for length in wanted if length not in errors], refused
 
 
-def _prepare(subject: Subject, layout: Layout, dtype: str, seed: int, group: Group) -> Trial:
-    return Sharded(subject, layout, dtype, seed, group).trial()
+def _prepare(under_test: ModuleUnderTest, layout: Layout, dtype: str, seed: int, group: Group) -> Trial:
+    return Sharded(under_test, layout, dtype, seed, group).trial()
 
 
-def _follow(subject: Subject, layout: Layout, bench: Bench) -> Depths:
+def _follow(under_test: ModuleUnderTest, layout: Layout, runner: Runner) -> Depths:
     """The verdict is in by now. If the module cannot be tapped, it is only the fault's place that is lost."""
-    emulated = is_emulated(bench.chip, bench.ranks)
+    emulated = is_emulated(runner.chip, runner.ranks)
     try:
-        return bench.ranks.run(_follow_on_rank, subject, layout, bench.dtype, bench.seed, bench.chip, emulated)[0]
+        return runner.ranks.run(_follow_on_rank, under_test, layout, runner.dtype, runner.seed, runner.chip, emulated)[
+            0
+        ]
     except RankError as error:
         note = f"With hooks on its submodules, rank {error.rank} {error.summary}"
         return Depths([{"name": "", "kind": "submodule", "status": "not lined up", "note": note}], None)
 
 
 def _follow_on_rank(
-    subject: Subject, layout: Layout, dtype: str, seed: int, chip: Chip | None, emulated: bool
+    under_test: ModuleUnderTest, layout: Layout, dtype: str, seed: int, chip: Chip | None, emulated: bool
 ) -> Depths:
-    return follow(Sharded(subject, layout, dtype, seed, None), on_chip(chip, emulated))
+    return follow(Sharded(under_test, layout, dtype, seed, None), on_chip(chip, emulated))
 
 
 def _gradient_rows(found: Attempt) -> Iterator[dict[str, Any]]:
@@ -224,7 +229,7 @@ def _gradient_rows(found: Attempt) -> Iterator[dict[str, Any]]:
             yield {"name": comparison.part.name, "kind": "gradient", **error_columns(comparison), "note": note}
 
 
-def _causes(found: Attempt, depths: Depths, bench: Bench) -> Iterator[str]:
+def _causes(found: Attempt, depths: Depths, runner: Runner) -> Iterator[str]:
     bad = found.first_bad
     if not bad or bad.flaw:
         return
@@ -234,15 +239,15 @@ def _causes(found: Attempt, depths: Depths, bench: Bench) -> Iterator[str]:
         yield f"The output is within tolerance, but forward differs at {_place(depths.faded or '')}. Look there first."
     if bad.factor is not None:
         yield f"T{str(bad.part)[1:]} is {factor_text(bad.factor)}."
-    if bench.dtype == "float64" and bad.row_error < 32 * torch.finfo(torch.float32).eps:
+    if runner.dtype == "float64" and bad.row_error < 32 * torch.finfo(torch.float32).eps:
         yield "The error is as small as float32's rounding, as when some step computes in float32."
 
 
 def _failure(
-    layout: Layout, results: dict[Layout, Attempt], depths: Depths, subject: Subject, bench: Bench
+    layout: Layout, results: dict[Layout, Attempt], depths: Depths, under_test: ModuleUnderTest, runner: Runner
 ) -> ModuleFailure:
     found = results[layout]
-    bad, causes = found.first_bad, list(_causes(found, depths, bench))
+    bad, causes = found.first_bad, list(_causes(found, depths, runner))
     padded = [other.status != "ok" for at, other in results.items() if at.pad_len]
     whole = [other.status == "ok" for at, other in results.items() if not at.pad_len]
     if layout.pad_len and whole and all(whole) and sum(padded) > len(padded) / 2:
@@ -253,7 +258,7 @@ def _failure(
     if bad.part.kind == "output":
         first = depths.first_divergence or ""
     else:  # the wrong gradient that backward reaches first
-        is_parameter = bad.part.name in dict(subject.module.named_parameters()) and bad.flaw != "no gradient"
+        is_parameter = bad.part.name in dict(under_test.module.named_parameters()) and bad.flaw != "no gradient"
         first = bad.part.name if is_parameter else ""
     return ModuleFailure(
         layout.seq_len, "wrong", found.reason, first, " ".join(causes), bad.part.kind, bad.row, bad.rank, bad.factor

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from spkit.lab.harness import Attempt
-from spkit.layout.display import count_text, html_table
+from spkit.oracle.harness import Attempt
+from spkit.text.display import count_text, html_table
 
 FAILING = ("wrong", "hung", "crashed")
 # Raised before any communication, these count as a limit. But code seldom raises them on purpose.

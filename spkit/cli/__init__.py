@@ -7,7 +7,7 @@ from importlib import import_module
 from pathlib import Path
 
 import spkit
-from spkit.layout.errors import explaining_missing_cann
+from spkit.errors import explaining_missing_cann
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from spkit.lab import changes
 from spkit.lab.columns import cell_text
-from spkit.layout.display import count_text, text_table
+from spkit.text.display import count_text, text_table
 
 
 def compare(old: Path, new: Path, error_ratio: float | None, time_ratio: float | None) -> int:

@@ -6,15 +6,15 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from spkit.checks.doctor import ENTRIES, ESSENTIAL, Probe, as_found, survey
-from spkit.checks.timing import servers_of, time_ranks
+from spkit.doctor.findings import Timings
+from spkit.doctor.probes import ENTRIES, ESSENTIAL, Probe, as_found, survey
+from spkit.doctor.timing import servers_of, time_ranks
 from spkit.lab import parameters
-from spkit.lab.harness import is_emulated
 from spkit.lab.provenance import installed_versions
 from spkit.layout.chips import CHIPS, DOCTOR_ADVICE, DTYPE_BYTES, UNKNOWN, Chip, save_findings
-from spkit.layout.display import bytes_text, text_table
-from spkit.layout.timings import Timings
+from spkit.oracle.harness import is_emulated
 from spkit.ranks.ranks import Ranks
+from spkit.text.display import bytes_text, text_table
 
 _TIMING_DEADLINE_S = 600  # for all sizes of one collective, on links as slow as they may be
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 import spkit
-from spkit.layout.errors import suggestion
+from spkit.errors import suggestion
 
 
 def shipped() -> list[Path]:

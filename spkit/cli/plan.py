@@ -5,10 +5,9 @@ from typing import Any
 
 from spkit.cli.plan_layer import plan_layers
 from spkit.lab import parameters
-from spkit.layout.display import text_table
-from spkit.planner.answer import Answer
-from spkit.planner.display import answer_table
+from spkit.planner.answer import Answer, answer_table
 from spkit.planner.question import answers
+from spkit.text.display import text_table
 
 _OF_A_WHOLE_MODEL = ("nodes", "tp", "memory", "link_gb_s", "tflops", "memory_gb_s", "timings", "phase", "weight_bits")
 

@@ -7,19 +7,19 @@ from itertools import product
 from typing import Any, NamedTuple
 
 import spkit
+from spkit.errors import Unsupported
 from spkit.lab import parameters
-from spkit.layout.comparison import HEADER, cheaper_order, compare, costs, pick_for
 from spkit.layout.cost import WORK_SLACK_PERCENT, Cost
-from spkit.layout.display import bytes_text, count_text, text_table
-from spkit.layout.errors import Unsupported
-from spkit.layout.models import Attention, Model, load_model
-from spkit.layout.models.layers import Layer
 from spkit.layout.padding import ALL_ORDERS
 from spkit.layout.problem import Problem
+from spkit.models import Attention, Model, load_model
+from spkit.models.layers import Layer
+from spkit.planner.layer import HEADER, cheaper_order, compare, costs, pick_for
 from spkit.planner.question import pack
 from spkit.planner.work import bounds_of
+from spkit.text.display import bytes_text, count_text, text_table
 
-Link = tuple[float, float] | None  # GB/s and microseconds
+LinkSpeed = tuple[float, float] | None  # GB/s and microseconds
 
 
 class _Case(NamedTuple):
@@ -113,7 +113,7 @@ def _heading(case: _Case) -> str:
     return ", ".join(words)
 
 
-def _lines(case: _Case, pick: Cost | Unsupported, link: Link, traced: tuple[int, ...] | None) -> Iterator[str]:
+def _lines(case: _Case, pick: Cost | Unsupported, link: LinkSpeed, traced: tuple[int, ...] | None) -> Iterator[str]:
     if isinstance(pick, Unsupported):
         yield f"No strategy can run. {pick}"
         return
@@ -146,7 +146,7 @@ def _notes(case: _Case, pick: Cost) -> Iterator[str]:
         yield f"Note: here the latent travels in place of K and V, for {absorbed / expanded:.1f} times the FLOPs."
 
 
-def _rows(case: _Case, pick: Cost | Unsupported, link: Link, traced: tuple[int, ...] | None) -> Iterator[dict]:
+def _rows(case: _Case, pick: Cost | Unsupported, link: LinkSpeed, traced: tuple[int, ...] | None) -> Iterator[dict]:
     problem, notes = case.problem, _notes(case, pick) if isinstance(pick, Cost) else []
     setting = {
         "model": case.model.name, "kind": str(case.attention), "layers": case.model.attentions[case.attention],

@@ -1,5 +1,6 @@
 """`spkit report`: notebooks through papermill, and one page of what they found."""
 
+import base64
 import json
 import logging
 import os
@@ -8,15 +9,17 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import jinja2
 import nbformat
 import papermill
+from PIL import Image
 from traitlets.config import Config
 
 from spkit.cli import notebooks as shipped_notebooks
-from spkit.cli.page import Section, render
 from spkit.cli.values import checked, read_file, read_pairs
 from spkit.lab import parameters
 from spkit.lab.notebook import names_assigned, require_declared
@@ -24,6 +27,29 @@ from spkit.lab.results import read_description
 from spkit.lab.store import lock, new_folder, unlock, writing
 from spkit.ranks.hosts import on_cluster
 from spkit.ranks.ranks import Ranks
+
+_LEAST_PIXELS_AN_INCH = 80  # on the screen. Narrower than that, a figure scrolls, so that its text can still be read.
+
+
+class Section(NamedTuple):
+    name: str
+    error: str
+    seconds: float
+    runs: list[dict[str, Any]]  # the descriptions of the results that the notebook wrote
+    notebook: str = ""  # the executed copy's file
+
+    @property
+    def refused(self) -> bool:
+        """It stopped before it touched any results, as when the folder holds another run's."""
+        return bool(self.error) and not self.runs
+
+    @property
+    def counts(self) -> list[str]:
+        return [line for run in self.runs if run["verdict"] for line in run["verdict"].get("counts", [])]
+
+    @property
+    def ok(self) -> bool:
+        return not self.error and all(run["verdict"]["ok"] for run in self.runs if run["verdict"])
 
 
 def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]], files: list[Path]) -> int:
@@ -141,3 +167,20 @@ def _workers_kept() -> Iterator[None]:
     if on_cluster():
         with suppress(ConnectionError, ValueError), _environment("SPKIT_JOIN_TIMEOUT", "30"):
             Ranks(1).close()
+
+
+def render(sections: list[Section], folder: Path) -> str:
+    """The report as one self-contained page."""
+
+    def embedded(name: str) -> str:
+        return base64.b64encode((folder / name).read_bytes()).decode() if (folder / name).exists() else ""
+
+    def least_width(name: str) -> int:
+        if not (folder / name).exists():
+            return 0
+        with Image.open(folder / name) as image:
+            return round(image.width / image.info["dpi"][0] * _LEAST_PIXELS_AN_INCH)
+
+    template = jinja2.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
+    now = f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}"
+    return template.render(sections=sections, embedded=embedded, least_width=least_width, now=now)

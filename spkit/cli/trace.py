@@ -63,6 +63,6 @@ class _Patience:
 
 
 def _report(folder: Path) -> int:
-    from spkit.cli.trace_report import report  # with torch and matplotlib, which only rank 0 needs
+    from spkit.trace.report import report
 
     return report(folder)

@@ -8,7 +8,7 @@ import yaml
 from papermill.iorw import NoDatesSafeLoader
 
 from spkit.lab import parameters
-from spkit.lab.text import read_text
+from spkit.text.tables import read_text
 
 
 class Given(NamedTuple):

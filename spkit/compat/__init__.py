@@ -1,7 +1,7 @@
 """The names of vLLM, vllm-ascend and xtuner, over spkit's core. docs/porting.md lists where they differ."""
 
 import spkit.ops  # noqa: F401  (first, since it explains why torch may fail to load)
-from spkit.ascend.stand_ins import NullHandle
+from spkit.ascend.shims_310p import NullHandle
 from spkit.compat.adaptation import ParallelConfig, communication_adaptation_310p, is_310p
 from spkit.compat.context import forward_context
 from spkit.compat.flashcomm import maybe_all_gather_and_maybe_unpad, maybe_chunk_residual, maybe_pad_and_reduce

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from spkit.ascend.stand_ins import set_route
+from spkit.ascend.shims_310p import set_route
 from spkit.ops.groups import chip_of
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from spkit.layout.errors import whole
+from spkit.errors import whole
 from spkit.layout.padding import Padding
-from spkit.ops.groups import Group, place
+from spkit.ops.groups import Group, rank_and_size
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ForwardContext:
 
     @property
     def padding(self) -> Padding | None:
-        return None if self.tokens is None else Padding(self.tokens.size(0), place(self.group)[1])
+        return None if self.tokens is None else Padding(self.tokens.size(0), rank_and_size(self.group)[1])
 
 
 _current = ForwardContext()  # a plain global, since torch.compile cannot read a ContextVar

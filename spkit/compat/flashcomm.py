@@ -11,7 +11,7 @@ from torch import Tensor
 from spkit.compat.context import current
 from spkit.layout.padding import Padding
 from spkit.ops.collectives import all_gather_op, all_reduce_op, differentiate, reduce_scatter
-from spkit.ops.groups import name_of, named, place, with_rows
+from spkit.ops.groups import name_of, named, rank_and_size, with_rows
 
 
 def maybe_chunk_residual(x: Tensor, residual: Tensor) -> Tensor:
@@ -22,7 +22,7 @@ def maybe_chunk_residual(x: Tensor, residual: Tensor) -> Tensor:
     context.padding.is_full(x.size(0), "x")
     if not context.padding.is_full(residual.size(0), "The residual"):
         return residual
-    return _chunk_residual(residual, *place(context.group))
+    return _chunk_residual(residual, *rank_and_size(context.group))
 
 
 def maybe_all_gather_and_maybe_unpad(x: Tensor, label: bool) -> Tensor:
@@ -43,7 +43,7 @@ def maybe_pad_and_reduce(x: Tensor) -> Tensor:
         context.padding.require_full(x.size(0), "x")
     elif context.padding:
         context.padding.is_full(x.size(0), "x")
-    return _pad_and_reduce(x, context.flashcomm_v1_enabled, place(context.group)[1], name_of(context.group))
+    return _pad_and_reduce(x, context.flashcomm_v1_enabled, rank_and_size(context.group)[1], name_of(context.group))
 
 
 @torch.library.custom_op("spkit::maybe_chunk_residual", mutates_args=())

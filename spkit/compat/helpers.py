@@ -6,12 +6,12 @@ from torch import Tensor
 from spkit.compat.context import current
 from spkit.layout.padding import Padding
 from spkit.ops.collectives import all_gather, reduce_scatter
-from spkit.ops.groups import place
+from spkit.ops.groups import rank_and_size
 
 
 def sp_shard(x: Tensor) -> Tensor:
     """Pad, and take this rank's rows."""
-    return _padding_of(x).shard(x, place(current().group)[0])
+    return _padding_of(x).shard(x, rank_and_size(current().group)[0])
 
 
 def sp_reduce_scatter(x: Tensor) -> Tensor:
@@ -27,7 +27,7 @@ def sp_all_gather(x: Tensor) -> Tensor:
     if context.padding:
         context.padding.require_shard(x.size(0))
     custom = _offer("custom_all_gather", x)
-    return all_gather(x, x.size(0) * place(context.group)[1], group=context.group) if custom is None else custom
+    return all_gather(x, x.size(0) * rank_and_size(context.group)[1], group=context.group) if custom is None else custom
 
 
 def sp_padding_mask(is_padding: Tensor | None, hidden_states: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ def sp_padding_mask(is_padding: Tensor | None, hidden_states: Tensor) -> Tensor:
     padding.require_full(is_padding.size(0), "is_padding")
     if known := current().padding:  # gathered rows may have kept their padding
         is_padding = is_padding.bool() | known.is_padding()[:rows].to(is_padding.device)
-    return padding.shard(is_padding.bool(), place(current().group)[0], fill=True)
+    return padding.shard(is_padding.bool(), rank_and_size(current().group)[0], fill=True)
 
 
 def _padding_of(x: Tensor) -> Padding:
@@ -46,7 +46,7 @@ def _padding_of(x: Tensor) -> Padding:
     known = current().padding
     if known and x.size(0) != known.padded_len:
         known.require_full(x.size(0))
-    return Padding(x.size(0), place(current().group)[1])
+    return Padding(x.size(0), rank_and_size(current().group)[1])
 
 
 def _offer(method: str, x: Tensor) -> Tensor | None:

@@ -5,7 +5,7 @@ from torch import Tensor
 from spkit.compat.context import current
 from spkit.layout.padding import Padding
 from spkit.ops.collectives import all_gather, reduce_scatter
-from spkit.ops.groups import current_device, place
+from spkit.ops.groups import current_device, rank_and_size
 
 
 class MetadataForPadding:
@@ -23,7 +23,7 @@ class MetadataForPadding:
         self.lengths_sum_padding, self.lengths_sum_unpadding = lengths_sum_padding, lengths_sum_unpadding
         self.not_dummy_and_is_prefill = not_dummy_and_is_prefill
         self._group = current().group
-        self.tp_rank_in_group, self.tp_size = place(self._group)
+        self.tp_rank_in_group, self.tp_size = rank_and_size(self._group)
 
         knows_length = lengths_sum_unpadding or not_dummy_and_is_prefill
         self._padding = padding = Padding(lengths_sum_unpadding, self.tp_size) if knows_length else None
@@ -70,7 +70,7 @@ def init_metadata_for_sp(input_ids: Tensor, enable_sequence_parallelism: bool) -
     is_prefill = getattr(step, "is_only_prefill", False) or (getattr(step, "num_prefills", 0) or 0) > 0
     if not (enable_sequence_parallelism and is_prefill):
         return MetadataForPadding()
-    padding = Padding(input_ids.shape[0], place(current().group)[1])
+    padding = Padding(input_ids.shape[0], rank_and_size(current().group)[1])
     metadata = MetadataForPadding(padding.pad_len > 0, padding.padded_len, padding.seq_len, padding.pad_len, True)
     if input_ids.device.type != "cpu":
         metadata.mc2_mask = metadata.mc2_mask.to(input_ids.device)

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 
 from spkit.compat.context import current
-from spkit.layout.errors import Unsupported
+from spkit.errors import Unsupported
 from spkit.layout.problem import inner_size
 from spkit.ops import inner
-from spkit.ops.groups import name_of, place
+from spkit.ops.groups import name_of, rank_and_size
 
 _latest_heads: dict[str, int] = {}  # by group, for a post_process that is not told
 
@@ -20,7 +20,7 @@ def pre_process_for_sequence_parallel_attn(
 ) -> tuple[Tensor, ...]:
     """All tokens of some heads. Where the context gives `num_tokens`, only that many rows."""
     context, states = current(), (query_states, key_states, value_states)
-    group, ranks = context.group, place(context.group)[1]
+    group, ranks = context.group, rank_and_size(context.group)[1]
     heads_dim, tokens_dim = _dimensions(query_states, scatter_dim, gather_dim)
     heads = query_states.size(heads_dim)
     if any(x.shape[:3] != query_states.shape[:3] for x in states):
@@ -46,7 +46,7 @@ def post_process_for_sequence_parallel_attn(
 ) -> Tensor:
     """The way back. `num_heads` is the model's H. Without it, that of the latest `pre_process` on this group."""
     context = current()
-    group, ranks = context.group, place(context.group)[1]
+    group, ranks = context.group, rank_and_size(context.group)[1]
     tokens_dim, heads_dim = _dimensions(attn_output, scatter_dim, gather_dim)
     here = attn_output.size(heads_dim)
     heads = num_heads or _latest_heads.get(name_of(group), here * ranks)
@@ -73,7 +73,7 @@ def sequence_parallel_wrapper(local_attn: Callable[..., Tensor]) -> Callable[...
         query_states: Tensor, key_states: Tensor, value_states: Tensor, *args: Any, training: bool = True, **kwargs: Any
     ) -> Tensor:
         states = (query_states, key_states, value_states)
-        if not training or place(current().group)[1] == 1:
+        if not training or rank_and_size(current().group)[1] == 1:
             return local_attn(*states, *args, **kwargs)
         out = local_attn(*pre_process_for_sequence_parallel_attn(*states), *args, **kwargs)
         return post_process_for_sequence_parallel_attn(out, num_heads=query_states.size(2))

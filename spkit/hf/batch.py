@@ -8,15 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from spkit.hf.documents import document_starts
 from spkit.hf.gradients import Gathered, Total, plain
 from spkit.hf.positions import by_column
-from spkit.hf.refusals import refuse_unknown
-from spkit.hf.registry import StandIn
+from spkit.hf.registry import StandIn, refuse, refuse_unknown
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout, find_layout
 from spkit.ops.collectives import all_gather
-from spkit.ops.groups import Group, place, sum_dtype
+from spkit.ops.groups import Group, rank_and_size, sum_dtype
 
 IGNORE = -100
 
@@ -35,7 +33,7 @@ class Packing:
     has_positions: bool  # it came with position_ids
 
     def shard(self, x: Tensor, fill: float = 0) -> Tensor:
-        return self.padding.shard(plain(x)[self.real], place(self.group)[0], fill=fill)[None]
+        return self.padding.shard(plain(x)[self.real], rank_and_size(self.group)[0], fill=fill)[None]
 
 
 @dataclass(frozen=True)
@@ -121,7 +119,7 @@ def shard_batch(
     _require_values(attention_mask, loss_weights, shift_labels)
     real = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask.bool()
 
-    starts = document_starts(real, position_ids, seq_idx, cu_seq_lens_q, cu_seq_lens_k)
+    starts = _document_starts(real, position_ids, seq_idx, cu_seq_lens_q, cu_seq_lens_k)
     bounds = (*starts.nonzero()[:, 0].tolist(), len(starts))
     _require_longest(bounds, max_length_q=max_length_q, max_length_k=max_length_k)
     continues = real.masked_scatter(real, ~starts)  # the document of the real token before it
@@ -134,7 +132,7 @@ def shard_batch(
     counted = real & (labels != IGNORE)
 
     packing = Packing(
-        find_layout(order, len(starts), place(group)[1], Mask.of(len(starts), causal=True, cu_seqlens=bounds)),
+        find_layout(order, len(starts), rank_and_size(group)[1], Mask.of(len(starts), causal=True, cu_seqlens=bounds)),
         bounds,
         group,
         input_ids,
@@ -187,3 +185,53 @@ def _require_longest(bounds: tuple[int, ...], **stated: int | None) -> None:
     for name, length in stated.items():
         if length is not None and length < longest:
             raise ValueError(f"{name} is {length}, but the longest document has {longest} tokens.")
+
+
+def _document_starts(
+    real: Tensor,
+    position_ids: Tensor | None,
+    seq_idx: Tensor | None,
+    cu_seq_lens_q: Tensor | None,
+    cu_seq_lens_k: Tensor | None,
+) -> Tensor:
+    """True at each document's first token, among the real tokens of all rows."""
+    rows = real.nonzero()[:, 0]
+    starts = _changes(rows)
+    stated = {}
+    if cu_seq_lens_q is not None or cu_seq_lens_k is not None:
+        stated["cu_seq_lens_q"] = starts | _at_bounds(cu_seq_lens_q, cu_seq_lens_k, starts)
+    if seq_idx is not None:
+        stated["seq_idx"] = starts | _changes(seq_idx[real])
+    if position_ids is not None:
+        positions = position_ids[real]
+        # A position may repeat within a document, as an image's do. The lowest repeats after a document of one token.
+        starts[1:] |= (positions.diff() < 0) | (positions[1:] == positions.min())
+    if not stated:
+        return starts
+
+    (name, bounds), *others = stated.items()
+    disagreeing = {"position_ids": starts & ~bounds} | {other: found != bounds for other, found in others}
+    for other, differs in disagreeing.items():
+        if differs.any():
+            raise ValueError(
+                f"{name} and {other} disagree on whether token {int(differs.nonzero()[0])} starts a document."
+            )
+    return bounds
+
+
+def _changes(x: Tensor) -> Tensor:
+    return x.diff(prepend=x[:1] - 1) != 0
+
+
+def _at_bounds(of_queries: Tensor | None, of_keys: Tensor | None, like: Tensor) -> Tensor:
+    if of_queries is None or of_keys is None:
+        raise ValueError("Pass both cu_seq_lens_q and cu_seq_lens_k, as transformers needs, or neither.")
+    bounds, of_keys = (torch.as_tensor(x, device=like.device) for x in (of_queries, of_keys))
+    if bounds.tolist() != of_keys.tolist():
+        refuse("cu_seq_lens_k that differ from cu_seq_lens_q")
+    is_list = bounds.ndim == 1 and len(bounds) > 1 and not bounds.is_floating_point()
+    if not is_list or bounds[0] != 0 or bounds[-1] != len(like) or (bounds.diff() < 0).any():
+        raise ValueError(
+            f"cu_seq_lens_q must be whole numbers that rise from 0 to {len(like)}, the count of real tokens."
+        )
+    return torch.isin(torch.arange(len(like), device=like.device), bounds)

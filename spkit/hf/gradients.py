@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from spkit.ops.collectives import all_reduce
-from spkit.ops.groups import Group, place, sum_dtype
+from spkit.ops.groups import Group, rank_and_size, sum_dtype
 
 SHARDED_MODELS: WeakSet[nn.Module] = WeakSet()  # all that were ever parallelized, whose gradients must be summed
 _records = WeakIdKeyDictionary()  # by parameter
@@ -27,7 +27,7 @@ def sum_gradients(model: nn.Module, group: Group = None) -> None:
     What it has added up before is not counted again, so it may follow every micro-batch, or only the last.
     """
     parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    world_size = place(group)[1]
+    world_size = rank_and_size(group)[1]
     if world_size == 1 or not parameters:
         return
     group, records = group or dist.group.WORLD, [_record(parameter) for parameter in parameters]
@@ -39,7 +39,7 @@ def sum_gradients(model: nn.Module, group: Group = None) -> None:
         if not anywhere:
             continue
         mine = parameter.grad
-        if mine is None or (group in record.summed_over and place(group)[0]):
+        if mine is None or (group in record.summed_over and rank_and_size(group)[0]):
             mine = torch.zeros_like(parameter)
         total = all_reduce(mine.to(sum_dtype(mine.dtype)), group=group)
         is_whole, summed_over = record.whole_in is group, record.summed_over
@@ -74,7 +74,7 @@ class _Record:
 
     def _before_accumulating(self, grad: Tensor) -> None:
         # Every rank holds the earlier sum. When more is added to it, the first rank alone keeps it.
-        self._arriving = grad if any(place(group)[0] for group in self.summed_over) else None
+        self._arriving = grad if any(rank_and_size(group)[0] for group in self.summed_over) else None
 
     def _after_accumulating(self, parameter: Tensor) -> None:
         if self._arriving is not None:
@@ -111,9 +111,9 @@ class Gathered(Tensor):
 
     @staticmethod
     def of(x: Tensor, group: Group) -> Tensor:
-        if not x.is_floating_point() or place(group)[1] == 1:
+        if not x.is_floating_point() or rank_and_size(group)[1] == 1:
             return x
-        gathered = _divide_gradient(x, place(group)[1]).as_subclass(Gathered)  # backward adds up P equal copies
+        gathered = _divide_gradient(x, rank_and_size(group)[1]).as_subclass(Gathered)  # backward adds up P equal copies
         gathered.group = group or dist.group.WORLD
         return gathered
 
@@ -160,7 +160,7 @@ def _counted_once(x: Tensor, group: Group) -> Tensor:
         return x
     sharded = {id(parameter) for model in SHARDED_MODELS for parameter in model.parameters()}
     if any(id(parameter) in sharded for parameter in parameters):  # which may have a share too, as a tied head has
-        return _divide_gradient(x, place(group)[1])
+        return _divide_gradient(x, rank_and_size(group)[1])
 
     # Any other head keeps its whole gradient, so that it is right whether or not `sum_gradients` is given it.
     def note(grad: Tensor) -> None:

@@ -6,14 +6,13 @@ from typing import Any
 
 from torch import Tensor
 
+from spkit.errors import Unsupported, one_of
 from spkit.hf.batch import Packing
 from spkit.hf.gradients import SHARDED_MODELS
 from spkit.hf.positions import by_column
 from spkit.hf.probe import Traits, probe
-from spkit.hf.refusals import OF_FORWARD, refuse, refuse_by_config, refuse_unknown
-from spkit.hf.registry import NAME, StandIn
+from spkit.hf.registry import NAME, OF_FORWARD, StandIn, refuse, refuse_by_config, refuse_unknown
 from spkit.layout.cost import STRATEGIES
-from spkit.layout.errors import Unsupported, one_of
 
 
 class Parallelized:

@@ -9,7 +9,7 @@ import pandas as pd
 from spkit.lab import parameters
 from spkit.lab.columns import KEY, key_of, own_axes, to_table
 from spkit.lab.results import load_results
-from spkit.lab.study import Row
+from spkit.oracle.harness import Row
 
 Results: TypeAlias = str | Path | pd.DataFrame
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from spkit.lab.text import read_text
+from spkit.text.tables import read_text
 
 _LENGTH_NAMES = re.compile(r"(?<![a-z])(seq|doc|n|num)?(len|length|token)s?(?![a-z])|长度", re.IGNORECASE)
 _COUNT_NAMES = ("count", "counts", "freq", "frequency", "percent", "weight")

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from spkit.layout.errors import suggestion
+from spkit.errors import suggestion
 
 _HEADING = "# Parameters"  # alone on its line, this starts the cell that papermill injects
 

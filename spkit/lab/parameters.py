@@ -12,14 +12,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from spkit.errors import MAX_POINTS, MAX_SEQ_LEN, MAX_TRACED_RANKS, MAX_WORLD_SIZE, one_of, suggestion
 from spkit.lab.documents import Documents, read_lengths
 from spkit.layout.chips import DEVICES, Chip, find_chip
 from spkit.layout.cost import STUDIED
-from spkit.layout.errors import one_of, suggestion
-from spkit.layout.limits import MAX_POINTS, MAX_SEQ_LEN, MAX_TRACED_RANKS, MAX_WORLD_SIZE
-from spkit.layout.models import Geometry, find_model
 from spkit.layout.padding import ALL_ORDERS
 from spkit.layout.problem import float_dtype
+from spkit.models import Geometry, find_model
 
 _NONE = ("", "none", "null", "~")
 _FLAGS = {

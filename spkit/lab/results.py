@@ -12,7 +12,8 @@ import pandas as pd
 
 from spkit.lab import spreadsheet
 from spkit.lab.columns import COLUMNS, FORMAT_1_EXTRAS, STATUSES, cell_text, is_format_1, to_table
-from spkit.lab.study import AXES, Row
+from spkit.lab.study import AXES
+from spkit.oracle.harness import Row
 
 FORMAT_VERSION = 2
 _FORMULA = re.compile(r"['=+\-@\t\r]")  # a spreadsheet would run a cell that starts with one of these, or drop the '

@@ -11,18 +11,16 @@ from typing import Any
 import pandas as pd
 from tqdm.auto import tqdm
 
-from spkit.lab import grid, notebook, parameters, provenance
+from spkit.errors import one_of, suggestion
+from spkit.lab import notebook, parameters, provenance, sweep
 from spkit.lab.columns import joined, to_table
-from spkit.lab.harness import is_emulated
-from spkit.lab.ledger import Formula, Ledger
-from spkit.lab.measure import measure
 from spkit.lab.store import Key, Store, new_folder, stored_key, writing
-from spkit.lab.study import AXES, Method, Point, Row
-from spkit.lab.verdict import Verdict
+from spkit.lab.study import AXES, Method, Point
+from spkit.lab.verdict import Formula, Ledger, Verdict
 from spkit.layout.chips import CHIPS
-from spkit.layout.display import html_table
-from spkit.layout.errors import one_of, suggestion
+from spkit.oracle.harness import Row, is_emulated
 from spkit.ranks.ranks import Ranks
+from spkit.text.display import html_table
 
 _DEFAULTS = {axis.setting: axis.default for axis in AXES} | {
     "device": "cpu",
@@ -60,11 +58,11 @@ class Run:
     def __init__(
         self, name: str, *, axes: Mapping[str, Any] | None = None, token_bytes: int | None = None, **given: Any
     ) -> None:
-        self.name, self.axes = name, grid.parse_own_axes({} if axes is None else axes)
+        self.name, self.axes = name, sweep.parse_own_axes({} if axes is None else axes)
         notebook.require_declared(notebook.names_set_in_notebook(), [*given, *self.axes, "axes", "token_bytes"])
-        grid.require_applied(given)
+        sweep.require_applied(given)
         self.settings = parameters.parse(_DEFAULTS | {k: v for k, v in given.items() if k not in self.axes})
-        grid.require_fit(self.points(), token_bytes)
+        sweep.require_fit(self.points(), token_bytes)
         self.folder = self.settings["out_dir"] or new_folder(name)
         stored = {k: v for k, v in (self.settings | self.axes).items() if k not in _NOT_SETTINGS}
         description = {
@@ -104,7 +102,7 @@ class Run:
 
     def points(self, **changes: Any) -> list[Point]:
         """Every combination of the settings, with `changes` to them."""
-        return grid.points(self.settings, self.axes, changes)
+        return sweep.points(self.settings, self.axes, changes)
 
     def sweep(self, methods: Sequence[Method], *, repeats: int | None = None, **changes: Any) -> pd.DataFrame:
         """Measure each method at each point, saving rows as they come, and return those rows.
@@ -112,7 +110,7 @@ class Run:
         `changes` are to the run's axes, chip or seed. With `repeats` of its own, a sweep times every point again.
         """
         methods, points = list(methods), self.points(**changes)
-        grid.require_methods(methods, points)
+        sweep.require_methods(methods, points)
         laps = self.settings["repeats"] if repeats is None else parameters.parse({"repeats": repeats})["repeats"]
         if max(point.world_size for point in points) > max(self.settings["world_size"]):
             raise ValueError(f"A sweep's world_size cannot pass the run's, {self.settings['world_size']}.")
@@ -123,7 +121,7 @@ class Run:
             point = replace(point, chip=point.chip or real_chip or CHIPS.get(ranks.chip))
             source = "emulated" if is_emulated(point.chip, ranks) else "measured"
             row = point.row(method.name, ranks.device, source, method.control) | {"family": method.family}
-            jobs.append((row, partial(measure, ranks, method, point, laps)))
+            jobs.append((row, partial(sweep.measure, ranks, method, point, laps)))
             self._ledger.points[stored_key(row)] = point
             if method.is_editable or laps != self.settings["repeats"]:
                 stale.append(stored_key(row))

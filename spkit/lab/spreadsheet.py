@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from spkit.lab.columns import KEY, STATUSES, is_format_1
-from spkit.lab.study import OPTIONAL_AXES, Row
-from spkit.lab.text import read_text
+from spkit.lab.study import OPTIONAL_AXES
+from spkit.oracle.harness import Row
+from spkit.text.tables import read_text
 
 REQUIRED = (*(name for name in KEY if name not in OPTIONAL_AXES), "control", "status")
 _TITLE_LINES = 20  # at most, above the header

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from spkit.lab.columns import COLUMNS, key_of, own_columns, plain_cell
 from spkit.lab.results import FORMAT_VERSION, csv_line, read_description, read_rows
-from spkit.lab.study import Row
+from spkit.oracle.harness import Row
 
 Key = tuple[tuple[str, str], ...]
 

@@ -6,20 +6,16 @@ Keys, stored columns and the panels of figures all follow from `AXES`, and from 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from spkit.errors import Unsupported
 from spkit.lab.documents import Documents
 from spkit.layout.chips import DTYPE_BYTES, Chip
-from spkit.layout.errors import Unsupported
 from spkit.layout.mask import Mask
-from spkit.layout.models import Geometry
 from spkit.layout.padding import Layout, find_layout
 from spkit.layout.problem import Problem
-
-if TYPE_CHECKING:
-    from spkit.lab.harness import Trial
-
-Row = dict[str, Any]
+from spkit.models import Geometry
+from spkit.oracle.harness import Row, Trial
 
 
 @dataclass(frozen=True)

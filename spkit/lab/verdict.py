@@ -1,78 +1,23 @@
-"""Verdicts: on one point, from its errors, and on a notebook, from its table."""
+"""A notebook's verdict: from the rows that its run asked for and measured, to lines that a reader can take in."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from html import escape
-from math import inf
 from typing import NamedTuple
 
 import pandas as pd
 
-from spkit.lab.comparison import Comparison
-from spkit.layout.display import bytes_text, count_text
+from spkit.lab.columns import to_table
+from spkit.lab.store import Key, Store
+from spkit.lab.study import Point
+from spkit.text.display import bytes_text, count_text
 
 WIRE_CHECKED_ABOVE = 2**20  # below, gloo's headers are a visible share
 # What a rank's sockets may carry beyond the payload: headers for each peer in each call, and a share of the payload.
 _HEADER_BYTES, _WIRE_SLACK = 1024, 0.02
 
 
-class Errors(NamedTuple):
-    """The worst errors of a point's outputs and of its gradients. An exact method needs only the first two."""
-
-    max_abs_error: float
-    tolerance: float
-    grad_error: float | None = None
-    grad_tolerance: float | None = None
-    row_error: float | None = None
-    row_tolerance: float | None = None
-    grad_row_error: float | None = None
-    grad_row_tolerance: float | None = None
-    comparisons: tuple[Comparison, ...] = ()  # what the numbers come from
-
-    @classmethod
-    def of(cls, comparisons: Iterable[Comparison]) -> "Errors":
-        comparisons = tuple(comparisons)
-        numbers: dict[str, float] = {}
-        for kind, names in _COLUMNS_OF.items():
-            if found := [c for c in comparisons if c.part.kind == kind]:
-                # Only float64's rows have an absolute error, but no row may be anything but finite.
-                error = max(c.error for c in found if c.tolerance is not None or c.error == inf)
-                tolerance = max(c.tolerance or 0.0 for c in found)
-                worst = max(found, key=lambda c: c.row_error / c.row_tolerance)
-                numbers |= dict(zip(names, (error, tolerance, worst.row_error, worst.row_tolerance)))
-        return cls(**numbers, comparisons=comparisons)
-
-    @property
-    def columns(self) -> dict[str, float | None]:
-        return {name: getattr(self, name) for names in _COLUMNS_OF.values() for name in names}
-
-    @property
-    def first_bad(self) -> Comparison | None:
-        """The first output that is wrong, or failing that the first gradient, at its first bad row."""
-        for kind in _COLUMNS_OF:
-            if bad := [c for c in self.comparisons if c.part.kind == kind and not c.ok]:
-                return min((c for c in bad if c.part == bad[0].part), key=lambda c: c.row or 0)
-        return None
-
-    @property
-    def faults(self) -> list[str]:
-        if self.comparisons:
-            return [str(self.first_bad)] if self.first_bad else []
-        parts = {"output": (self.max_abs_error, self.tolerance), "gradient": (self.grad_error, self.grad_tolerance)}
-        return [
-            f"The {part} error {error:.3g} is above the tolerance {limit:.3g}."
-            for part, (error, limit) in parts.items()
-            if error is not None and limit is not None and not error <= limit
-        ]
-
-    @property
-    def ok(self) -> bool:
-        return not self.faults
-
-
-_COLUMNS_OF = {
-    "output": ("max_abs_error", "tolerance", "row_error", "row_tolerance"),
-    "gradient": ("grad_error", "grad_tolerance", "grad_row_error", "grad_row_tolerance"),
-}
+Formula = Callable[[Point], float | None]
 
 
 class Verdict(NamedTuple):
@@ -91,7 +36,59 @@ class Verdict(NamedTuple):
         return f"<ul class='tex2jax_ignore'>{items}</ul><p><b>{self.conclusion}</b></p>"
 
 
-def counts(table: pd.DataFrame) -> Iterator[str]:
+@dataclass
+class Ledger:
+    """What one run knows of its rows beyond the file."""
+
+    store: Store
+    asked: dict[Key, str] = field(default_factory=dict)  # by this run's sweeps, each with its method's name
+    measured: set[Key] = field(default_factory=set)  # by this run. The rest were resumed.
+    points: dict[Key, Point] = field(default_factory=dict)
+    editable: set[str] = field(default_factory=set)  # the names of the user's own methods
+    formulas: dict[str, Formula] = field(default_factory=dict)  # by method
+
+    @property
+    def missing(self) -> list[Key]:
+        return [key for key in self.asked if key not in self.store.rows]
+
+    @property
+    def incomplete(self) -> str:
+        """In words, or empty. The file may say so of a sweep that an earlier run left."""
+        if not self.store.description["unfinished"]:
+            return ""
+        missing = f"{len(self.missing)} of {count_text(len(self.asked), 'point')}" if self.missing else "some points"
+        return f"The run is incomplete: a sweep stopped with {missing} still to measure. Run it again."
+
+    def formula_beside_meter(self, method: str) -> pd.DataFrame:
+        rows = []
+        for key, point in self.points.items():
+            metered = self.store.rows.get(key, {}).get("bytes_metered")
+            if self.asked.get(key) == method and metered is not None:
+                value = self.formulas[method](point)
+                if value is not None:
+                    rows.append(
+                        (point.world_size, point.seq_len, point.dtype, value, metered, abs(value - metered) < 0.5)
+                    )
+        return pd.DataFrame(rows, columns=["world_size", "seq_len", "dtype", "formula", "bytes_metered", "equal"])
+
+    def verdict(self, findings: Iterable[str], ok: bool) -> tuple[Verdict, list[str]]:
+        """On the rows that were asked for, or on all where none was. With it come its lines that count the points."""
+        rows = {key: row for key, row in self.store.rows.items() if key in self.asked or not self.asked}
+        table = to_table(rows.values()).assign(resumed=[key not in self.measured for key in rows])
+        tally, wrong = list(_counts(table)), list(_faults(table, self.editable))
+        formulas = {method: self.formula_beside_meter(method).equal for method in self.formulas}
+        lines = [self.incomplete, *(tally or ["No point was measured."]), *wrong, *_remarks(table)]
+        lines += _formula_lines(formulas)
+        if others := sorted({row["method"] for key, row in self.store.rows.items() if key not in rows}):
+            lines.append(
+                f"Left out, since no sweep of this run asked for them: stored rows of {', '.join(others)}. "
+                "run.forget(name) deletes a method's rows."
+            )
+        ok = bool(ok) and not wrong and not self.incomplete and all(equal.all() for equal in formulas.values())
+        return Verdict(ok, [line for line in (*lines, *findings) if line]), tally
+
+
+def _counts(table: pd.DataFrame) -> Iterator[str]:
     """The points by status. Those that an earlier run made are counted apart."""
     for (is_resumed, source), rows in table[~table.control].groupby(["resumed", "source"], sort=False):
         statuses = ", ".join(f"{count} {status}" for status, count in rows.status.value_counts().items())
@@ -101,7 +98,7 @@ def counts(table: pd.DataFrame) -> Iterator[str]:
             yield f"{count_text(len(rows), f'{source} point')}: {statuses}."
 
 
-def faults(table: pd.DataFrame, editable: Collection[str]) -> Iterator[str]:
+def _faults(table: pd.DataFrame, editable: Collection[str]) -> Iterator[str]:
     """All that makes a run fail. `editable` names the user's own methods."""
     real = table[~table.control]
     yield from (*_with_status(real, "wrong"), *_with_status(real, "failed"))
@@ -112,7 +109,7 @@ def faults(table: pd.DataFrame, editable: Collection[str]) -> Iterator[str]:
             yield f"If you have since replaced {method}, run.forget({method!r}) deletes its rows."
 
 
-def remarks(table: pd.DataFrame) -> Iterator[str]:
+def _remarks(table: pd.DataFrame) -> Iterator[str]:
     real = table[~table.control]
     yield from (*_with_status(real, "unsupported"), *_bytes(real), *_controls(table[table.control]))
 
@@ -159,3 +156,11 @@ def _controls(controls: pd.DataFrame) -> Iterator[str]:
             yield f'The control "{method}" was caught at {caught} of {count_text(judged, "point")}.'
         else:
             yield f'The control "{method}" was not caught: these lengths and settings would hide that fault.'
+
+
+def _formula_lines(formulas: dict[str, pd.Series]) -> Iterator[str]:
+    for method, equal in formulas.items():
+        if len(equal):
+            yield f"The formula for {method} equals the meter at {equal.sum()} of {count_text(len(equal), 'point')}."
+        else:
+            yield f"The formula for {method} was not checked, since it covers none of this run's points."

@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from spkit.layout.errors import UnsupportedCollective, suggestion, whole
-from spkit.layout.timings import Timings
+from spkit.doctor.findings import Timings
+from spkit.errors import UnsupportedCollective, suggestion, whole
 
 DEVICES = ("auto", "cpu", "npu", "cuda")
 DTYPE_BYTES = {

@@ -8,13 +8,13 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
+from spkit.errors import Unsupported, UnsupportedCollective, one_of, whole
 from spkit.layout.chips import DTYPE_BYTES, Chip, can, find_chip, first_supported
-from spkit.layout.display import bytes_text
-from spkit.layout.errors import Unsupported, UnsupportedCollective, one_of, whole
-from spkit.layout.models import Geometry
 from spkit.layout.plan import InnerSP, Plan, Strategy, split_heads
 from spkit.layout.problem import Problem, float_dtype, inner_size
 from spkit.layout.spans import Tally, count, intersection
+from spkit.models import Geometry
+from spkit.text.display import bytes_text
 
 STRATEGIES = ("ulysses", "inner", "gather_kv", "hybrid", "auto", "ring")
 STUDIED = (*STRATEGIES, "tiles")  # a sweep's name for "hybrid" with the keys split

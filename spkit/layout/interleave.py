@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from spkit.layout.errors import whole
+from spkit.errors import whole
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
-from spkit.layout.errors import whole
+from spkit.errors import whole
 from spkit.layout.spans import Spans, Tally, overlap, union
 
 

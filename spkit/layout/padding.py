@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from spkit.errors import one_of, whole
 from spkit.layout import balance
-from spkit.layout.display import html_table, spans_text
-from spkit.layout.errors import one_of, whole
 from spkit.layout.mask import Mask
 from spkit.layout.spans import Spans, count
+from spkit.text.display import html_table, spans_text
 
 if TYPE_CHECKING:
     from torch import Tensor

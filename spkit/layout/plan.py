@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from spkit.layout.display import html_table, spans_text
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout
 from spkit.layout.spans import Spans, count, intersection, union
+from spkit.text.display import html_table, spans_text
 
 
 class Share(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import gcd
 
+from spkit.errors import Unsupported, one_of, whole
 from spkit.layout.chips import Chip, dtype_name, find_chip, first_supported
-from spkit.layout.errors import Unsupported, one_of, whole
 from spkit.layout.mask import Mask
-from spkit.layout.models import Geometry, find_model
 from spkit.layout.padding import Layout, find_layout
+from spkit.models import Geometry, find_model
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 _SPELLINGS = {

@@ -1,10 +1,16 @@
 """One way of seeing collectives from outside, to count them or to refuse them.
 
-Every collective ends as an operator of the `c10d` namespace. Functional collectives and custom operators are opened
-up on the way, so that only those few need to be understood.
+Every collective ends as an operator of the `c10d` namespace, which a dispatch mode sees. Functional collectives and
+custom operators are opened up on the way, so that only those few need to be understood.
+
+A mode belongs to the thread that opened it. DDP's hooks and `Future.then` call collectives from the backend's threads,
+so while a watch is open, a process group's methods bring it along to whichever thread calls them.
 """
 
-from contextlib import AbstractContextManager, nullcontext
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from inspect import getattr_static
 from typing import Any
 
 import torch
@@ -12,12 +18,13 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch._subclasses import FakeTensor
+from torch.distributed import ProcessGroup
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from spkit.meter import hccl, methods
+from spkit.meter import hccl
 from spkit.meter.collective import Collective
-from spkit.ops.internals import pushed
+from spkit.meter.internals import group_of, modes_of_this_thread, pushed
 
 _COLLECTIVES = {
     "_allgather_base_": "all_gather",
@@ -68,12 +75,12 @@ class Watch(TorchDispatchMode):
         return True  # or the mode would turn torch.compile off
 
     def __enter__(self) -> Any:
-        methods.share(self)
+        _share(self)
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
-        methods.unshare(self)
+        _unshare(self)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -95,7 +102,7 @@ class Watch(TorchDispatchMode):
             with self.around(collective):
                 return func(*args, **kwargs)
         if _communicates(func):
-            if not (func.name() in hccl.OPERATORS and methods.hccl_reports_itself()):
+            if not (func.name() in hccl.OPERATORS and _hccl_reports_itself()):
                 self.unknown(f"{func} communicates in a way that spkit cannot count or check.")
             return func(*args, **kwargs)
         with pushed(self):  # a mode is switched off while it handles an operator, and would miss what is inside
@@ -115,3 +122,63 @@ def _backend_keys(func: Any, arguments: Any) -> torch.DispatchKeySet:
         devices.discard("meta")
     key = torch._C._dispatch_key_for_device(devices.pop() if devices else "cpu")
     return torch.DispatchKeySet(getattr(torch.DispatchKey, key))
+
+
+Method = Callable[..., Any]
+
+_COLLECTIVE_PREFIXES = ("all", "barrier", "broadcast", "gather", "monitored", "recv", "reduce", "scatter", "send")
+_watches: list[Watch] = []
+_native: dict[tuple[type, str], Method] = {}
+_changing = threading.Lock()
+
+
+def _share(watch: Watch) -> None:
+    with _changing:
+        if not _watches:
+            for name in list(vars(ProcessGroup)):
+                if name.lstrip("_").startswith(_COLLECTIVE_PREFIXES):
+                    _wrap(ProcessGroup, name, _under_watches)
+            for read in hccl.READERS:
+                if (backend := hccl.backend_class()) and hasattr(backend, read.__name__):  # older releases lack some
+                    _wrap(backend, read.__name__, _reporting, read)
+        _watches.append(watch)
+
+
+def _unshare(watch: Watch) -> None:
+    with _changing:
+        _watches.remove(watch)
+        while _native and not _watches:
+            (owner, name), method = _native.popitem()
+            setattr(owner, name, method)
+
+
+def _hccl_reports_itself() -> bool:
+    """False where torch_npu was imported after the watch opened."""
+    return any(owner is not ProcessGroup for owner, _ in _native)
+
+
+def _wrap(owner: type, name: str, wrapper: Callable[..., Method], *more: Any) -> None:
+    _native[owner, name] = getattr_static(owner, name)
+    setattr(owner, name, wrapper(_native[owner, name], *more))
+
+
+def _under_watches(method: Method) -> Method:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for watch in list(_watches):
+                if watch not in modes_of_this_thread():
+                    stack.enter_context(pushed(watch))
+            return method(*args, **kwargs)
+
+    return call
+
+
+def _reporting(method: Method, read: Callable[..., hccl.Calls]) -> Method:
+    def call(backend: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            for collective in read(group_of(backend), *args, **kwargs):
+                for watch in list(_watches):
+                    stack.enter_context(watch.around(collective))
+            return method(backend, *args, **kwargs)
+
+    return call

@@ -5,7 +5,7 @@ import sys
 from importlib import import_module
 from types import FunctionType
 
-from spkit.layout.errors import explaining_missing_cann
+from spkit.errors import explaining_missing_cann
 
 with explaining_missing_cann():
     import torch.distributed as dist

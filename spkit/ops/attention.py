@@ -8,17 +8,17 @@ from warnings import warn
 import torch
 from torch import Tensor
 
+from spkit.errors import whole
 from spkit.layout.chips import Chip, dtype_name
 from spkit.layout.cost import predict
-from spkit.layout.errors import whole
-from spkit.layout.models import Geometry
 from spkit.layout.padding import Layout, find_layout
 from spkit.layout.plan import InnerSP
 from spkit.layout.problem import Problem, require_latent
+from spkit.models import Geometry
+from spkit.ops.compiled import as_custom_op, register
 from spkit.ops.executor import Executor, LocalAttention
-from spkit.ops.groups import Group, chip_of, place
+from spkit.ops.groups import Group, chip_of, rank_and_size
 from spkit.ops.inner import InnerExecutor
-from spkit.ops.opaque import opaque_call, register
 from spkit.ops.schedule import Schedule
 
 
@@ -60,14 +60,14 @@ def attention(
         v_dim: With v=None, the values are k's first `v_dim` channels, as in MLA, and travel once.
         memory_limit: The bytes that a rank's buffers may take. "auto" turns to a ring where nothing else fits.
     """
-    rank, world_size = place(group)
+    rank, world_size = rank_and_size(group)
     kv, v_dim = keys_and_values(k, v, v_dim)
     if seq_len is None:
         seq_len = order.seq_len if isinstance(order, Layout) else q.size(1) * world_size
     layout = find_layout(order, whole("seq_len", seq_len), world_size)
     if torch.compiler.is_compiling():
         settings = (causal, scale, window, strategy, head_ranks, key_ranks, memory_limit)
-        return opaque_call(register(attention), q, kv, v_dim, layout, group, cu_seqlens, local_attn, *settings)
+        return as_custom_op(register(attention), q, kv, v_dim, layout, group, cu_seqlens, local_attn, *settings)
 
     _check_tensors(q, k, kv[-1])
     if local_attn:

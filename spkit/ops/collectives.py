@@ -14,13 +14,13 @@ from torch import Tensor
 
 from spkit.layout.chips import first_supported
 from spkit.layout.padding import Layout, Padding, find_layout
-from spkit.ops.groups import Group, chip_of, name_of, named, place, stack_ranks, sum_dtype, with_rows
+from spkit.ops.groups import Group, chip_of, name_of, named, rank_and_size, stack_ranks, sum_dtype, with_rows
 from spkit.ops.transport import swap_parts
 
 
 def reduce_scatter(x: Tensor, *, group: Group = None, dim: int = 0, order: str | Layout = "contiguous") -> Tensor:
     """[seq, ...] -> [seq/P, ...]: pad, sum over the ranks, and keep this rank's rows."""
-    layout = find_layout(order, x.size(dim), place(group)[1])
+    layout = find_layout(order, x.size(dim), rank_and_size(group)[1])
     return reduce_scatter_op(x, layout.shard_len, layout.world_size, name_of(group), dim, *as_operands(layout))
 
 
@@ -28,7 +28,7 @@ def all_gather(
     x: Tensor, seq_len: int, *, group: Group = None, dim: int = 0, order: str | Layout = "contiguous"
 ) -> Tensor:
     """[seq/P, ...] -> [seq, ...]: join the shards and drop the pad rows."""
-    layout = find_layout(order, seq_len, place(group)[1])
+    layout = find_layout(order, seq_len, rank_and_size(group)[1])
     return all_gather_op(x, layout.seq_len, layout.world_size, name_of(group), dim, *as_operands(layout))
 
 
@@ -51,7 +51,7 @@ def _of_spans(table: bytes, world_size: int) -> Layout:
 
 def all_reduce(x: Tensor, *, group: Group = None) -> Tensor:
     """The sum of x over the ranks, as a new tensor."""
-    return all_reduce_op(x, place(group)[1], name_of(group))
+    return all_reduce_op(x, rank_and_size(group)[1], name_of(group))
 
 
 def _sum_ranks(stacked: Tensor) -> Tensor:

@@ -10,18 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from spkit.errors import whole
 from spkit.layout.chips import can, dtype_name, first_supported
-from spkit.layout.errors import whole
 from spkit.layout.interleave import Interleave
-from spkit.layout.models import Geometry
 from spkit.layout.problem import float_dtype
+from spkit.models import Geometry
 from spkit.ops.attention import keys_and_values, with_positive_scale
-from spkit.ops.blocks import Visible, blocks_for
 from spkit.ops.collectives import reduce_scatter
-from spkit.ops.groups import Group, chip_of, name_of, named, place, stack_ranks
+from spkit.ops.groups import Group, chip_of, name_of, named, rank_and_size, stack_ranks
 from spkit.ops.kernels import Kernel, Matmuls, kernel_for
-from spkit.ops.merge import Partial
-from spkit.ops.tile import TileAttention
+from spkit.ops.tile import Partial, TileAttention, Visible, blocks_for
 from spkit.ops.transport import swap_parts
 
 
@@ -60,7 +58,7 @@ def decode_attention(
         cache_lens = torch.tensor([whole("Each of cache_lens", n) for n in cache_lens], device="cpu")
     _, v_dim = keys_and_values(k_cache, v_cache, v_dim)
     window = None if window is None else whole("window", window)
-    place(group)  # which refuses what is no group of this rank's
+    rank_and_size(group)  # which refuses what is no group of this rank's
     return _decode(
         q, k_cache, v_cache, cache_lens, name_of(group), whole("interleave", interleave), scale, window, v_dim
     )
@@ -79,7 +77,7 @@ def _decode(
     v_dim: int,
 ) -> Tensor:
     group, lengths = named(group_name), cache_lens.tolist()
-    (rank, ranks), kv = place(group), [k_cache] if v_cache is None else [k_cache, v_cache]
+    (rank, ranks), kv = rank_and_size(group), [k_cache] if v_cache is None else [k_cache, v_cache]
     placement, chip = Interleave(ranks, interleave), chip_of(q.device.type)
     _check(q, kv, lengths, placement, rank)
     if ranks == 1:

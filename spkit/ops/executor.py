@@ -13,9 +13,8 @@ from torch import Tensor
 
 from spkit.layout.padding import extend
 from spkit.ops.groups import Group, sum_dtype
-from spkit.ops.merge import Partial
 from spkit.ops.schedule import Exchange, Schedule
-from spkit.ops.tile import TileAttention
+from spkit.ops.tile import Partial, TileAttention
 
 LocalAttention = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -155,7 +154,7 @@ def repeat_heads(x: Tensor, counts: Sequence[int]) -> Tensor:
 
 
 def _send(exchange: Exchange, group: Group, *tensors: Tensor) -> Sequence[Tensor]:
-    if any(exchange.trips) and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
+    if any(exchange.tensor_routes) and torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         return _Send.apply(exchange, group, *tensors)
     return exchange.send(tensors, group)
 

@@ -47,7 +47,7 @@ def current_device() -> torch.device:
     return torch.device("cpu") if kind == "cpu" else torch.device(kind, getattr(torch, kind).current_device())
 
 
-def place(group: Group) -> tuple[int, int]:
+def rank_and_size(group: Group) -> tuple[int, int]:
     """This process's rank in the group, and the group's size. With no process group, (0, 1)."""
     if not dist.is_initialized():
         return 0, 1
@@ -75,7 +75,7 @@ def with_rows(x: Tensor, rows: int, dim: int = 0) -> Tensor:
     return x.new_empty(shape)
 
 
-def all_to_all(x: Tensor, group: Group, send: Sequence[int] = (), receive: Sequence[int] = ()) -> Tensor:
+def all_to_all_rows(x: Tensor, group: Group, send: Sequence[int] = (), receive: Sequence[int] = ()) -> Tensor:
     """`send[r]` rows of x go to rank r, and `receive[r]` rows come from it. Without them, equal parts."""
     out = with_rows(x, sum(receive) if receive else len(x))
     dist.all_to_all_single(out, x.contiguous(), list(receive) or None, list(send) or None, group=group)

@@ -10,13 +10,13 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from spkit.layout.models import Geometry
 from spkit.layout.padding import Layout, Padding
 from spkit.layout.plan import InnerSP, Plan
 from spkit.layout.problem import Problem, inner_size
+from spkit.models import Geometry
 from spkit.ops.collectives import differentiate
 from spkit.ops.executor import Executor, LocalAttention, repeat_heads
-from spkit.ops.groups import Group, name_of, named, place
+from spkit.ops.groups import Group, name_of, named, rank_and_size
 from spkit.ops.schedule import Schedule
 from spkit.ops.transport import gather_among, swap_parts
 
@@ -56,7 +56,7 @@ class InnerExecutor:
 
 def to_heads(x: Tensor, group: Group) -> Tensor:
     """[batch, seq/P, heads, dim] -> [batch, padded seq, heads·g/P, dim]"""
-    ranks = place(group)[1]
+    ranks = rank_and_size(group)[1]
     size = inner_size(x.size(2), ranks, x.size(3))
     if size == 1:
         return swap(x, 2, 1, group)
@@ -68,7 +68,7 @@ def to_heads(x: Tensor, group: Group) -> Tensor:
 
 def to_tokens(x: Tensor, heads: int, group: Group) -> Tensor:
     """[batch, padded seq, heads·g/P, dim] -> [batch, seq/P, heads, dim]"""
-    ranks = place(group)[1]
+    ranks = rank_and_size(group)[1]
     size = inner_size(heads, ranks, x.size(3))
     if size == 1:
         return swap(x, 1, 2, group)
@@ -79,7 +79,7 @@ def to_tokens(x: Tensor, heads: int, group: Group) -> Tensor:
 
 def swap(x: Tensor, scatter_dim: int, gather_dim: int, group: Group) -> Tensor:
     """The plain all-to-all: cut one dimension P ways, and join what arrives along another."""
-    parts = x.unflatten(scatter_dim, (place(group)[1], -1)).movedim(scatter_dim, 0)
+    parts = x.unflatten(scatter_dim, (rank_and_size(group)[1], -1)).movedim(scatter_dim, 0)
     return _all_to_all(parts, name_of(group)).movedim(0, gather_dim).flatten(gather_dim, gather_dim + 1)
 
 
@@ -91,13 +91,13 @@ def _all_to_all(parts: Tensor, group_name: str) -> Tensor:
 @torch.library.custom_op("spkit::join_channels", mutates_args=())
 def _join_channels(x: Tensor, size: int, group_name: str) -> Tensor:
     group = named(group_name)
-    first = place(group)[0] // size * size
+    first = rank_and_size(group)[0] // size * size
     return torch.cat(gather_among(x, range(first, first + size), group).unbind(), -1).contiguous()
 
 
 @torch.library.custom_op("spkit::my_channels", mutates_args=())
 def _my_channels(x: Tensor, size: int, group_name: str) -> Tensor:
-    return x.chunk(size, -1)[place(named(group_name))[0] % size].clone(memory_format=torch.contiguous_format)
+    return x.chunk(size, -1)[rank_and_size(named(group_name))[0] % size].clone(memory_format=torch.contiguous_format)
 
 
 _all_to_all.register_fake(lambda parts, _: parts.new_empty(parts.shape))

@@ -14,14 +14,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from spkit.layout.chips import Chip
-from spkit.layout.models import Geometry
+from spkit.models import Geometry
 from spkit.ops.groups import sum_dtype
-from spkit.ops.merge import no_weight
 
 aten = torch.ops.aten
 
 
-class Call(NamedTuple):
+def no_weight(dtype: torch.dtype) -> float:
+    """A score or LSE that counts for nothing. It is finite, since the 310P and 910A have no infinities."""
+    return torch.finfo(dtype).min / 2
+
+
+class KernelInputs(NamedTuple):
     q: Tensor
     k: Tensor
     v: Tensor
@@ -36,10 +40,10 @@ class Kernel(ABC):
     wasteful_triangles = range(0)  # the heights at which it computes much of what a causal mask hides
 
     @abstractmethod
-    def forward(self, call: Call) -> tuple[Tensor, Tensor]: ...
+    def forward(self, call: KernelInputs) -> tuple[Tensor, Tensor]: ...
 
     @abstractmethod
-    def backward(self, call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]: ...
+    def backward(self, call: KernelInputs, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]: ...
 
 
 def kernel_for(geometry: Geometry, dtype: str, device: torch.device, chip: Chip | None) -> Kernel:
@@ -59,7 +63,7 @@ class Matmuls(Kernel):
     is_fused = False
     fewest_rows = 64
 
-    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+    def forward(self, call: KernelInputs) -> tuple[Tensor, Tensor]:
         with torch.autocast(call.q.device.type, enabled=False):
             q, k, v = self._wide(call)
             scores = self._scores(q, k, call)
@@ -69,7 +73,7 @@ class Matmuls(Kernel):
             out, lse = weights @ v / total, largest + total.log()
         return out.view(*call.q.shape[:3], -1), lse.view(call.q.shape[:3])
 
-    def backward(self, call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]:
+    def backward(self, call: KernelInputs, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]:
         with torch.autocast(call.q.device.type, enabled=False):
             q, k, v = self._wide(call)
             out, lse, grad = (x.to(q.dtype).reshape(*q.shape[:3], -1) for x in (out, lse, grad))
@@ -78,12 +82,12 @@ class Matmuls(Kernel):
             return (score_grads @ k).view(call.q.shape), score_grads.mT @ q, weights.mT @ grad
 
     @staticmethod
-    def _wide(call: Call) -> tuple[Tensor, Tensor, Tensor]:
+    def _wide(call: KernelInputs) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (x.to(sum_dtype(x.dtype)) for x in call[:3])
         return q.reshape(*k.shape[:2], -1, q.size(3)), k, v
 
     @staticmethod
-    def _scores(q: Tensor, k: Tensor, call: Call) -> Tensor:
+    def _scores(q: Tensor, k: Tensor, call: KernelInputs) -> Tensor:
         scores = q @ k.mT * call.scale  # not in place, since selective checkpointing may have kept the product
         if call.hidden is not None:
             scores.unflatten(2, (-1, len(call.hidden))).masked_fill_(call.hidden, no_weight(scores.dtype))
@@ -97,18 +101,18 @@ class CpuFlash(Kernel):
     wasteful_triangles = range(192, 2048)  # it takes keys 512 at a time
     _TAKES_GROUPS = torch.__version__ >= "2.9"
 
-    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+    def forward(self, call: KernelInputs) -> tuple[Tensor, Tensor]:
         inputs, options = self._arguments(call)
         return aten._scaled_dot_product_flash_attention_for_cpu(*inputs, 0.0, call.causal, **options)
 
-    def backward(self, call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]:
+    def backward(self, call: KernelInputs, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]:
         inputs, options = self._arguments(call)
         grads = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             grad.to(lse.dtype), *inputs, out.to(lse.dtype), lse, 0.0, call.causal, **options
         )
         return _regrouped(grads, call)
 
-    def _arguments(self, call: Call) -> tuple[list[Tensor], dict[str, Any]]:
+    def _arguments(self, call: KernelInputs) -> tuple[list[Tensor], dict[str, Any]]:
         inputs = [x.to(sum_dtype(x.dtype)) for x in (call[:3] if self._TAKES_GROUPS else _ungrouped(call))]
         return inputs, {"attn_mask": _bias(call.hidden, inputs[0].dtype), "scale": call.scale}
 
@@ -116,7 +120,7 @@ class CpuFlash(Kernel):
 class CudaFused(Kernel):
     """FlashAttention where it applies, and otherwise the memory-efficient kernel, which takes fp32 and a mask."""
 
-    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+    def forward(self, call: KernelInputs) -> tuple[Tensor, Tensor]:
         if self._takes_flash(call):
             return aten._scaled_dot_product_flash_attention(*call[:3], 0.0, call.causal, scale=call.scale)[:2]
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(
@@ -124,7 +128,7 @@ class CudaFused(Kernel):
         )
         return out, lse[..., : call.q.size(2)]
 
-    def backward(self, call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]:
+    def backward(self, call: KernelInputs, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]:
         rows, keys, no_dropout = call.q.size(2), call.k.size(2), [torch.zeros((), dtype=torch.int64, device="cpu")] * 2
         out, grad = (x.to(call.q.dtype).transpose(1, 2).contiguous().transpose(1, 2) for x in (out, grad))
         if self._takes_flash(call):
@@ -140,12 +144,12 @@ class CudaFused(Kernel):
         return _regrouped(grads[:3], call)
 
     @staticmethod
-    def _takes_flash(call: Call) -> bool:
+    def _takes_flash(call: KernelInputs) -> bool:
         fits = call.q.dtype != torch.float32 and call.hidden is None and call.q.size(3) <= 192
         return fits and torch.cuda.get_device_capability(call.q.device) >= (8, 0)
 
     @staticmethod
-    def _aligned_bias(call: Call) -> Tensor | None:
+    def _aligned_bias(call: KernelInputs) -> Tensor | None:
         if (bias := _bias(call.hidden, call.q.dtype)) is None:
             return None
         keys = bias.size(1)
@@ -158,7 +162,7 @@ class NpuFusion(Kernel):
     It loses precision on a row that is all mask, which no block has.
     """
 
-    def forward(self, call: Call) -> tuple[Tensor, Tensor]:
+    def forward(self, call: KernelInputs) -> tuple[Tensor, Tensor]:
         import torch_npu
 
         out, largest, total, *_ = torch_npu.npu_fusion_attention(
@@ -166,7 +170,7 @@ class NpuFusion(Kernel):
         )
         return out, largest[..., 0] + total[..., 0].log()
 
-    def backward(self, call: Call, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]:
+    def backward(self, call: KernelInputs, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]:
         import torch_npu
 
         largest = lse[..., None].repeat(1, 1, 1, 8)  # the weights are exp(score - largest) / sum
@@ -176,7 +180,7 @@ class NpuFusion(Kernel):
         )[:3]  # fmt: skip
 
     @staticmethod
-    def _masking(call: Call) -> dict[str, Any]:
+    def _masking(call: KernelInputs) -> dict[str, Any]:
         if call.causal:
             return {"atten_mask": _compressed_causal_mask(call.q.device), "sparse_mode": 2}
         return {"atten_mask": call.hidden, "sparse_mode": 0}
@@ -192,13 +196,13 @@ def _bias(hidden: Tensor | None, dtype: torch.dtype) -> Tensor | None:
     return None if hidden is None else torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)
 
 
-def _ungrouped(call: Call) -> list[Tensor]:
+def _ungrouped(call: KernelInputs) -> list[Tensor]:
     """q, k and v, for kernels that want a K/V head for each query head."""
     group = call.q.size(1) // call.k.size(1)
     return [call.q, *(x if group == 1 else x.repeat_interleave(group, 1) for x in (call.k, call.v))]
 
 
-def _regrouped(grads: Sequence[Tensor], call: Call) -> Sequence[Tensor]:
+def _regrouped(grads: Sequence[Tensor], call: KernelInputs) -> Sequence[Tensor]:
     dq, dk, dv = grads
     if dk.size(1) == call.k.size(1):
         return grads

@@ -15,14 +15,13 @@ from spkit.layout.plan import Plan, Share
 from spkit.layout.problem import Problem
 from spkit.layout.spans import Spans, count, intersection
 from spkit.ops import transport
-from spkit.ops.blocks import Block, blocks_for, visible_keys
 from spkit.ops.groups import Group
 from spkit.ops.kernels import kernel_for
-from spkit.ops.selection import Piece
-from spkit.ops.transport import Buffer, Link, Route, Transfer
+from spkit.ops.tile import Block, blocks_for, visible_keys
+from spkit.ops.transport import Buffer, Piece, RankInGroup, Route, Transfer
 
 
-class Trip(NamedTuple):
+class TensorRoute(NamedTuple):
     """How one tensor travels, and its [rows, heads] at either end."""
 
     route: Route
@@ -32,32 +31,36 @@ class Trip(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Exchange:
-    """Tensors [batch, rows, heads, dim] that travel at the same time. One without a trip stays where it is."""
+    """Tensors [batch, rows, heads, dim] that travel at the same time. One without a tensor_route stays where it is."""
 
-    trips: Sequence[Trip | None]
+    tensor_routes: Sequence[TensorRoute | None]
     together: bool = False  # in one all-to-all, for two more copies
     overlapped: bool = True  # one tensor is packed while another travels
 
     def send(self, tensors: Sequence[Tensor], group: Group) -> list[Tensor]:
         if self.overlapped or self._joined:
             return self.start(tensors, group)()
-        return [Exchange([trip]).send([x], group)[0] for x, trip in zip(tensors, self.trips)]
+        return [Exchange([tensor_route]).send([x], group)[0] for x, tensor_route in zip(tensors, self.tensor_routes)]
 
     def start(self, tensors: Sequence[Tensor], group: Group) -> Callable[[], list[Tensor]]:
         """Begin to send, and return the function that waits for what arrives."""
-        trips = {index: trip for index, trip in enumerate(self.trips) if trip}
-        buffers, results = [_to_vectors(tensors[index]) for index in trips], list(tensors)
+        tensor_routes = {index: tensor_route for index, tensor_route in enumerate(self.tensor_routes) if tensor_route}
+        buffers, results = [_to_vectors(tensors[index]) for index in tensor_routes], list(tensors)
         if self._joined:
             waits = [self._joined.start(torch.cat(buffers), group)]
         else:
-            waits = [trip.route.start(buffer, group) for trip, buffer in zip(trips.values(), buffers)]
+            waits = [
+                tensor_route.route.start(buffer, group) for tensor_route, buffer in zip(tensor_routes.values(), buffers)
+            ]
 
         def wait() -> list[Tensor]:
             arrived: Sequence[Tensor] = [each() for each in waits]
             if self._joined:
-                arrived = arrived[0].split_with_sizes([trip.route.target.size for trip in trips.values()])
-            for (index, trip), vectors in zip(trips.items(), arrived):
-                results[index] = _from_vectors(vectors, *trip.target_shape)
+                arrived = arrived[0].split_with_sizes(
+                    [tensor_route.route.target.size for tensor_route in tensor_routes.values()]
+                )
+            for (index, tensor_route), vectors in zip(tensor_routes.items(), arrived):
+                results[index] = _from_vectors(vectors, *tensor_route.target_shape)
             return results
 
         return wait
@@ -65,12 +68,15 @@ class Exchange:
     @cached_property
     def back(self) -> "Exchange":
         """From tiles to shards. Tiles are the larger, so to overlap their tensors would only cost memory."""
-        trips = [trip and Trip(trip.route.back, trip.target_shape, trip.source_shape) for trip in self.trips]
-        return Exchange(trips, self.together, not self.overlapped)
+        tensor_routes = [
+            tensor_route and TensorRoute(tensor_route.route.back, tensor_route.target_shape, tensor_route.source_shape)
+            for tensor_route in self.tensor_routes
+        ]
+        return Exchange(tensor_routes, self.together, not self.overlapped)
 
     @cached_property
     def _joined(self) -> Route | None:
-        travelling = [trip.route for trip in self.trips if trip]
+        travelling = [tensor_route.route for tensor_route in self.tensor_routes if tensor_route]
         return Route.joined(travelling) if self.together and len(travelling) > 1 else None
 
 
@@ -95,7 +101,7 @@ class Schedule:
         self.problem, self.plan, self.rank = problem, plan, rank
         self.kernel = kernel_for(problem.geometry, problem.dtype, device, problem.chip)
         self.real_len = count(plan.held[rank])
-        self._link = Link(rank, plan.padding.world_size, device, problem.by_gather)
+        self._me = RankInGroup(rank, plan.padding.world_size, device, problem.by_gather)
         self._kv_tensors = 1 if problem.latent else 2
 
         geometry, shard_tokens = problem.geometry, problem.batch * plan.padding.shard_len
@@ -122,40 +128,40 @@ class Schedule:
     @cached_property
     def partial_results(self) -> Exchange:
         """From tiles to shards, one below the other: [batch, key_ranks * rows, heads, dim]"""
-        return Exchange([self._query_trip(self.plan.key_ranks)]).back
+        return Exchange([self._query_tensor_route(self.plan.key_ranks)]).back
 
     @cached_property
     def blocks(self) -> list[list[Block]]:
         """By step, the kernel's calls. Meta tensors need none, and a million tokens would be thousands."""
         plan, queries = self.plan, self.plan.queries[self.rank].rows
-        if self._link.device.type == "meta":
+        if self._me.device.type == "meta":
             return [[]] * plan.steps
         groups = plan.queries_per_kv_head(self.rank)
         keys_by_step = (plan.keys_in_step(self.rank, step).rows for step in range(plan.steps))
         return [blocks_for(visible_keys(queries, keys, plan.mask), groups, self.kernel) for keys in keys_by_step]
 
     @cached_property
-    def _queries(self) -> Trip | None:
-        return self._query_trip(1) if self.plan.moves_queries else None
+    def _queries(self) -> TensorRoute | None:
+        return self._query_tensor_route(1) if self.plan.moves_queries else None
 
-    def _query_trip(self, copies: int) -> Trip:
+    def _query_tensor_route(self, copies: int) -> TensorRoute:
         plan = self.plan
         size = plan.head_ranks * plan.key_ranks
         row = range(self.rank - self.rank % size, self.rank - self.rank % size + size)
-        largest = max(share.size for share in plan.queries) if self._link.by_gather else 0
-        return self._trip(plan.queries.__getitem__, plan.heads, row, row, largest, copies)
+        largest = max(share.size for share in plan.queries) if self._me.by_gather else 0
+        return self._tensor_route(plan.queries.__getitem__, plan.heads, row, row, largest, copies)
 
-    def _keys(self, step: int) -> Trip | None:
+    def _keys(self, step: int) -> TensorRoute | None:
         plan, team = self.plan, self.rank // self.plan.head_ranks
-        receivers = plan.members(team + step) if plan.ring else range(self._link.ranks)
+        receivers = plan.members(team + step) if plan.ring else range(self._me.ranks)
         senders = plan.members(team - step) if plan.ring else receivers
         if step == 0 and len(senders) == 1:
             return None
-        largest = max(share.size for share in plan.keys) if self._link.by_gather else 0
+        largest = max(share.size for share in plan.keys) if self._me.by_gather else 0
         tile_of = partial(plan.keys_in_step, step=step)
-        return self._trip(tile_of, plan.kv_heads, receivers, senders, largest, may_skip_rows=step > 0)
+        return self._tensor_route(tile_of, plan.kv_heads, receivers, senders, largest, may_skip_rows=step > 0)
 
-    def _trip(
+    def _tensor_route(
         self,
         tile_of: Callable[[int], Share],
         heads: int,
@@ -164,7 +170,7 @@ class Schedule:
         largest_tile: int,
         copies: int = 1,
         may_skip_rows: bool = False,
-    ) -> Trip:
+    ) -> TensorRoute:
         """From shards of `heads` heads to tiles. With `copies` of the shard, each column of teams has its own."""
         held, rank, tile = self.plan.held, self.rank, tile_of(self.rank)
 
@@ -186,8 +192,8 @@ class Schedule:
 
         rows = copies * self.real_len
         shard = Buffer(rows * heads, copies * self.plan.padding.shard_len * heads, all_travel=not may_skip_rows)
-        route = Route(self._link, shard, Buffer(tile.size, largest_tile), outgoing, incoming)
-        return Trip(route, (rows, heads), (tile.row_count, len(tile.heads)))
+        route = Route(self._me, shard, Buffer(tile.size, largest_tile), outgoing, incoming)
+        return TensorRoute(route, (rows, heads), (tile.row_count, len(tile.heads)))
 
 
 class _Rows:

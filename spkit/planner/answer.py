@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from spkit.layout.comparison import MUCH_CHEAPER, orders_for
+from spkit.errors import Unsupported
 from spkit.layout.cost import WORK_SLACK_PERCENT, divisors
-from spkit.layout.display import bytes_text, count_text
-from spkit.layout.errors import Unsupported
 from spkit.planner.cluster import BETWEEN_WEIGHT, Cluster, best_first
+from spkit.planner.layer import MUCH_CHEAPER, orders_for
 from spkit.planner.step import Step
 from spkit.planner.work import Split, Workload
+from spkit.text.display import bytes_text, count_text
 
 _NEAR_TIE = 1.05
 _TIGHT = 0.1  # of a card's memory, left over
@@ -217,3 +217,37 @@ _FIGURES: dict[str, Callable[[Step], Any]] = {
     "estimated_communication_ms": lambda step: _ms(step.price.communication_s),
     "estimated_communication_share": lambda step: step.price.communication_share,
 }
+
+
+_COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "layout": ("layout", str),
+    "order": ("order", str),
+    "attention": ("attention", str),
+    "bytes_within": ("within", bytes_text),
+    "bytes_between": ("between", bytes_text),
+    "weights_bytes": ("weights", bytes_text),
+    "kv_cache_bytes": ("KV cache", bytes_text),
+    "buffer_bytes": ("buffers", bytes_text),
+    "fits": ("fits", lambda fits: "yes" if fits else "no"),
+    "estimated_compute_ms": ("est. compute", lambda ms: _time_text(ms)),
+    "estimated_communication_ms": ("est. comm.", lambda ms: _time_text(ms)),
+    "estimated_communication_share": ("share", "{:.1%}".format),
+}
+
+
+def answer_table(answer: Answer) -> tuple[list[str], list[list[str]]]:
+    """The header and the rows, without the columns of which nothing is known."""
+    rows = list(answer.rows())
+    shown = {name: column for name, column in _COLUMNS.items() if any(row[name] is not None for row in rows)}
+    lines = []
+    for row in rows:
+        cells = ["-" if row[name] is None else text(row[name]) for name, (_, text) in shown.items()]
+        if not row["runs"]:
+            lines.append([*cells, row["reason"]])
+        else:
+            lines.append([*cells, "← the pick" if row["pick"] else ""])
+    return [*(title for title, _ in shown.values()), ""], lines
+
+
+def _time_text(ms: float) -> str:
+    return f"{ms / 1e3:,.2f} s" if ms >= 1e3 else f"{ms:.3g} ms"

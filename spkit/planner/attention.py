@@ -5,9 +5,9 @@ from typing import Any
 
 from spkit.layout.chips import DTYPE_BYTES, can
 from spkit.layout.cost import Cost, candidates, predict_decode
-from spkit.layout.models import Attention, Geometry
 from spkit.layout.padding import Layout
 from spkit.layout.problem import Problem
+from spkit.models import Attention, Geometry
 from spkit.planner.cluster import Cluster, Exchange, Price, best_first
 from spkit.planner.work import Split, Workload, bounds_of
 

@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from spkit.doctor.findings import LINKS, Timings
 from spkit.layout.chips import Chip
 from spkit.layout.cost import WORK_SLACK_PERCENT
-from spkit.layout.timings import LINKS, Timings
 
 BETWEEN_WEIGHT = 10  # where no speed is known, a byte between servers counts as this many within one
 

@@ -8,15 +8,15 @@ from itertools import accumulate, product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from spkit.doctor.findings import LINKS, Timings, load_timings
+from spkit.errors import MAX_PLANNED_CARDS
 from spkit.lab import parameters
 from spkit.lab.documents import Documents
 from spkit.lab.parameters import choice, flag, integer, optional, positive, several
 from spkit.layout.chips import find_chip
 from spkit.layout.cost import divisors
-from spkit.layout.limits import MAX_PLANNED_CARDS
-from spkit.layout.models import Model, load_model
 from spkit.layout.padding import ALL_ORDERS
-from spkit.layout.timings import LINKS, Timings, load_timings
+from spkit.models import Model, load_model
 from spkit.planner.answer import Answer
 from spkit.planner.cluster import Cluster
 from spkit.planner.work import PHASES, Workload

@@ -8,9 +8,9 @@ from math import inf
 import numpy as np
 
 from spkit.layout.chips import can, first_supported
-from spkit.layout.models import Attention
 from spkit.layout.padding import Layout
 from spkit.layout.routes import broadcast_way, int64_reduce_way
+from spkit.models import Attention
 from spkit.planner.attention import AttentionPlan, cached_channels, cached_tokens, decode_plan, prefill_plans
 from spkit.planner.cluster import Cluster, Exchange, Price
 from spkit.planner.work import Split, Workload

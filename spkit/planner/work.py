@@ -5,12 +5,12 @@ from functools import cached_property
 
 import numpy as np
 
+from spkit.errors import Unsupported
 from spkit.layout.chips import DTYPE_BYTES
-from spkit.layout.errors import Unsupported
 from spkit.layout.mask import Mask
-from spkit.layout.models import Attention, Geometry, Model
-from spkit.layout.models.layers import Weights
 from spkit.layout.padding import Layout, find_layout
+from spkit.models import Attention, Geometry, Model
+from spkit.models.layers import Weights
 
 PHASES = ("prefill", "decode")
 

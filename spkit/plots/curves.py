@@ -7,11 +7,11 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from spkit.layout.display import bytes_text
 from spkit.layout.padding import Padding
 from spkit.plots.drawing import Guide, Marks, Quantity, lines
 from spkit.plots.facets import complete, groups, panel_keys, setting
 from spkit.plots.style import GREY, TOLERANCE, canvas, colours, legend, literal, styled
+from spkit.text.display import bytes_text
 
 _RULES = {  # the columns of an error and of its tolerance: absolute, and by row
     "output": [("max_abs_error", "tolerance"), ("row_error", "row_tolerance")],

@@ -11,7 +11,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from spkit.layout.errors import one_of, suggestion
+from spkit.errors import one_of, suggestion
 from spkit.plots import facets
 from spkit.plots.scales import Place, linear_axis, log_axis, numbers, x_axis
 from spkit.plots.style import Size, canvas, colours, legend, literal, styled

@@ -7,7 +7,7 @@ import pandas as pd
 
 from spkit.lab.columns import COLUMNS, own_axes, to_table
 from spkit.lab.study import AXES
-from spkit.layout.display import count_text
+from spkit.text.display import count_text
 
 _AXES = {axis.name: axis for axis in AXES}
 _CHOSEN_BY_METHODS = ("causal", "order")  # a method that is fixed to one of these still belongs beside the others

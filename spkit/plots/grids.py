@@ -1,22 +1,22 @@
 """Matrices and bars: who sends to whom, what a chip can do, which plan is cheapest, and the load on experts."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgba
+from matplotlib.colors import LinearSegmentedColormap, to_rgba
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LinearLocator, MaxNLocator
 
 from spkit.lab.columns import cell_text
 from spkit.layout.chips import CHIPS, MOVES, REDUCE_OPS, REDUCTIONS, Chip
-from spkit.layout.display import bytes_text
 from spkit.plots import facets
 from spkit.plots.drawing import Quantity, lines
-from spkit.plots.style import GREEN, ORANGE, STRATEGY_COLOURS, canvas, colours, literal, styled
+from spkit.plots.style import GREEN, ORANGE, SKY, STRATEGY_COLOURS, canvas, colours, literal, styled
+from spkit.text.display import bytes_text
 
 Cell = tuple[str, object]  # its text and its colour
 BLANK = "#f0f0f0"
@@ -150,4 +150,30 @@ def experts(table: pd.DataFrame, **page: Any) -> Figure:
     if parts:
         routed = Quantity("pad_rows_routed", "pad rows routed", scale="linear")
         lines(table, "seq_len", routed, ax=panels[1::2], joined=False)
+    return figure
+
+
+_MOST_LABELLED = 8  # ranks. Above that a colour bar takes the place of the numbers.
+
+
+@styled
+def rank_to_rank(traffic: Sequence[Sequence[int]], title: str, unknown: Collection[int] = ()) -> Figure:
+    """`traffic` is bytes [from][to]. The rows of the `unknown` ranks stay blank, as the diagonal does."""
+    ranks = len(traffic)
+    blank = np.eye(ranks, dtype=bool)
+    blank[list(unknown)] = True
+    sent = np.ma.masked_array(traffic, blank)
+    figure, (axes,) = canvas(title, 1, (7.5, 5))
+    shades = LinearSegmentedColormap.from_list("", ["white", SKY]).with_extremes(bad=BLANK)
+    image = axes.imshow(sent, shades, vmin=0, vmax=max(np.max(traffic), 1), aspect="auto")
+    if ranks > _MOST_LABELLED:
+        figure.colorbar(image, ticks=LinearLocator(5), format=lambda count, _: bytes_text(count), label="sent")
+    else:
+        for sender, receiver in np.argwhere(~blank):
+            axes.text(receiver, sender, bytes_text(sent[sender, receiver]), ha="center", va="center", fontsize="small")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set(xlabel="to rank", ylabel="from rank")
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
     return figure

@@ -9,10 +9,10 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from spkit.layout.cost import predict
-from spkit.layout.models import Geometry
 from spkit.layout.padding import Layout
 from spkit.layout.plan import Plan
 from spkit.layout.problem import Problem
+from spkit.models import Geometry
 from spkit.plots.grids import BLANK, Cell, draw_cells
 from spkit.plots.style import BLUE, GREEN, INDIGO, OLIVE, ORANGE, PINK, RED, SKY, canvas, literal, styled
 

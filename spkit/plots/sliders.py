@@ -5,17 +5,17 @@ from functools import lru_cache
 from html import escape
 from typing import Any
 
+from spkit.errors import MAX_SEQ_LEN
 from spkit.layout.chips import DTYPE_BYTES
-from spkit.layout.comparison import HEADER, compare
-from spkit.layout.display import bytes_text, html_table
-from spkit.layout.limits import MAX_SEQ_LEN
-from spkit.layout.models import MODELS, PRESETS, Geometry
 from spkit.layout.padding import Padding
 from spkit.layout.problem import Problem
-from spkit.planner.display import answer_table
+from spkit.models import MODELS, PRESETS, Geometry
+from spkit.planner.answer import answer_table
+from spkit.planner.layer import HEADER, compare
 from spkit.planner.question import answers, plan
 from spkit.planner.work import PHASES
 from spkit.plots.steps import planned
+from spkit.text.display import bytes_text, html_table
 
 _LENGTHS = sorted({*range(1, 18), *(2**n + odd for n in range(5, 21) for odd in (0, 1))})
 

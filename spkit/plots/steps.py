@@ -6,10 +6,10 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from spkit.layout.display import bytes_text
 from spkit.planner.step import Step
 from spkit.plots.drawing import Guide, Quantity, lines
 from spkit.plots.style import BLUE, ORANGE, TOLERANCE, canvas, legend, literal, styled
+from spkit.text.display import bytes_text
 
 
 def _card_memory(rows: pd.DataFrame) -> pd.Series:

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from spkit.ascend.stand_ins import set_route
+from spkit.ascend.shims_310p import set_route
+from spkit.errors import missing_cann
 from spkit.layout.chips import UNKNOWN
-from spkit.layout.errors import missing_cann
-from spkit.ops.groups import all_to_all, chip_of, current_device, place
+from spkit.ops.groups import all_to_all_rows, chip_of, current_device, rank_and_size
 
 BACKENDS = {"cpu": "gloo", "npu": "cpu:gloo,npu:hccl", "cuda": "cpu:gloo,cuda:nccl"}
 GROUP_TIMEOUT = timedelta(days=1)  # the driver's deadline comes first, because it can tell who is at fault
@@ -106,7 +106,7 @@ def join(kind: str, store: dist.Store, rank: int, world_size: int) -> None:
 
 def round_trip() -> None:
     """Raises unless the device computes and its ranks reach each other."""
-    (rank, size), chip = place(None), chip_of(current_device().type)
+    (rank, size), chip = rank_and_size(None), chip_of(current_device().type)
     # A 310P has no communicator across servers, which a sweep reports by row.
     if chip and chip.one_server and size > int(os.environ.get("LOCAL_WORLD_SIZE", size)):
         synchronize()
@@ -146,7 +146,7 @@ def on_first_rank(decide: Callable[[list[Any]], Result], mine: Any, group: Any) 
 
     All of it travels between CPUs, so it works whatever the chip lacks.
     """
-    rank, size = place(group)
+    rank, size = rank_and_size(group)
     if size == 1:
         return decide([mine])
     brought = _exchange({0: mine}, group)
@@ -160,9 +160,11 @@ def _exchange(values: dict[int, Any], group: Any) -> list[Any]:
     """
     data = [pickle.dumps(values[rank]) if rank in values else b"" for rank in range(dist.get_world_size(group))]
     send = [len(piece) for piece in data]
-    receive = all_to_all(torch.tensor(send, device="cpu"), group).tolist()
+    receive = all_to_all_rows(torch.tensor(send, device="cpu"), group).tolist()
     outbox = torch.from_numpy(np.frombuffer(bytearray().join(data), np.uint8))
-    return [pickle.loads(x.numpy().data) for x in all_to_all(outbox, group, send, receive).split(receive) if len(x)]
+    return [
+        pickle.loads(x.numpy().data) for x in all_to_all_rows(outbox, group, send, receive).split(receive) if len(x)
+    ]
 
 
 def take_peak_memory() -> int | None:

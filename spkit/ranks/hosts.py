@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from spkit.layout.limits import MAX_LOCAL_RANKS
+from spkit.errors import MAX_LOCAL_RANKS
 from spkit.ranks.link import Link, read_address, read_key, silence_timeout_s
 
 
@@ -33,26 +33,26 @@ class Local:
     """Subprocesses, a file store, and nothing listening beyond loopback."""
 
     address = ("127.0.0.1", 0)
-    silence_s = None  # the nursery knows whether a process lives, and a busy machine must not pass for a dead one
+    silence_s = None  # the fork server knows whether a process lives, and a busy machine must not pass for a dead one
 
     def __init__(self, world_size: int, device: str) -> None:
         require_local_limit(world_size)
         self.world_size, self.device, self.key = world_size, device, secrets.token_hex(32).encode()
-        self._nursery: subprocess.Popen[bytes] | None = None
+        self._fork_server: subprocess.Popen[bytes] | None = None
         self._token = ""
         self._on_exit: Callable[[int, str], None] = lambda rank, how: None
 
     def launch(self, port: int, token: str, on_exit: Callable[[int, str], None]) -> str | None:
         """Start the ranks, and return the file through which they find each other."""
         self._token, self._on_exit = token, on_exit
-        if not self._nursery or self._nursery.poll() is not None:
-            self._start_nursery()
+        if not self._fork_server or self._fork_server.poll() is not None:
+            self._start_fork_server()
         shared = {"WORLD_SIZE": str(self.world_size), "LOCAL_WORLD_SIZE": str(self.world_size)}
         shared |= {"SPKIT_ADDRESS": f"127.0.0.1:{port}", "SPKIT_KEY_FILE": str(self._folder / "key")}
         self._order([{**shared, "RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(self.world_size)])
         return str(self._folder / f"store-{token}")
 
-    def _start_nursery(self) -> None:
+    def _start_fork_server(self) -> None:
         self._folder, self._log_read = Path(tempfile.mkdtemp(prefix="spkit-")), [0] * self.world_size
         (self._folder / "key").touch(0o600)
         (self._folder / "key").write_bytes(self.key)
@@ -61,8 +61,8 @@ class Local:
         environment = {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads, "PYTHONUNBUFFERED": "1"}
         environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         log = tempfile.TemporaryFile()  # noqa: SIM115  (`follow` closes it)
-        self._nursery = subprocess.Popen(
-            [sys.executable, "-m", "spkit.ranks.nursery", str(self._folder), self.device],
+        self._fork_server = subprocess.Popen(
+            [sys.executable, "-m", "spkit.ranks.fork_server", str(self._folder), self.device],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
@@ -70,21 +70,23 @@ class Local:
             start_new_session=True,  # Jupyter interrupts the kernel's whole process group
         )
 
-        def follow(nursery: subprocess.Popen[bytes]) -> None:
-            assert nursery.stdout
-            with log, nursery.stdout:
-                for token, rank, code in map(json.loads, nursery.stdout):
+        def follow(server: subprocess.Popen[bytes]) -> None:
+            assert server.stdout
+            with log, server.stdout:
+                for token, rank, code in map(json.loads, server.stdout):
                     if token == self._token:
                         self._on_exit(rank, describe_exit(code))
                 log.seek(0)
                 self._on_exit(0, f"lost the process that starts it:\n{log.read().decode(errors='replace')[-2000:]}")
 
-        threading.Thread(target=follow, args=(self._nursery,), daemon=True).start()
+        threading.Thread(target=follow, args=(self._fork_server,), daemon=True).start()
 
     def _order(self, ranks: list[dict[str, str]] | None) -> None:
-        assert self._nursery and self._nursery.stdin
-        with suppress(OSError):  # a nursery that has died is reported by its follower
-            os.write(self._nursery.stdin.fileno(), json.dumps({"token": self._token, "ranks": ranks}).encode() + b"\n")
+        assert self._fork_server and self._fork_server.stdin
+        with suppress(OSError):  # a fork server that has died is reported by its follower
+            os.write(
+                self._fork_server.stdin.fileno(), json.dumps({"token": self._token, "ranks": ranks}).encode() + b"\n"
+            )
 
     def new_output(self, rank: int) -> str:
         """What the rank has written below Python, as C++ code and subprocesses do, since the last look."""
@@ -102,10 +104,10 @@ class Local:
         self._order([])
 
     def close(self, links: Iterable[Link], keep_workers: bool) -> None:
-        if self._nursery and self._nursery.stdin:
+        if self._fork_server and self._fork_server.stdin:
             self._order(None)  # in words, since a fork of the kernel may hold the pipe open
-            self._nursery.stdin.close()
-            self._nursery.wait()
+            self._fork_server.stdin.close()
+            self._fork_server.wait()
 
 
 def describe_exit(code: int) -> str:

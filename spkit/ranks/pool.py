@@ -224,7 +224,7 @@ class Pool:
                 outcome.cpu_seconds[rank] = body
             elif kind == "exit":
                 outcome.lost.setdefault(rank, body)
-            # Of a local rank, the nursery's word follows in a moment, and gives the cause.
+            # Of a local rank, the fork server's word follows in a moment, and gives the cause.
             elif kind == "lost" and isinstance(self.hosts, Cluster) and body[0] in self._members():
                 outcome.lost.setdefault(rank, body[1])
             if kind == "timeout" or (seconds and time.monotonic() > deadline):

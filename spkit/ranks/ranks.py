@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from spkit.errors import one_of, seconds, whole
 from spkit.layout.chips import CHIPS, DEVICES, DOCTOR_ADVICE, UNKNOWN
-from spkit.layout.errors import one_of, seconds, whole
 from spkit.ranks.link import dumps
 from spkit.ranks.pool import Pool
 

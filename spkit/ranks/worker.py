@@ -19,8 +19,8 @@ import torch.distributed as dist
 
 import spkit.compat  # noqa: F401  It registers torch.ops.spkit, which a cell's function may name
 from spkit.meter import wire
+from spkit.meter.internals import collectives_by_group
 from spkit.meter.origin import is_installed
-from spkit.ops.internals import collectives_by_group
 from spkit.ranks import devices
 from spkit.ranks.blame import State
 from spkit.ranks.link import Link, WrongKey, dumps, join_timeout_s, read_address, read_key, versions

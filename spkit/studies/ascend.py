@@ -11,21 +11,21 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spkit.ascend.emulation import emulate
-from spkit.ascend.stand_ins import shims
-from spkit.lab.harness import Trial
-from spkit.lab.study import Method, Point, Row
-from spkit.lab.verdict import Errors
+from spkit.ascend.shims_310p import shims
+from spkit.errors import Unsupported, one_of
+from spkit.lab.study import Method, Point
 from spkit.layout.chips import can, first_supported
-from spkit.layout.errors import Unsupported, one_of
 from spkit.layout.routes import ROUTES, broadcast_way, int64_reduce_way
+from spkit.meter.emulation import emulate
 from spkit.ops.groups import Group, current_device, stack_ranks
+from spkit.oracle.comparison import Errors
+from spkit.oracle.harness import Row, Trial
 from spkit.studies import attention
 
-Call = Callable[[Tensor, Point, Group], Tensor]
+IntegerCall = Callable[[Tensor, Point, Group], Tensor]
 
 
-def _prepare(collective: str, call: Call, point: Point, group: Group) -> Trial:
+def _prepare(collective: str, call: IntegerCall, point: Point, group: Group) -> Trial:
     members = dist.get_process_group_ranks(group or dist.group.WORLD)
     # Counts reach past 2^53, where a detour through a float would show.
     most = 2**17 if collective == "broadcast" else 2**55
@@ -77,7 +77,7 @@ def _needs_three_ranks(point: Point) -> Row:
     return {}
 
 
-def method(name: str, collective: str, call: Call, **fields: Any) -> Method:
+def method(name: str, collective: str, call: IntegerCall, **fields: Any) -> Method:
     """`call(x, point, group)` gets S int64 values, and returns their "broadcast" from rank 0, or "all_reduce"."""
     prepare = partial(_prepare, one_of("collective", collective, ("broadcast", "all_reduce")), call)
     fields = {"fixed": {"dtype": "int64"}, "editable": getattr(call, "func", call).__module__ != __name__} | fields

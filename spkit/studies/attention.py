@@ -12,22 +12,24 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spkit.checks.calling import OwnAttention
-from spkit.lab.attention_case import AttentionCase
+from spkit.errors import Unsupported, one_of
 from spkit.lab.columns import own_axes
-from spkit.lab.harness import LIMITS, Trial
-from spkit.lab.study import AXES, OPTIONAL_AXES, Method, Point, Row
+from spkit.lab.study import AXES, OPTIONAL_AXES, Method, Point
 from spkit.layout.cost import STUDIED, Cost, divisors, predict
-from spkit.layout.errors import Unsupported, one_of
 from spkit.layout.padding import ALL_ORDERS, Padding, extend
 from spkit.layout.problem import Problem
 from spkit.meter.memory import TensorMemory
 from spkit.ops.attention import attention
 from spkit.ops.groups import Group, assume
+from spkit.oracle.attention_case import AttentionCase
+from spkit.oracle.harness import LIMITS, Row, Trial
 from spkit.ranks.devices import largest
 
 _PARAMETER_OF = {"batch": "", "window": "window", "documents": "cu_seqlens"}  # of a user's function, by axis
 
-Call = Callable[[Tensor, Tensor, Tensor, Point, dict[str, Any]], Tensor]  # last, the keywords of `spkit.attention`
+AttentionCall = Callable[
+    [Tensor, Tensor, Tensor, Point, dict[str, Any]], Tensor
+]  # last, the keywords of `spkit.attention`
 
 
 @lru_cache(maxsize=2)
@@ -36,7 +38,7 @@ def _case(problem: Problem, seed: int, any_kernel: bool) -> AttentionCase:
     return AttentionCase(problem, seed, any_kernel=any_kernel)
 
 
-def _prepare(call: Call, point: Point, group: Group) -> Trial:
+def _prepare(call: AttentionCall, point: Point, group: Group) -> Trial:
     mask = {"causal": point.causal, "cu_seqlens": point.cu_seqlens, "window": point.window}
     settings = {"seq_len": point.seq_len, "group": group, "order": point.padding.order, **mask}
     return _case(point.problem, point.seed, False).trial(lambda q, k, v: call(q, k, v, point, settings), group)
@@ -68,7 +70,7 @@ def _strategy(strategy: str, q: Tensor, k: Tensor, v: Tensor, point: Point, sett
     return attention(q, k, v, **options(strategy, point.world_size), **settings)
 
 
-def _method(name: str, call: Call, **fields: Any) -> Method:
+def _method(name: str, call: AttentionCall, **fields: Any) -> Method:
     return Method(name, partial(_prepare, call), applies=OPTIONAL_AXES, **fields)
 
 

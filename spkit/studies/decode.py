@@ -8,14 +8,14 @@ import pandas as pd
 from torch import Tensor
 
 from spkit.checks.calling import OwnAttention
-from spkit.lab.decode_case import DecodeCase
-from spkit.lab.harness import LIMITS, Trial
+from spkit.errors import Unsupported
 from spkit.lab.parameters import integer
-from spkit.lab.study import Method, Point, Row
+from spkit.lab.study import Method, Point
 from spkit.layout.cost import predict_decode
-from spkit.layout.errors import Unsupported
 from spkit.ops.decode import decode_attention
 from spkit.ops.groups import Group
+from spkit.oracle.decode_case import DecodeCase
+from spkit.oracle.harness import LIMITS, Row, Trial
 from spkit.studies.attention import points_shared
 
 

@@ -4,14 +4,13 @@ from collections.abc import Mapping
 
 from torch import nn
 
-from spkit.checks.sharded import Sharded
-from spkit.checks.subject import Inputs, Parallelize, Subject, Sync
-from spkit.lab.harness import LIMITS, Trial
+from spkit.checks.sharded import Inputs, ModuleUnderTest, Parallelize, Sharded, Sync
+from spkit.errors import one_of
 from spkit.lab.study import Method, Point
-from spkit.layout.errors import one_of
-from spkit.layout.models import Geometry
 from spkit.layout.padding import ORDERS
+from spkit.models import Geometry
 from spkit.ops.groups import Group
+from spkit.oracle.harness import LIMITS, Trial
 
 
 def method(
@@ -28,10 +27,10 @@ def method(
     control: bool = False,
 ) -> Method:
     """The arguments are those of `spkit.check_module`. The rows' `model` is the name of the module's class."""
-    subject = Subject(module, parallelize, inputs, dim, split or {}, sync, backward)
+    under_test = ModuleUnderTest(module, parallelize, inputs, dim, split or {}, sync, backward)
 
     def prepare(point: Point, group: Group) -> Trial:
-        return Sharded(subject, point.padding, point.dtype, point.seed, group).trial()
+        return Sharded(under_test, point.padding, point.dtype, point.seed, group).trial()
 
     model = Geometry(1, 1, 1, 1, name=type(module).__name__)  # only its name is used
     return Method(

@@ -13,15 +13,14 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from spkit import compat
-from spkit.lab.comparison import OUTPUT, Expected, Part, in_float64, row_gaps
-from spkit.lab.harness import Trial
-from spkit.lab.oracle import Convert, Results, expect
-from spkit.lab.study import Method, Point, Row
-from spkit.lab.verdict import Errors
+from spkit.lab.study import Method, Point
 from spkit.layout.chips import DTYPE_BYTES, can
 from spkit.layout.padding import Padding, extend
 from spkit.ops.collectives import all_reduce
 from spkit.ops.groups import Group, current_device, stack_ranks, sum_dtype
+from spkit.oracle.comparison import OUTPUT, Errors, Expected, Part, in_float64, row_gaps
+from spkit.oracle.harness import Row, Trial
+from spkit.oracle.tolerance import Convert, Results, expect
 
 BLOCKS = 2
 EXPERTS = 8

@@ -15,21 +15,20 @@ from torch.nn.functional import cross_entropy
 
 from spkit import hf
 from spkit.checks.hf_model import unsharded_output
-from spkit.checks.subject import converted
+from spkit.checks.sharded import converted
+from spkit.errors import Unsupported
 from spkit.hf.probe import Traits
-from spkit.lab.comparison import OUTPUT, Expected, Part
-from spkit.lab.harness import Trial
-from spkit.lab.oracle import Convert, Results, expect, kernels_for
-from spkit.lab.study import Method, Point, Row
-from spkit.lab.text import read_text
-from spkit.lab.verdict import Errors
-from spkit.layout.display import count_text
-from spkit.layout.errors import Unsupported
-from spkit.layout.models import Geometry
+from spkit.lab.study import Method, Point
 from spkit.layout.padding import Layout
+from spkit.models import Geometry
 from spkit.ops.groups import Group, current_device
+from spkit.oracle.comparison import OUTPUT, Errors, Expected, Part
+from spkit.oracle.harness import Row, Trial
+from spkit.oracle.tolerance import Convert, Results, expect, kernels_for
 from spkit.ranks.devices import on_first_rank
 from spkit.studies.attention import options, predicted
+from spkit.text.display import count_text
+from spkit.text.tables import read_text
 
 import transformers  # isort: skip  (after spkit.hf, which says what to install)
 

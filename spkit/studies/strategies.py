@@ -7,15 +7,16 @@ from functools import partial
 import pandas as pd
 import torch
 
+from spkit.errors import Unsupported
 from spkit.lab.documents import Documents
-from spkit.lab.dry_run import dry_run, fake_rank
-from spkit.lab.study import Point, Row
+from spkit.lab.study import Point
 from spkit.layout.cost import predict
-from spkit.layout.errors import Unsupported
-from spkit.layout.models import Geometry, load_model
 from spkit.layout.problem import Problem
+from spkit.meter.dry_run import dry_run, fake_rank
 from spkit.meter.meter import Meter
+from spkit.models import Geometry, load_model
 from spkit.ops.collectives import all_gather, all_reduce, reduce_scatter
+from spkit.oracle.harness import Row
 from spkit.studies.attention import options, predicted
 
 Job = tuple[Row, Callable[[], Row]]

@@ -11,16 +11,16 @@ from torch import Tensor, einsum
 from torch.nn.functional import pad, silu
 
 import spkit
-from spkit.lab.harness import Trial
-from spkit.lab.oracle import judge
-from spkit.lab.study import Method, Point, Row
-from spkit.lab.verdict import Errors
-from spkit.layout.errors import Unsupported
-from spkit.layout.models import Attention, Model
-from spkit.layout.models.config import Config
-from spkit.layout.models.reading import read_model
+from spkit.errors import Unsupported
+from spkit.lab.study import Method, Point
+from spkit.models import Attention, Model
+from spkit.models.config import Config
+from spkit.models.reading import read_model
 from spkit.ops.collectives import all_reduce
-from spkit.ops.groups import Group, current_device, place, stack_ranks
+from spkit.ops.groups import Group, current_device, rank_and_size, stack_ranks
+from spkit.oracle.comparison import Errors
+from spkit.oracle.harness import Row, Trial
+from spkit.oracle.tolerance import judge
 from spkit.planner.cluster import Cluster
 from spkit.planner.step import Step
 from spkit.planner.work import Split, Workload, bounds_of
@@ -172,7 +172,7 @@ class Card:
 
     def _cache(self, w: Matrices, x: Tensor) -> list[Tensor]:
         earlier = pad(self._own_requests(x)[:, :-1], (0, 0, 0, 1))  # the step itself must write the last token
-        return [spkit.shard_cache(whole, *place(self.cache_group)) for whole in _to_cache(w, earlier)]
+        return [spkit.shard_cache(whole, *rank_and_size(self.cache_group)) for whole in _to_cache(w, earlier)]
 
     def forward(self, ids: Tensor) -> Result:
         """`ids` is [batch, new tokens], and only card 0's counts."""
@@ -221,7 +221,7 @@ class Card:
 
     def _decode(self, index: int, attention: Attention, w: Matrices, x: Tensor) -> Tensor:
         length, q, cache = self.work.seq_len, _project(x, w["q"]), self.caches[index]
-        rank, ranks = place(self.cache_group)
+        rank, ranks = rank_and_size(self.cache_group)
         if (length - 1) % ranks == rank:
             for stored, new in zip(cache, _to_cache(w, x)):
                 stored[:, (length - 1) // ranks] = new[:, 0]

@@ -13,11 +13,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from spkit.ascend.refusals import Refusal, find_refusal
 from spkit.layout.chips import Chip, find_chip
-from spkit.meter.calls import Call
 from spkit.meter.collective import Collective
-from spkit.meter.meter import Meter
+from spkit.meter.emulation import Refusal, find_refusal
+from spkit.meter.meter import Call, Meter
 from spkit.meter.origin import Origin, find_origin
 from spkit.ops.groups import assume, current_device
 from spkit.trace import files

@@ -1,0 +1,93 @@
+"""What the cases of one check share: the ranks, the settings, and a fair deadline."""
+
+import time
+from collections.abc import Callable
+
+from spkit.errors import one_of, seconds, whole
+from spkit.lab import parameters
+from spkit.layout.chips import CHIPS, Chip, find_chip
+from spkit.layout.padding import ALL_ORDERS, Layout, find_layout
+from spkit.ops.groups import Group
+from spkit.oracle.harness import Attempt, Job, Trial, attempt, is_emulated, require_dtype
+from spkit.ranks.ranks import Ranks
+from spkit.text.display import count_text
+
+_COLD_START_S = 10  # added to the deadline of the first call in a process, which may load libraries
+_EXTENSIONS = 9  # of the deadline, for ranks that are computing or compiling and not waiting
+_HANGS_S = 30  # once hangs have taken this long, cases like them are left out
+
+
+class Runner:
+    def __init__(
+        self,
+        ranks: Ranks,
+        *,
+        chip: str | Chip | None,
+        dtype: object,
+        order: str | Layout,
+        seed: int,
+        timeout: float,
+        backward: bool,
+        refusals: tuple[type[Exception], ...],
+    ) -> None:
+        if not isinstance(ranks, Ranks):
+            raise ValueError(f"ranks must be a spkit.Ranks, such as spkit.Ranks(4), not {ranks!r}.")
+        self.ranks, self.timeout, self.refusals = ranks, seconds("timeout", timeout), refusals
+        self.chip = find_chip(chip) if chip else CHIPS.get(ranks.chip)
+        self.dtype, self.order = parameters.dtype("dtype", dtype), order
+        if isinstance(order, Layout):
+            find_layout(order, order.seq_len, ranks.world_size)
+        else:
+            one_of("order", order, ALL_ORDERS)
+        self.seed, self.backward = whole("seed", seed, 0), parameters.flag("backward", backward)
+        require_dtype(ranks, self.dtype)
+        self._warm_up: Job | None = None  # one that is known to finish
+        self._warmed_start = 0
+        self._hung_traits: list[set[str]] = []
+        self._hung_s = 0.0
+
+    def run(self, prepare: Callable[[Group], Trial], members: range, traits: set[str]) -> Attempt | None:
+        """None where the case has all the `traits` that the hung ones share, and those have taken long enough."""
+        if self._hung_s > _HANGS_S and set.intersection(*self._hung_traits) <= traits:
+            return None
+        self.ranks.run(int)  # restarts them, if the last case left them unusable
+        if self._warm_up and self._warmed_start != self.ranks.starts:
+            self._attempt(self._warm_up)
+        job, start = Job(prepare, members, self.chip, self.refusals), time.monotonic()
+        found = self._attempt(job)
+        if found.status == "hung":
+            self._hung_traits.append(traits)
+            self._hung_s += time.monotonic() - start
+        elif found.samples and len(members) == self.ranks.world_size:
+            self._warm_up = self._warm_up or job
+        return found
+
+    def run_afresh(self, prepare: Callable[[Group], Trial], members: range) -> Attempt:
+        """As the first call that its processes ever make."""
+        self.ranks.restart()
+        self.ranks.run(int)
+        return self._attempt(Job(prepare, members, self.chip, self.refusals))
+
+    def _attempt(self, job: Job) -> Attempt:
+        is_cold = self._warmed_start != self.ranks.starts
+        timeout = self.timeout + _COLD_START_S if is_cold else self.timeout
+        found = attempt(self.ranks, job, self.ranks.deadline(timeout, extensions=_EXTENSIONS))
+        if found.samples:
+            self._warmed_start = self.ranks.starts
+        return found
+
+    @property
+    def not_tried(self) -> list[str]:
+        return [] if self.backward else ["backward"]
+
+    def __str__(self) -> str:
+        words = [f"{count_text(self.ranks.world_size, f'{self.ranks.device} rank')} in {self.dtype}"]
+        if isinstance(self.order, Layout):
+            words.append(f"a {self.order.name} layout of {count_text(self.order.seq_len, 'token')}")
+        elif self.order != "contiguous":
+            words.append(f"{self.order} order")
+        if self.chip and is_emulated(self.chip, self.ranks):
+            words.append(f"emulating the {self.chip.name.upper()}")
+        if not self.backward:
+            words.append("forward only")
+        return ", ".join(words)

@@ -1,0 +1,140 @@
+"""Unsharded attention, for the oracle, in memory that is linear in S. It shares no code with the library's."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from spkit.layout.problem import Problem
+from spkit.ops.groups import current_device, sum_dtype
+from spkit.oracle.comparison import OUTPUT, Part
+from spkit.oracle.tolerance import Convert, Results
+
+DQ, DK, DV = (Part("gradient", name) for name in "qkv")
+_SCORES_AT_ONCE = 2**20
+_BLOCK_ROWS = 256
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]  # q, k, v, which keys are visible, and the scale
+
+
+@dataclass(frozen=True)
+class Reference:
+    problem: Problem
+    tensors: tuple[Tensor, Tensor, Tensor, Tensor]  # the whole q, k and v, and the upstream gradient of `rows`
+    rows: Tensor  # the sampled queries
+    scale: float
+
+    def _visible(self, queries: Tensor, keys: Tensor) -> Tensor:
+        mask, bounds = self.problem.mask, torch.tensor(self.problem.mask.bounds)
+        i, j = queries[:, None], keys
+        visible = torch.bucketize(i, bounds, right=True) == torch.bucketize(j, bounds, right=True)
+        if mask.causal:
+            visible &= j <= i
+        if mask.window:
+            visible &= (i - mask.window < j) & (j < i + mask.window)
+        return visible
+
+    def _pieces(self) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor]]:
+        """Few scores at a time: sampled rows, the keys in reach, query heads, K/V heads, and who sees what."""
+        geometry, keys = self.problem.geometry, torch.arange(self.problem.padding.seq_len)
+        rows = min(max(_SCORES_AT_ONCE // (self.problem.batch * len(keys)), 1), len(self.rows))
+        heads = max(_SCORES_AT_ONCE // (self.problem.batch * len(keys) * rows), 1)
+        for start in range(0, len(self.rows), rows):
+            visible = self._visible(self.rows[start : start + rows], keys)
+            seen = visible.any(0).nonzero()
+            reach = slice(int(seen[0]), int(seen[-1]) + 1)
+            for some in torch.arange(geometry.heads).split(heads):
+                kv_heads = some // (geometry.heads // geometry.kv_heads)
+                yield slice(start, start + rows), reach, some, kv_heads, visible[:, reach]
+
+    def _by_head(self) -> list[Tensor]:
+        """The sampled rows' q, all of k and v, and the upstream gradient, as [batch, heads, rows, dim]."""
+        q, k, v, upstream = self.tensors
+        return [x.transpose(1, 2) for x in (q[:, self.rows], k, v, upstream)]
+
+    def solve(self, attend: Kernel, convert: Convert) -> Results:
+        """The sampled rows' output and dq, and the whole dk and dv."""
+        q, k, v, upstream = map(convert, self._by_head())
+        out, dq = torch.zeros_like(upstream), torch.zeros_like(q)
+        dk, dv = (torch.zeros_like(x, dtype=sum_dtype(x.dtype)) for x in (k, v))
+        for rows, keys, heads, kv_heads, visible in self._pieces():
+            inputs = [x.requires_grad_() for x in (q[:, heads, rows], k[:, kv_heads, keys], v[:, kv_heads, keys])]
+            with torch.enable_grad():
+                result = attend(inputs[0], inputs[1], inputs[2], visible.to(q.device), self.scale)
+            grads = torch.autograd.grad(result, inputs, upstream[:, heads, rows])
+            out[:, heads, rows], dq[:, heads, rows] = result.detach(), grads[0]
+            for total, grad in ((dk, grads[1]), (dv, grads[2])):
+                total[:, :, keys].index_add_(1, kv_heads.to(q.device), grad.to(total.dtype))
+        return {part: x.to(q.dtype).movedim(2, 0) for part, x in zip((OUTPUT, DQ, DK, DV), (out, dq, dk, dv))}
+
+    def sizes_of_terms(self) -> dict[Part, Tensor]:
+        """By row, the size that each gradient would have if none of its terms cancelled: their root sum of squares.
+
+        The terms of dq and dk are differences, which come to nothing wherever one key takes all the weight.
+        """
+        q, k, v, upstream = (x.float() for x in self._by_head())
+        q2, k2, v2, upstream2 = (x.square().mean(-1, keepdim=True) for x in (q, k, v, upstream))
+        score_gain = self.scale**2 * v.size(-1)
+        dq2, dk2, dv2 = torch.zeros_like(q2), torch.zeros_like(k2), torch.zeros_like(v2)
+        for rows, keys, heads, kv_heads, visible in self._pieces():
+            scores = q[:, heads, rows] @ k[:, kv_heads, keys].mT * self.scale
+            weights2, g2 = scores.masked_fill_(~visible, -torch.inf).softmax(-1).square_(), upstream2[:, heads, rows]
+            dq2[:, heads, rows] = score_gain * g2 * (weights2 @ (v2 * k2)[:, kv_heads, keys])
+            by_query = weights2.mT @ (g2 * q2[:, heads, rows])
+            dk2[:, :, keys].index_add_(1, kv_heads, score_gain * v2[:, kv_heads, keys] * by_query)
+            dv2[:, :, keys].index_add_(1, kv_heads, weights2.mT @ g2)
+        return {part: x.mean((0, 1, 3)).sqrt().double() for part, x in ((DQ, dq2), (DK, dk2), (DV, dv2))}
+
+    def shard_output(self, rank: int) -> Tensor:
+        """Every row of `rank`'s shard, [batch, seq/P, heads, dim], by torch's kernel in float32 on this device."""
+        padding, wide, device = self.problem.padding, sum_dtype(self.tensors[0].dtype), current_device()
+        q = padding.shard(self.tensors[0], rank, dim=1).to(device, wide).transpose(1, 2)
+        k, v = (x.to(device, wide).transpose(1, 2) for x in self.tensors[1:3])
+        out, per_kv = q.new_zeros((*q.shape[:3], v.size(3))), q.size(1) // k.size(1)
+        positions, bounds = padding.positions(rank)[: padding.real_len(rank)], torch.tensor(self.problem.mask.bounds)
+        for start in range(0, len(positions), _BLOCK_ROWS):
+            queries = positions[start : start + _BLOCK_ROWS]
+            first, stop = (
+                int(bounds[bounds <= queries[0]][-1]),
+                int(bounds[bounds > queries[-1]][0]),
+            )  # of their documents
+            keys = torch.arange(first, int(queries[-1]) + 1 if self.problem.mask.causal else stop)
+            hidden = ~self._visible(queries, keys).to(device)
+            bias = q.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(wide).min / 2)  # a 310P has no infinity
+            for kv_head in range(k.size(1)):
+                block = slice(None), slice(kv_head * per_kv, (kv_head + 1) * per_kv), slice(start, start + len(queries))
+                seen = [x[:, kv_head, None, first : first + len(keys)].expand(-1, per_kv, -1, -1) for x in (k, v)]
+                out[block] = scaled_dot_product_attention(q[block], seen[0], seen[1], bias, scale=self.scale)
+        return out.transpose(1, 2).cpu()
+
+
+def by_definition(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
+    scores = _matmul(q, k.mT) * scale
+    return _matmul(scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1), v)
+
+
+def by_merging(blocks: int, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
+    """As a ring does it: blocks of keys merge by their log-sum-exp, whose rounding is large where the scores are."""
+    dtype, lowest = q.dtype, torch.finfo(sum_dtype(q.dtype)).min / 2
+    q, k, v = (x.to(sum_dtype(dtype)) for x in (q, k, v))
+    scores = (q @ k.mT * scale).masked_fill(~visible, lowest)
+    out, lse = q.new_zeros(()), q.new_full((), lowest)
+    for block, values in zip(scores.detach().chunk(blocks, -1), v.detach().chunk(blocks, -2)):
+        block_lse = block.logsumexp(-1, keepdim=True)
+        total = lse.logaddexp(block_lse)
+        out, lse = out * (lse - total).exp() + (block - block_lse).exp() @ values * (block_lse - total).exp(), total
+    # This is 0, and its gradient is flash attention's backward, which works from the merged output and log-sum-exp.
+    weights = (scores - lse).exp()
+    zero = weights @ v - weights.sum(-1, keepdim=True) * out
+    return (out + (zero - zero.detach())).to(dtype)
+
+
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    """Summed in float32 and then rounded, as accelerators do. Most CPUs have no quick half-precision matmul."""
+    return (a.to(sum_dtype(a.dtype)) @ b.to(sum_dtype(b.dtype))).to(a.dtype)
+
+
+def by_torch(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
+    return scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=scale)
