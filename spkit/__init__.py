@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from spkit.ops.decode import decode_attention as decode_attention
     from spkit.ops.decode import shard_cache as shard_cache
     from spkit.ops.groups import current_device as current_device
+    from spkit.ops.ulysses import all_to_all as all_to_all
     from spkit.oracle.comparison import Errors as Errors
     from spkit.oracle.harness import Trial as Trial
     from spkit.oracle.tolerance import judge as judge
@@ -61,6 +62,7 @@ _HOMES = {
     "Trial": "oracle.harness",
     "Unsupported": "errors",
     "all_gather": "ops.collectives",
+    "all_to_all": "ops.ulysses",
     "attention": "ops.attention",
     "check": "checks.attention",
     "check_module": "checks.module",

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from spkit.compat.context import current
-from spkit.layout.padding import Padding
-from spkit.ops.collectives import all_gather_op, all_reduce_op, differentiate, reduce_scatter
-from spkit.ops.groups import name_of, named, rank_and_size, with_rows
+from spkit.layout.padding import Padding, concat
+from spkit.ops.collectives import all_gather_op, all_reduce_op, reduce_scatter
+from spkit.ops.groups import differentiate, name_of, named, rank_and_size, with_rows
 
 
 def maybe_chunk_residual(x: Tensor, residual: Tensor) -> Tensor:
@@ -69,7 +69,7 @@ def _shard_like(x: Tensor, world_size: int) -> Tensor:
 
 def _unchunk(grad: Tensor, shape: Any, rank: int, world_size: int) -> Tensor:
     shards = [grad if other == rank else torch.zeros_like(grad) for other in range(world_size)]
-    return Padding(shape[0], world_size).from_rank_order(torch.cat(shards))
+    return Padding(shape[0], world_size).from_rank_order(concat(shards))
 
 
 def _unreduce(grad: Tensor, shape: Any, enabled: bool, world_size: int, group_name: str) -> Tensor:

@@ -11,6 +11,7 @@ from spkit.errors import Unsupported
 from spkit.layout.problem import inner_size
 from spkit.ops import inner
 from spkit.ops.groups import name_of, rank_and_size
+from spkit.ops.ulysses import all_to_all
 
 _latest_heads: dict[str, int] = {}  # by group, for a post_process that is not told
 
@@ -35,7 +36,7 @@ def pre_process_for_sequence_parallel_attn(
 
     def gather(x: Tensor) -> Tensor:
         if ranks > 1:
-            x = inner.to_heads(x, group) if is_inner else inner.swap(x, heads_dim, tokens_dim, group)
+            x = inner.to_heads(x, group) if is_inner else all_to_all(x, heads_dim, tokens_dim, group=group)
         return (context.padding.from_rank_order(x, tokens_dim) if context.padding else x).contiguous()
 
     return gather(query_states), gather(key_states), gather(value_states)
@@ -61,7 +62,7 @@ def post_process_for_sequence_parallel_attn(
             f"attn_output has {x.size(tokens_dim)} rows, which {ranks} ranks do not divide. Set num_tokens."
         )
     if ranks > 1:
-        x = inner.to_tokens(x, heads, group) if is_inner else inner.swap(x, tokens_dim, heads_dim, group)
+        x = inner.to_tokens(x, heads, group) if is_inner else all_to_all(x, tokens_dim, heads_dim, group=group)
     return x.contiguous()
 
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from spkit.errors import MAX_POINTS, MAX_SEQ_LEN, MAX_TRACED_RANKS, MAX_WORLD_SIZE, one_of, suggestion
 from spkit.lab.documents import Documents, read_lengths
+from spkit.lab.study import STUDIED
 from spkit.layout.chips import DEVICES, Chip, find_chip
-from spkit.layout.cost import STUDIED
 from spkit.layout.padding import ALL_ORDERS
 from spkit.layout.problem import float_dtype
 from spkit.models import Geometry, find_model

@@ -11,6 +11,7 @@ from typing import Any
 from spkit.errors import Unsupported
 from spkit.lab.documents import Documents
 from spkit.layout.chips import DTYPE_BYTES, Chip
+from spkit.layout.cost import STRATEGIES
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout, find_layout
 from spkit.layout.problem import Problem
@@ -45,6 +46,8 @@ AXES = (  # the last varies fastest
     Axis("seq_len", int, 128, "sequence length S", "S = {:,}".format, parameter="seq_lens"),
 )
 OPTIONAL_AXES = tuple(axis.name for axis in AXES if axis.optional)
+
+STUDIED = (*STRATEGIES, "tiles")  # a sweep's name for "hybrid" with the keys split
 
 
 @dataclass(frozen=True)

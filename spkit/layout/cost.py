@@ -3,10 +3,10 @@
 Bytes are payload sent to other ranks. Nothing here is shared with the executor's routes or with the meter.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from spkit.errors import Unsupported, UnsupportedCollective, one_of, whole
 from spkit.layout.chips import DTYPE_BYTES, Chip, can, find_chip, first_supported
@@ -17,11 +17,11 @@ from spkit.models import Geometry
 from spkit.text.display import bytes_text
 
 STRATEGIES = ("ulysses", "inner", "gather_kv", "hybrid", "auto", "ring")
-STUDIED = (*STRATEGIES, "tiles")  # a sweep's name for "hybrid" with the keys split
 WORK_SLACK_PERCENT = 15
 _RANKS_PRICED = 4096  # over all plans that split the keys, of which a large group has hundreds
 
 Traffic = tuple[tuple[int, ...], ...]
+Option = TypeVar("Option")
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,13 @@ class Cost:
         return sum(self.bytes_by_rank)
 
     @property
+    def most_work(self) -> int:
+        return max(self.work_by_rank)
+
+    @property
     def imbalance(self) -> float:
         """The busiest rank's work over an even share of the useful work."""
-        return max(self.work_by_rank) * len(self.work_by_rank) / self.useful_work
+        return self.most_work * len(self.work_by_rank) / self.useful_work
 
     def time_ms(self, bandwidth_gb_s: float, latency_us: float = 0) -> float:
         """An estimate of the forward pass's communication, with every rank sending at once on a link of its own."""
@@ -103,14 +107,57 @@ def predict(
                 f"{bytes_text(leanest.buffer_bytes)} of buffers on a rank. Use {way_out}."
             )
         costs = _fitting(costs, memory_limit)
-    least_work = min(max(cost.work_by_rank) for cost in costs)
-    balanced = [cost for cost in costs if 100 * max(cost.work_by_rank) <= (100 + WORK_SLACK_PERCENT) * least_work]
-    return min(balanced, key=lambda cost: (cost.bytes_total, max(cost.work_by_rank)))
+    return cheapest_first(costs)[0]
+
+
+def cheapest_first(costs: Collection[Cost]) -> list[Cost]:
+    return balanced_first(
+        costs, work=lambda cost: cost.most_work, price=lambda cost: (cost.bytes_total, cost.most_work)
+    )
+
+
+def balanced_first(
+    options: Collection[Option], work: Callable[[Option], float], price: Callable[[Option], tuple[float, ...]]
+) -> list[Option]:
+    """The one rule for a pick: by price among those whose work is as balanced as the best's, and then by work."""
+    least = min(map(work, options), default=0)
+
+    def place(option: Option) -> tuple[float, ...]:
+        return 0 if is_as_balanced(work(option), least) else work(option), *price(option)
+
+    return sorted(options, key=place)
+
+
+def is_as_balanced(work: float, least: float) -> bool:
+    """Of the busiest rank's work in two plans."""
+    return 100 * work <= (100 + WORK_SLACK_PERCENT) * least
 
 
 def candidates(problem: Problem) -> list[Cost]:
     """Every plan that `auto` weighs. It turns to the rings, which come last, only where no other fits in memory."""
     return [*_one_step_costs(problem), *_ring_costs(problem)]
+
+
+class DecodeCost(NamedTuple):
+    bytes_sent: int  # by each rank, whatever the context's length
+    steps: int  # exchanges that wait for one another
+
+
+def decode_cost(
+    geometry: Geometry, world_size: int, batch: int, tokens: int, dtype: str, chip: Chip | None
+) -> DecodeCost:
+    require_decode_heads(geometry.heads, world_size)
+    first_supported(chip, ["all_gather"], dtype, world_size)
+    element, wide = DTYPE_BYTES[dtype], _lse_bytes(dtype)
+    if can(chip, "all_to_all", "uint8", world_size):
+        result, steps = geometry.v_dim * element + wide, 2
+    else:  # all ranks' LSEs are gathered, and the weighted outputs are summed
+        sums = ["all_to_all", "reduce_scatter", "all_gather"]
+        by_gather = first_supported(chip, sums, f"float{8 * wide}", world_size) == "all_gather"
+        outputs = world_size * geometry.v_dim if by_gather else geometry.v_dim
+        result, steps = (world_size + outputs) * wide, 3
+    rows = batch * tokens * geometry.heads // world_size
+    return DecodeCost((world_size - 1) * rows * (geometry.head_dim * element + result), steps)
 
 
 def predict_decode(
@@ -123,17 +170,13 @@ def predict_decode(
     chip: str | Chip | None = None,
 ) -> int:
     """The bytes that each rank sends in `spkit.decode_attention`, whatever the context's length."""
-    dtype, chip = float_dtype(dtype), find_chip(chip) if chip else None
-    if geometry.heads % whole("world_size", world_size):
-        raise Unsupported(f"Decode gives each rank as many heads, and {world_size} does not divide {geometry.heads}.")
-    first_supported(chip, ["all_gather"], dtype, world_size)
-    element, wide = DTYPE_BYTES[dtype], _lse_bytes(dtype)
-    if can(chip, "all_to_all", "uint8", world_size):
-        result = geometry.v_dim * element + wide
-    else:  # all ranks' LSEs are gathered, and the weighted outputs are summed by a reduce-scatter
-        result = (world_size + geometry.v_dim) * wide
-    rows = whole("batch", batch) * whole("tokens", tokens) * geometry.heads // world_size
-    return (world_size - 1) * rows * (geometry.head_dim * element + result)
+    sizes = whole("world_size", world_size), whole("batch", batch), whole("tokens", tokens)
+    return decode_cost(geometry, *sizes, float_dtype(dtype), find_chip(chip) if chip else None).bytes_sent
+
+
+def require_decode_heads(heads: int, world_size: int) -> None:
+    if heads % world_size:
+        raise Unsupported(f"Decode gives each rank as many heads, and {world_size} does not divide {heads}.")
 
 
 def divisors(n: int) -> list[int]:
@@ -166,12 +209,12 @@ def _one_step_costs(problem: Problem) -> tuple[Cost, ...]:
 
     def unmasked_bytes(split: tuple[int, int]) -> int:
         plan = Plan(problem.padding, problem.mask, geometry.heads, geometry.kv_heads, *split)
-        kv_copies = count(plan.member_kv_heads) * plan.teams // plan.key_ranks
+        kv_copies = count(plan.member_kv_heads) * plan.ulysses_groups // plan.key_ranks
         return (size.query + size.output) * geometry.heads * plan.key_ranks + size.key_value * kv_copies
 
     def shares_work_evenly(head_ranks: int) -> bool:
         most = max(map(len, split_heads(geometry.heads, geometry.kv_heads, head_ranks)))
-        return 100 * most * head_ranks <= (100 + WORK_SLACK_PERCENT) * geometry.heads
+        return is_as_balanced(most * head_ranks, geometry.heads)
 
     ways = divisors(ranks)
     tiles = [(head_ranks, key_ranks) for head_ranks in ways for key_ranks in divisors(ranks // head_ranks)[1:]]
@@ -217,13 +260,13 @@ def _plan_cost(problem: Problem, head_ranks: int, key_ranks: int = 1, ring: bool
 def _price(problem: Problem, plan: Plan) -> Cost:
     ranks, size = problem.padding.world_size, _Sizes.of(problem)
     heads, kv_heads = list(map(len, plan.member_heads)), list(map(len, plan.member_kv_heads))
-    query_rows, key_rows = list(map(count, plan.team_queries)), list(map(count, plan.team_keys))
+    query_rows, key_rows = list(map(count, plan.group_queries)), list(map(count, plan.group_keys))
     # Where keys are split, a result brings its LSE, and backward takes the merged result back with its gradient.
     result = size.output + size.lse if plan.key_ranks > 1 else size.output
     gradient = size.output + result if plan.key_ranks > 1 else size.output
 
     keys_at_once = key_rows
-    if plan.ring:  # the team's own keys, those being computed with, and those that are arriving
+    if plan.ring:  # the group's own keys, those being computed with, and those that are arriving
         most = 3 * max(query_rows)
         keys_at_once = [min(rows, most) for rows in key_rows]
     buffer = max(
@@ -254,21 +297,21 @@ def _price(problem: Problem, plan: Plan) -> Cost:
         forward = [size.query * q + size.key_value * k + result * out for q, k, out in zip(*sent)]
         traffic = partial(_traffic, plan, size.query, size.key_value, result)
         backward = (size.query + gradient) * sum(sent.queries) + size.key_value * sum(sent.keys)
-        if plan.ring:  # it has kept only its own team's K and V, and fetches the others again
-            from_other_teams = (sum(key_rows) - problem.padding.seq_len) * sum(kv_heads)
-            backward += size.key_value * from_other_teams
+        if plan.ring:  # it has kept only its own group's K and V, and fetches the others again
+            from_other_groups = (sum(key_rows) - problem.padding.seq_len) * sum(kv_heads)
+            backward += size.key_value * from_other_groups
 
-    pairs = _pairs_by_team(plan)
-    work = tuple(team_pairs * head_count for team_pairs in pairs for head_count in heads)
+    pairs = _pairs_by_group(plan)
+    work = tuple(group_pairs * head_count for group_pairs in pairs for head_count in heads)
     steps = 0 if ranks == 1 else plan.steps if plan.head_ranks > 1 else max(plan.steps - 1, 1)
     if plan.moves_queries:
         steps += 1
     return Cost(plan, tuple(forward), backward, work, sum(work), buffer, steps, traffic)
 
 
-def _pairs_by_team(plan: Plan) -> list[int]:
+def _pairs_by_group(plan: Plan) -> list[int]:
     both_ways, pairs = replace(plan.mask, causal=False), []
-    for queries, keys in zip(plan.team_queries, plan.team_keys):
+    for queries, keys in zip(plan.group_queries, plan.group_keys):
         if plan.key_ranks > 1:  # most of a pack's documents then have no key in the tile
             queries = intersection(queries, both_ways.seen_by(keys))
         tally = Tally(keys)
@@ -285,25 +328,25 @@ class _HeadsSent(NamedTuple):
 
 
 def _heads_sent(plan: Plan, query_rows: list[int]) -> _HeadsSent:
-    """In time that is linear in the ranks: a key goes to each team that wants it, but for the part that stays."""
-    wanted = Tally(span for spans in plan.team_keys for span in spans)
+    """In time that is linear in the ranks: a key goes to each group that wants it, but for the part that stays."""
+    wanted = Tally(span for spans in plan.group_keys for span in spans)
     kv_copies, sent = count(plan.member_kv_heads), _HeadsSent([], [], [])
     for rank, held in enumerate(plan.held):
-        team, member = divmod(rank, plan.head_ranks)
+        group, member = divmod(rank, plan.head_ranks)
         rows, heads = count(held), len(plan.member_heads[member])
         sent.queries.append(rows * (plan.heads * plan.key_ranks - heads))
         sent.keys.append(wanted.within(held) * kv_copies - rows * len(plan.member_kv_heads[member]))
-        sent.results.append((query_rows[team] - rows) * heads)
+        sent.results.append((query_rows[group] - rows) * heads)
     return sent
 
 
 def _traffic(plan: Plan, query_bytes: int, key_value_bytes: int, result_bytes: int) -> Traffic:
     traffic = [[0] * len(plan.held) for _ in plan.held]
-    for team in range(plan.teams):
-        queries, keys = Tally(plan.team_queries[team]), Tally(plan.team_keys[team])
+    for group in range(plan.ulysses_groups):
+        queries, keys = Tally(plan.group_queries[group]), Tally(plan.group_keys[group])
         for holder, held in enumerate(plan.held):
             query_rows, key_rows = queries.within(held), keys.within(held)
-            for rank, heads, kv_heads in zip(plan.members(team), plan.member_heads, plan.member_kv_heads):
+            for rank, heads, kv_heads in zip(plan.group_ranks(group), plan.member_heads, plan.member_kv_heads):
                 if rank != holder:
                     traffic[holder][rank] += query_bytes * query_rows * len(heads)
                     traffic[holder][rank] += key_value_bytes * key_rows * len(kv_heads)
@@ -311,11 +354,11 @@ def _traffic(plan: Plan, query_bytes: int, key_value_bytes: int, result_bytes: i
     return tuple(map(tuple, traffic))
 
 
-def _even_traffic(ranks: int, to_each: int, team_size: int = 1, more_to_teammates: int = 0) -> Traffic:
+def _even_traffic(ranks: int, to_each: int, inner: int = 1, more_to_neighbours: int = 0) -> Traffic:
     def between(sender: int, receiver: int) -> int:
         if sender == receiver:
             return 0
-        return to_each + more_to_teammates if sender // team_size == receiver // team_size else to_each
+        return to_each + more_to_neighbours if sender // inner == receiver // inner else to_each
 
     return tuple(tuple(between(sender, receiver) for receiver in range(ranks)) for sender in range(ranks))
 
@@ -323,25 +366,25 @@ def _even_traffic(ranks: int, to_each: int, team_size: int = 1, more_to_teammate
 def _inner_cost(problem: Problem) -> Cost:
     geometry, padding, size = problem.geometry, problem.padding, _Sizes.of(problem)
     ranks = padding.world_size
-    team = inner_size(geometry.heads, ranks, geometry.head_dim, geometry.v_dim)
+    inner = inner_size(geometry.heads, ranks, geometry.head_dim, geometry.v_dim)
     # K and V are repeated to H heads, and pad rows travel.
     inputs, output = (padding.shard_len * geometry.heads * n for n in (size.query + size.key_value, size.output))
-    buffer = (inputs + output) * team
-    if problem.by_gather:  # the swaps and the team's gathers all become all-gathers of whole shards
-        gathers = 1 if team > 1 else 0
-        to_each, to_teammates = inputs + output + gathers * inputs, 0
+    buffer = (inputs + output) * inner
+    if problem.by_gather:  # the swaps and the inner groups' gathers all become all-gathers of whole shards
+        gathers = 1 if inner > 1 else 0
+        to_each, to_neighbours = inputs + output + gathers * inputs, 0
         backward = ranks * (ranks - 1) * (inputs + output + gathers * output)
         buffer += ranks * padding.shard_len * geometry.heads * max(size.query, size.output)
     else:
-        to_each, to_teammates = (inputs + output) // ranks, inputs
-        backward = ranks * ((ranks - 1) * to_each + (team - 1) * output)
-    forward = (ranks - 1) * to_each + (team - 1) * to_teammates
+        to_each, to_neighbours = (inputs + output) // ranks, inputs
+        backward = ranks * ((ranks - 1) * to_each + (inner - 1) * output)
+    forward = (ranks - 1) * to_each + (inner - 1) * to_neighbours
 
     useful_work = problem.mask.pairs(range(padding.seq_len)) * geometry.heads
     tensors_in = 2 if problem.latent else 3
     steps = 0 if ranks == 1 else tensors_in + 1
-    if team > 1:
+    if inner > 1:
         steps += tensors_in
-    traffic = partial(_even_traffic, ranks, to_each, team, to_teammates)
-    work = (useful_work * team // ranks,) * ranks
-    return Cost(InnerSP(team), (forward,) * ranks, backward, work, useful_work, buffer, steps, traffic)
+    traffic = partial(_even_traffic, ranks, to_each, inner, to_neighbours)
+    work = (useful_work * inner // ranks,) * ranks
+    return Cost(InnerSP(inner), (forward,) * ranks, backward, work, useful_work, buffer, steps, traffic)

@@ -52,6 +52,7 @@ class Layout:
             if pad_rows := self._shard_len - count(spans):
                 self._chunks_held[rank].append(len(self._edges) - 1)
                 self._edges.append(self._edges[-1] + pad_rows)
+        self._ranks = {chunk: rank for rank, chunks_held in enumerate(self._chunks_held) for chunk in chunks_held}
         self._key = (self.world_size, self.table.tobytes())
 
     @staticmethod
@@ -94,6 +95,13 @@ class Layout:
     def _chunks_of(self, rank: int) -> Sequence[int]:
         return self._chunks_held[rank]
 
+    def _rank_with(self, chunk: int) -> int:
+        return self._ranks[chunk]
+
+    @property
+    def _chunk_count(self) -> int:
+        return len(self._edges) - 1
+
     def _chunks(self, rank: int) -> Sequence[int]:
         if not 0 <= rank < self.world_size:
             raise ValueError(f"rank must be from 0 to {self.world_size - 1}, not {rank}.")
@@ -108,11 +116,13 @@ class Layout:
         return count(self.spans(rank))
 
     def holder(self, token: int) -> tuple[int, int]:
-        """The rank that holds a token, and its row in that rank's shard."""
-        chunks = self._chunks_by_rank()
-        chunk = bisect_right(range(len(chunks)), token, key=self._edge) - 1
-        rows_before = sum(self._lengths(chunks[: chunks.index(chunk)]))
-        return divmod(rows_before + token - self._edge(chunk), self.shard_len)
+        """The rank that holds a token, and its row in that rank's shard. Pad rows count as tokens from `seq_len` on."""
+        if not 0 <= token < self.padded_len:
+            raise ValueError(f"token must be from 0 to {self.padded_len - 1}, pad rows included, not {token}.")
+        chunk = bisect_right(range(self._chunk_count), token, key=self._edge) - 1
+        rank = self._rank_with(chunk)
+        rows_before = sum(self._lengths(earlier for earlier in self._chunks_of(rank) if earlier < chunk))
+        return rank, rows_before + token - self._edge(chunk)
 
     def positions(self, rank: int) -> Tensor:
         """The global index of each row of `rank`'s shard. Pad rows run on from `seq_len`."""
@@ -133,23 +143,30 @@ class Layout:
 
     def shard(self, x: Tensor, rank: int, dim: int = 0, fill: float = 0) -> Tensor:
         """[seq, ...] -> [seq/P, ...], a copy of `rank`'s rows."""
-        return self._take(self.pad(x, dim, fill), self._chunks(rank), dim)
+        sizes, reached = [], 0  # in turn, of the rows before a chunk and of the chunk
+        for chunk in self._chunks(rank):
+            sizes += [self._edge(chunk) - reached, self._edge(chunk + 1) - self._edge(chunk)]
+            reached = self._edge(chunk + 1)
+        # One split, since the gradient of a slice for each chunk would be a whole tensor for each.
+        return concat(self.pad(x, dim, fill).split([*sizes, self.padded_len - reached], dim)[1::2], dim)
 
     def to_rank_order(self, x: Tensor, dim: int = 0) -> Tensor:
         """[seq, ...] -> [padded, ...]: all the shards, one after another."""
         x = self.pad(x, dim)
-        return x if self._is_in_order() else self._take(x, self._chunks_by_rank(), dim)
+        if self._is_in_order():
+            return x
+        pieces = x.split(self._lengths(range(self._chunk_count)), dim)
+        return concat([pieces[chunk] for chunk in self._chunks_by_rank()], dim)
 
     def from_rank_order(self, x: Tensor, dim: int = 0) -> Tensor:
         """[padded, ...] -> [seq, ...], the reverse of `to_rank_order`."""
-        import torch
 
         if x.size(dim) != self.padded_len:
             raise ValueError(f"Got {x.size(dim)} rows, but all the shards of {self} have {self.padded_len}.")
         if not self._is_in_order():
             chunks = self._chunks_by_rank()
             pieces = dict(zip(chunks, x.split(self._lengths(chunks), dim)))
-            x = torch.cat([pieces[chunk] for chunk in range(len(chunks))], dim)
+            x = concat([pieces[chunk] for chunk in range(len(chunks))], dim)
         return x.narrow(dim, 0, self.seq_len)
 
     def require_full(self, rows: int, name: str = "The tensor") -> None:
@@ -180,13 +197,6 @@ class Layout:
 
     def _lengths(self, chunks: Iterable[int]) -> list[int]:
         return [self._edge(chunk + 1) - self._edge(chunk) for chunk in chunks]
-
-    def _take(self, x: Tensor, chunks: Sequence[int], dim: int) -> Tensor:
-        """One split, since the gradient of a slice for each chunk would be a whole tensor for each."""
-        import torch
-
-        pieces = x.split(self._lengths(range(len(self._chunks_by_rank()))), dim)
-        return torch.cat([pieces[chunk] for chunk in chunks], dim)
 
     def __eq__(self, other: object) -> bool:
         return type(other) is Layout and self._key == other._key
@@ -235,12 +245,18 @@ class Padding(Layout):
     def shard_len(self) -> int:
         return self._edge(len(self._chunks_of(0)))
 
+    @property
+    def _chunk_count(self) -> int:
+        return self.world_size * len(self._chunks_of(0))
+
     def _edge(self, chunk: int) -> int:
-        chunks = self.world_size * len(self._chunks_of(0))
-        return chunk * ((self.seq_len + chunks - 1) // chunks)
+        return chunk * ((self.seq_len + self._chunk_count - 1) // self._chunk_count)
 
     def _chunks_of(self, rank: int) -> Sequence[int]:
         return (rank,) if self.order == "contiguous" else (rank, 2 * self.world_size - 1 - rank)
+
+    def _rank_with(self, chunk: int) -> int:
+        return min(chunk, 2 * self.world_size - 1 - chunk)
 
 
 def find_layout(order: str | Layout, seq_len: int, world_size: int, mask: Mask | None = None) -> Layout:
@@ -306,10 +322,20 @@ def _covered(chunks: list[tuple[int, int, int]], seq_len: int | None) -> int:
 
 def extend(x: Tensor, rows: int, dim: int = 0, fill: float = 0) -> Tensor:
     """`x`, filled up to `rows` rows along `dim`."""
-    import torch
 
     if x.size(dim) == rows:
         return x
     shape = list(x.shape)
     shape[dim] = rows - x.size(dim)
-    return torch.cat([x, x.new_full(shape, fill)], dim)
+    return concat([x, x.new_full(shape, fill)], dim)
+
+
+def concat(pieces: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """`torch.cat`, which under autocast to one half-precision dtype would refuse the other."""
+    import torch
+
+    device_type = pieces[0].device.type
+    if device_type == "meta" or not torch.is_autocast_enabled(device_type):
+        return torch.cat(tuple(pieces), dim)
+    with torch.autocast(device_type, enabled=False):
+        return torch.cat(tuple(pieces), dim)

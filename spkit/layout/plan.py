@@ -30,12 +30,12 @@ NOTHING = Share((), range(0))
 
 @dataclass(frozen=True)
 class Plan:
-    """Each team of `head_ranks` neighbouring ranks pools its tokens and splits the heads.
+    """Each Ulysses group, of `head_ranks` neighbouring ranks, pools its tokens and splits the heads.
 
-    One team of all the ranks is Ulysses. Teams of one keep their queries and gather K and V. The rest are hybrids.
+    One group of all the ranks is Ulysses. Groups of one keep their queries and gather K and V. The rest are hybrids.
 
-    With `key_ranks`, the teams stand in a grid of that many columns. Each takes the queries of its row and the keys of
-    its column, and a query's partial results are merged. In a `ring`, a team takes its keys from one team at a time.
+    With `key_ranks`, the groups stand in a grid of that many columns. Each takes the queries of its row and the keys of
+    its column, and a query's partial results are merged. In a `ring`, a group takes its keys from one group at a time.
     """
 
     padding: Layout
@@ -47,19 +47,19 @@ class Plan:
     ring: bool = False
 
     @property
-    def teams(self) -> int:
+    def ulysses_groups(self) -> int:
         return self.padding.world_size // self.head_ranks
 
     @property
     def steps(self) -> int:
-        return self.teams if self.ring else 1
+        return self.ulysses_groups if self.ring else 1
 
     @property
     def moves_queries(self) -> bool:
         return self.head_ranks * self.key_ranks > 1
 
-    def members(self, team: int) -> range:
-        first = team % self.teams * self.head_ranks
+    def group_ranks(self, group: int) -> range:
+        first = group % self.ulysses_groups * self.head_ranks
         return range(first, first + self.head_ranks)
 
     @cached_property
@@ -68,22 +68,28 @@ class Plan:
         return _held(self.padding)
 
     @cached_property
-    def _team_tokens(self) -> list[Spans]:
-        return [union(span for rank in self.members(team) for span in self.held[rank]) for team in range(self.teams)]
+    def _group_tokens(self) -> list[Spans]:
+        return [
+            union(span for rank in self.group_ranks(group) for span in self.held[rank])
+            for group in range(self.ulysses_groups)
+        ]
 
-    def _pooled(self, teams: slice) -> Spans:
-        return union(span for spans in self._team_tokens[teams] for span in spans)
+    def _pooled(self, groups: slice) -> Spans:
+        return union(span for spans in self._group_tokens[groups] for span in spans)
 
     @cached_property
-    def team_queries(self) -> list[Spans]:
-        rows = [self._pooled(slice(first, first + self.key_ranks)) for first in range(0, self.teams, self.key_ranks)]
+    def group_queries(self) -> list[Spans]:
+        rows = [
+            self._pooled(slice(first, first + self.key_ranks))
+            for first in range(0, self.ulysses_groups, self.key_ranks)
+        ]
         return [row for row in rows for _ in range(self.key_ranks)]
 
     @cached_property
-    def team_keys(self) -> list[Spans]:
-        """Only those that the team's queries see."""
+    def group_keys(self) -> list[Spans]:
+        """Only those that the group's queries see."""
         columns = [self._pooled(slice(first, None, self.key_ranks)) for first in range(self.key_ranks)]
-        seen_by_row = map(self.mask.seen_by, self.team_queries[:: self.key_ranks])
+        seen_by_row = map(self.mask.seen_by, self.group_queries[:: self.key_ranks])
         return [intersection(seen, column) for seen in seen_by_row for column in columns]
 
     @cached_property
@@ -101,18 +107,18 @@ class Plan:
     @cached_property
     def queries(self) -> tuple[Share, ...]:
         """By rank, the queries that it computes."""
-        return tuple(_share(rows, heads) for rows in self.team_queries for heads in self.member_heads)
+        return tuple(_share(rows, heads) for rows in self.group_queries for heads in self.member_heads)
 
     @cached_property
     def keys(self) -> tuple[Share, ...]:
         """By rank, the keys and values that it computes with, over all steps."""
-        return tuple(_share(rows, heads) for rows in self.team_keys for heads in self.member_kv_heads)
+        return tuple(_share(rows, heads) for rows in self.group_keys for heads in self.member_kv_heads)
 
     def keys_in_step(self, rank: int, step: int) -> Share:
-        """A ring starts with the team's own keys, and goes back one team at each step."""
+        """A ring starts with the group's own keys, and goes back one group at each step."""
         rows, heads = self.keys[rank]
         if self.ring:
-            rows = intersection(rows, self._team_tokens[(rank // self.head_ranks - step) % self.teams])
+            rows = intersection(rows, self._group_tokens[(rank // self.head_ranks - step) % self.ulysses_groups])
         return _share(rows, heads)
 
     def queries_per_kv_head(self, rank: int) -> list[int]:
@@ -150,6 +156,11 @@ class Plan:
                 for rank, (held, q, k) in enumerate(zip(self.held, self.queries, self.keys))
             ),
         )
+
+
+# These were released when a Ulysses group was called a team.
+Plan.teams, Plan.team_queries, Plan.team_keys = Plan.ulysses_groups, Plan.group_queries, Plan.group_keys  # type: ignore[attr-defined]
+Plan.members = lambda self, team: self.group_ranks(team)  # type: ignore[attr-defined]
 
 
 @dataclass(frozen=True)

@@ -29,16 +29,19 @@ class Geometry:
         object.__setattr__(self, "hidden_size", self.hidden_size or self.heads * self.head_dim)
         if not self.name:
             object.__setattr__(self, "name", f"{self.heads}/{self.kv_heads}/{self.head_dim}/{self.v_dim}")
-        if self.heads % self.kv_heads:
-            raise ValueError(
-                f"k has {self.kv_heads} heads, which does not divide q's {self.heads}. "
-                "Pass K/V heads that divide the query heads."
-            )
+        require_groups_of_heads(self.heads, self.kv_heads)
 
     @property
     def shapes(self) -> tuple[tuple[int, int], ...]:
         """[heads, dim] of q, k and v."""
         return (self.heads, self.head_dim), (self.kv_heads, self.head_dim), (self.kv_heads, self.v_dim)
+
+
+def require_groups_of_heads(heads: int, kv_heads: int) -> None:
+    if heads % kv_heads:
+        raise ValueError(
+            f"k has {kv_heads} heads, which does not divide q's {heads}. Pass K/V heads that divide the query heads."
+        )
 
 
 class Weights(NamedTuple):

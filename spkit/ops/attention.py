@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from spkit.errors import whole
-from spkit.layout.chips import Chip, dtype_name
+from spkit.layout.chips import Chip
 from spkit.layout.cost import predict
 from spkit.layout.padding import Layout, find_layout
 from spkit.layout.plan import InnerSP
-from spkit.layout.problem import Problem, require_latent
+from spkit.layout.problem import Problem
 from spkit.models import Geometry
+from spkit.ops.arguments import keys_and_values, require_shards, with_positive_scale
 from spkit.ops.compiled import as_custom_op, register
 from spkit.ops.executor import Executor, LocalAttention
 from spkit.ops.groups import Group, chip_of, rank_and_size
@@ -69,7 +70,7 @@ def attention(
         settings = (causal, scale, window, strategy, head_ranks, key_ranks, memory_limit)
         return as_custom_op(register(attention), q, kv, v_dim, layout, group, cu_seqlens, local_attn, *settings)
 
-    _check_tensors(q, k, kv[-1])
+    require_shards(q, k, kv[-1])
     if local_attn:
         strategy = "ulysses" if strategy == "auto" else strategy
         if strategy in ("gather_kv", "hybrid", "ring"):
@@ -90,26 +91,6 @@ def attention(
         return executor.attend_by(partial(_run_own_kernel, local_attn), q, kv, group)
     q, scale = with_positive_scale(q, scale)
     return executor.attend(q, kv, scale, group)
-
-
-def with_positive_scale(q: Tensor, scale: float | None) -> tuple[Tensor, float]:
-    """Fused kernels multiply a mask's -inf by the scale, so one that is not positive goes into q."""
-    if isinstance(scale, Tensor) and scale.requires_grad:
-        raise ValueError("scale is a number, and gets no gradient. Multiply q by a learned one, and pass scale=1.")
-    scale = q.size(3) ** -0.5 if scale is None else float(scale)
-    return (q, scale) if scale > 0 else (q * scale, 1.0)
-
-
-def keys_and_values(k: Tensor, v: Tensor | None, v_dim: int | None) -> tuple[list[Tensor], int]:
-    """The tensors that travel, and the values' channels."""
-    if v is not None and v_dim is not None:
-        raise ValueError(f"v_dim={v_dim} says that the values are k's first channels, so pass None for v.")
-    if v is not None:
-        return [k, v], v.size(-1)
-    if v_dim is None:
-        raise ValueError("v is None, so say by v_dim how many of k's first channels are the values.")
-    require_latent(k.size(-1), v_dim)
-    return [k], v_dim
 
 
 class _Tensors(NamedTuple):
@@ -154,20 +135,3 @@ def _run_own_kernel(kernel: LocalAttention, q: Tensor, k: Tensor, v: Tensor) -> 
         got = list(out.shape) if isinstance(out, Tensor) else type(out).__name__
         raise ValueError(f"local_attn returned {got}, but must return [batch, seq, heads, dv], here {list(shape)}.")
     return out.to(q.dtype)  # under autocast, ranks with and without heads would otherwise send different dtypes
-
-
-def _check_tensors(q: Tensor, k: Tensor, v: Tensor) -> None:
-    if not (
-        q.ndim == k.ndim == v.ndim == 4
-        and q.shape[:2] == k.shape[:2]
-        and k.shape[:3] == v.shape[:3]
-        and q.size(3) == k.size(3)
-        and q.numel()
-    ):
-        raise ValueError(
-            "q, k and v must be [batch, seq/P, H, d], [batch, seq/P, K, d] and [batch, seq/P, K, dv], none of them "
-            f"empty, not {list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
-        )
-    if not (q.dtype == k.dtype == v.dtype and q.device == k.device == v.device):
-        found = ", ".join(f"{dtype_name(x.dtype)} on {x.device}" for x in (q, k, v))
-        raise ValueError(f"q, k and v must share a dtype and a device, but are {found}.")

@@ -14,8 +14,18 @@ from torch import Tensor
 
 from spkit.layout.chips import first_supported
 from spkit.layout.padding import Layout, Padding, find_layout
-from spkit.ops.groups import Group, chip_of, name_of, named, rank_and_size, stack_ranks, sum_dtype, with_rows
-from spkit.ops.transport import swap_parts
+from spkit.ops.groups import (
+    Group,
+    chip_of,
+    differentiate,
+    name_of,
+    named,
+    rank_and_size,
+    stack_ranks,
+    sum_dtype,
+    with_rows,
+)
+from spkit.ops.ulysses import swap_parts
 
 
 def reduce_scatter(x: Tensor, *, group: Group = None, dim: int = 0, order: str | Layout = "contiguous") -> Tensor:
@@ -104,17 +114,6 @@ def all_reduce_op(x: Tensor, world_size: int, group_name: str) -> Tensor:
 reduce_scatter_op.register_fake(lambda x, shard_len, size, group, dim, *_: with_rows(x, shard_len, dim))
 all_gather_op.register_fake(lambda x, seq_len, size, group, dim, *_: with_rows(x, seq_len, dim))
 all_reduce_op.register_fake(lambda x, *_: x.new_empty(x.shape))
-
-
-def differentiate(op: Any, backward: Any) -> None:
-    """Give `op(x, *args)` the gradient `backward(grad, x.shape, *args)`."""
-
-    def keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.shape, ctx.args = inputs[0].shape, inputs[1:]
-
-    op.register_autograd(
-        lambda ctx, grad: (backward(grad, ctx.shape, *ctx.args), *[None] * len(ctx.args)), setup_context=keep
-    )
 
 
 def _transposed(op: Any) -> Any:

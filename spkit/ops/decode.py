@@ -4,6 +4,7 @@ The plan is the same at every length: each rank's tile is all heads of the new t
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -15,12 +16,12 @@ from spkit.layout.chips import can, dtype_name, first_supported
 from spkit.layout.interleave import Interleave
 from spkit.layout.problem import float_dtype
 from spkit.models import Geometry
-from spkit.ops.attention import keys_and_values, with_positive_scale
+from spkit.ops.arguments import keys_and_values, require_alike, with_positive_scale
 from spkit.ops.collectives import reduce_scatter
 from spkit.ops.groups import Group, chip_of, name_of, named, rank_and_size, stack_ranks
 from spkit.ops.kernels import Kernel, Matmuls, kernel_for
-from spkit.ops.tile import Partial, TileAttention, Visible, blocks_for
-from spkit.ops.transport import swap_parts
+from spkit.ops.tile import Block, Partial, TileAttention, Visible, blocks_for
+from spkit.ops.ulysses import swap_parts
 
 
 def shard_cache(cache: Tensor, rank: int, world_size: int, interleave: int = 1) -> Tensor:
@@ -120,14 +121,31 @@ def attend_to_cache(
     q, scale = with_positive_scale(q, scale)
     tile = TileAttention(kernel, scale, v_dim)
     results = Partial.of_no_keys(q, v_dim)
-    for request, length in enumerate(cache_lens):
-        stop = np.arange(length - tokens, length) + 1
-        first = np.maximum(stop - (window or length), 0)
-        visible = Visible(placement.rows_before(rank, first), placement.rows_before(rank, stop))
-        blocks = blocks_for(visible, [heads // kv_heads] * kv_heads, kernel)
+    lengths, queries_per_kv_head = tuple(map(int, cache_lens)), (heads // kv_heads,) * kv_heads
+    for request, blocks in enumerate(_blocks(lengths, tokens, window, placement, rank, queries_per_kv_head, kernel)):
         one = slice(request, request + 1)
         tile.forward(q[one], [x[one] for x in kv], blocks, Partial(results.out[one], results.lse[one]))
     return results
+
+
+@lru_cache(maxsize=8)
+def _blocks(
+    cache_lens: tuple[int, ...],
+    tokens: int,
+    window: int | None,
+    placement: Interleave,
+    rank: int,
+    queries_per_kv_head: tuple[int, ...],
+    kernel: Kernel,
+) -> list[list[Block]]:
+    """By request, the kernel's calls. They are worked out once for a step's layers."""
+    by_request = []
+    for length in cache_lens:
+        stop = np.arange(length - tokens, length) + 1
+        first = np.maximum(stop - (window or length), 0)
+        visible = Visible(placement.rows_before(rank, first), placement.rows_before(rank, stop))
+        by_request.append(blocks_for(visible, queries_per_kv_head, kernel))
+    return by_request
 
 
 def _check(q: Tensor, kv: list[Tensor], cache_lens: list[int], placement: Interleave, rank: int) -> None:
@@ -138,9 +156,7 @@ def _check(q: Tensor, kv: list[Tensor], cache_lens: list[int], placement: Interl
             "q, k_cache and v_cache must be [batch, T, H/P, d], [batch, rows, K, d] and [batch, rows, K, dv], not "
             f"{list(q.shape)}, {list(k.shape)} and {list(v.shape)}."
         )
-    if not (q.dtype == k.dtype == v.dtype and q.device == k.device == v.device):
-        found = ", ".join(f"{dtype_name(x.dtype)} on {x.device}" for x in (q, *kv))
-        raise ValueError(f"q and the caches must share a dtype and a device, but are {found}.")
+    require_alike("q and the caches", q, *kv)
     float_dtype(q.dtype)
     Geometry(q.size(2) * placement.world_size, k.size(2), q.size(3), v.size(3))
     if not isinstance(cache_lens, list) or len(cache_lens) != len(q):

@@ -1,4 +1,4 @@
-"""Process groups, the chip under them, and the two plain calls that everything else is built on."""
+"""Process groups and the chip under them: what every collective here needs to know, and two plain calls."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spkit.layout.chips import Chip, find_chip, from_soc_version
+from spkit.layout.chips import Chip, find_chip, first_supported, from_soc_version
 
 Group = dist.ProcessGroup | None
 
@@ -40,6 +40,11 @@ def _detected_chip() -> Chip | None:
     return from_soc_version(npu.get_soc_version()) if npu.is_available() else None
 
 
+def lacks_all_to_all(x: Tensor, world_size: int) -> bool:
+    """Whether an all-gather must stand in for an all-to-all of x. Where the chip has neither, an error."""
+    return first_supported(chip_of(x.device.type), ("all_to_all", "all_gather"), x.dtype, world_size) == "all_gather"
+
+
 def current_device() -> torch.device:
     """The device that this rank works on, going by its process group's backend."""
     backend = str(dist.get_backend()) if dist.is_initialized() else ""
@@ -66,6 +71,17 @@ def name_of(group: Group) -> str:
 
 def named(name: str) -> Group:
     return dist.distributed_c10d._resolve_process_group(name) if name else None  # type: ignore[arg-type]
+
+
+def differentiate(op: Any, backward: Any) -> None:
+    """Give `op(x, *args)` the gradient `backward(grad, x.shape, *args)`."""
+
+    def keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.shape, ctx.args = inputs[0].shape, inputs[1:]
+
+    op.register_autograd(
+        lambda ctx, grad: (backward(grad, ctx.shape, *ctx.args), *[None] * len(ctx.args)), setup_context=keep
+    )
 
 
 def with_rows(x: Tensor, rows: int, dim: int = 0) -> Tensor:

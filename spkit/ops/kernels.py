@@ -6,6 +6,7 @@ Backward is given the output and LSE over *all* of a query's keys, and returns t
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -34,6 +35,7 @@ class KernelInputs(NamedTuple):
     hidden: Tensor | None  # [rows, keys]
 
 
+@dataclass(frozen=True)  # so that two of a kind are equal
 class Kernel(ABC):
     is_fused = True  # it never builds the score matrix, and takes `causal`
     fewest_rows = 256  # that are worth a call of their own

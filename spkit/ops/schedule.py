@@ -11,17 +11,18 @@ import torch
 from torch import Tensor
 
 from spkit.layout.chips import DTYPE_BYTES
+from spkit.layout.padding import concat
 from spkit.layout.plan import Plan, Share
 from spkit.layout.problem import Problem
 from spkit.layout.spans import Spans, count, intersection
 from spkit.ops import transport
 from spkit.ops.groups import Group
 from spkit.ops.kernels import kernel_for
-from spkit.ops.tile import Block, blocks_for, visible_keys
+from spkit.ops.tile import Block, Visible, blocks_for, visible_keys
 from spkit.ops.transport import Buffer, Piece, RankInGroup, Route, Transfer
 
 
-class TensorRoute(NamedTuple):
+class Move(NamedTuple):
     """How one tensor travels, and its [rows, heads] at either end."""
 
     route: Route
@@ -31,36 +32,32 @@ class TensorRoute(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Exchange:
-    """Tensors [batch, rows, heads, dim] that travel at the same time. One without a tensor_route stays where it is."""
+    """Tensors [batch, rows, heads, dim] that travel at the same time. One without a move stays where it is."""
 
-    tensor_routes: Sequence[TensorRoute | None]
+    moves: Sequence[Move | None]
     together: bool = False  # in one all-to-all, for two more copies
     overlapped: bool = True  # one tensor is packed while another travels
 
     def send(self, tensors: Sequence[Tensor], group: Group) -> list[Tensor]:
         if self.overlapped or self._joined:
             return self.start(tensors, group)()
-        return [Exchange([tensor_route]).send([x], group)[0] for x, tensor_route in zip(tensors, self.tensor_routes)]
+        return [Exchange([move]).send([x], group)[0] for x, move in zip(tensors, self.moves)]
 
     def start(self, tensors: Sequence[Tensor], group: Group) -> Callable[[], list[Tensor]]:
         """Begin to send, and return the function that waits for what arrives."""
-        tensor_routes = {index: tensor_route for index, tensor_route in enumerate(self.tensor_routes) if tensor_route}
-        buffers, results = [_to_vectors(tensors[index]) for index in tensor_routes], list(tensors)
+        moves = {index: move for index, move in enumerate(self.moves) if move}
+        buffers, results = [_to_vectors(tensors[index]) for index in moves], list(tensors)
         if self._joined:
-            waits = [self._joined.start(torch.cat(buffers), group)]
+            waits = [self._joined.start(concat(buffers), group)]
         else:
-            waits = [
-                tensor_route.route.start(buffer, group) for tensor_route, buffer in zip(tensor_routes.values(), buffers)
-            ]
+            waits = [move.route.start(buffer, group) for move, buffer in zip(moves.values(), buffers)]
 
         def wait() -> list[Tensor]:
             arrived: Sequence[Tensor] = [each() for each in waits]
             if self._joined:
-                arrived = arrived[0].split_with_sizes(
-                    [tensor_route.route.target.size for tensor_route in tensor_routes.values()]
-                )
-            for (index, tensor_route), vectors in zip(tensor_routes.items(), arrived):
-                results[index] = _from_vectors(vectors, *tensor_route.target_shape)
+                arrived = arrived[0].split_with_sizes([move.route.target.size for move in moves.values()])
+            for (index, move), vectors in zip(moves.items(), arrived):
+                results[index] = _from_vectors(vectors, *move.target_shape)
             return results
 
         return wait
@@ -68,15 +65,12 @@ class Exchange:
     @cached_property
     def back(self) -> "Exchange":
         """From tiles to shards. Tiles are the larger, so to overlap their tensors would only cost memory."""
-        tensor_routes = [
-            tensor_route and TensorRoute(tensor_route.route.back, tensor_route.target_shape, tensor_route.source_shape)
-            for tensor_route in self.tensor_routes
-        ]
-        return Exchange(tensor_routes, self.together, not self.overlapped)
+        moves = [move and Move(move.route.back, move.target_shape, move.source_shape) for move in self.moves]
+        return Exchange(moves, self.together, not self.overlapped)
 
     @cached_property
     def _joined(self) -> Route | None:
-        travelling = [tensor_route.route for tensor_route in self.tensor_routes if tensor_route]
+        travelling = [move.route for move in self.moves if move]
         return Route.joined(travelling) if self.together and len(travelling) > 1 else None
 
 
@@ -102,7 +96,7 @@ class Schedule:
         self.kernel = kernel_for(problem.geometry, problem.dtype, device, problem.chip)
         self.real_len = count(plan.held[rank])
         self._me = RankInGroup(rank, plan.padding.world_size, device, problem.by_gather)
-        self._kv_tensors = 1 if problem.latent else 2
+        self.kv_tensors = 1 if problem.latent else 2
 
         geometry, shard_tokens = problem.geometry, problem.batch * plan.padding.shard_len
         channels = geometry.heads * geometry.head_dim + geometry.kv_heads * problem.kv_channels
@@ -113,12 +107,12 @@ class Schedule:
     @cached_property
     def spread(self) -> Exchange:
         """q and the first step's kv, from shards to tiles."""
-        return Exchange([self._queries, *[self._keys(0)] * self._kv_tensors], self._together)
+        return Exchange([self._queries, *[self._keys(0)] * self.kv_tensors], self._together)
 
     @cached_property
     def later_keys(self) -> list[Exchange]:
         """The kv of a ring's other steps."""
-        return [Exchange([self._keys(step)] * self._kv_tensors, self._together) for step in range(1, self.plan.steps)]
+        return [Exchange([self._keys(step)] * self.kv_tensors, self._together) for step in range(1, self.plan.steps)]
 
     @cached_property
     def like_queries(self) -> Exchange:
@@ -128,40 +122,47 @@ class Schedule:
     @cached_property
     def partial_results(self) -> Exchange:
         """From tiles to shards, one below the other: [batch, key_ranks * rows, heads, dim]"""
-        return Exchange([self._query_tensor_route(self.plan.key_ranks)]).back
+        return Exchange([self._query_move(self.plan.key_ranks)]).back
+
+    @property
+    def has_whole_rows(self) -> bool:
+        """Whether each query meets all its keys in one step on one rank, so that no results need to be merged."""
+        return self.plan.steps == 1 and self.plan.key_ranks == 1
+
+    def visible(self, step: int) -> Visible:
+        plan = self.plan
+        return visible_keys(plan.queries[self.rank].rows, plan.keys_in_step(self.rank, step).rows, plan.mask)
 
     @cached_property
     def blocks(self) -> list[list[Block]]:
         """By step, the kernel's calls. Meta tensors need none, and a million tokens would be thousands."""
-        plan, queries = self.plan, self.plan.queries[self.rank].rows
         if self._me.device.type == "meta":
-            return [[]] * plan.steps
-        groups = plan.queries_per_kv_head(self.rank)
-        keys_by_step = (plan.keys_in_step(self.rank, step).rows for step in range(plan.steps))
-        return [blocks_for(visible_keys(queries, keys, plan.mask), groups, self.kernel) for keys in keys_by_step]
+            return [[]] * self.plan.steps
+        queries_per_kv_head = self.plan.queries_per_kv_head(self.rank)
+        return [blocks_for(self.visible(step), queries_per_kv_head, self.kernel) for step in range(self.plan.steps)]
 
     @cached_property
-    def _queries(self) -> TensorRoute | None:
-        return self._query_tensor_route(1) if self.plan.moves_queries else None
+    def _queries(self) -> Move | None:
+        return self._query_move(1) if self.plan.moves_queries else None
 
-    def _query_tensor_route(self, copies: int) -> TensorRoute:
+    def _query_move(self, copies: int) -> Move:
         plan = self.plan
         size = plan.head_ranks * plan.key_ranks
         row = range(self.rank - self.rank % size, self.rank - self.rank % size + size)
         largest = max(share.size for share in plan.queries) if self._me.by_gather else 0
-        return self._tensor_route(plan.queries.__getitem__, plan.heads, row, row, largest, copies)
+        return self._move(plan.queries.__getitem__, plan.heads, row, row, largest, copies)
 
-    def _keys(self, step: int) -> TensorRoute | None:
-        plan, team = self.plan, self.rank // self.plan.head_ranks
-        receivers = plan.members(team + step) if plan.ring else range(self._me.ranks)
-        senders = plan.members(team - step) if plan.ring else receivers
+    def _keys(self, step: int) -> Move | None:
+        plan, my_group = self.plan, self.rank // self.plan.head_ranks
+        receivers = plan.group_ranks(my_group + step) if plan.ring else range(self._me.ranks)
+        senders = plan.group_ranks(my_group - step) if plan.ring else receivers
         if step == 0 and len(senders) == 1:
             return None
         largest = max(share.size for share in plan.keys) if self._me.by_gather else 0
         tile_of = partial(plan.keys_in_step, step=step)
-        return self._tensor_route(tile_of, plan.kv_heads, receivers, senders, largest, may_skip_rows=step > 0)
+        return self._move(tile_of, plan.kv_heads, receivers, senders, largest, may_skip_rows=step > 0)
 
-    def _tensor_route(
+    def _move(
         self,
         tile_of: Callable[[int], Share],
         heads: int,
@@ -170,8 +171,8 @@ class Schedule:
         largest_tile: int,
         copies: int = 1,
         may_skip_rows: bool = False,
-    ) -> TensorRoute:
-        """From shards of `heads` heads to tiles. With `copies` of the shard, each column of teams has its own."""
+    ) -> Move:
+        """From shards of `heads` heads to tiles. With `copies` of the shard, each column of groups has its own."""
         held, rank, tile = self.plan.held, self.rank, tile_of(self.rank)
 
         def transfers(peer: int, shard: _Rows, receiver: int, tile: _Rows, tile_heads: range) -> Iterator[Transfer]:
@@ -193,7 +194,7 @@ class Schedule:
         rows = copies * self.real_len
         shard = Buffer(rows * heads, copies * self.plan.padding.shard_len * heads, all_travel=not may_skip_rows)
         route = Route(self._me, shard, Buffer(tile.size, largest_tile), outgoing, incoming)
-        return TensorRoute(route, (rows, heads), (tile.row_count, len(tile.heads)))
+        return Move(route, (rows, heads), (tile.row_count, len(tile.heads)))
 
 
 class _Rows:

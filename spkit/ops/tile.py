@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from spkit.layout.mask import Mask
 from spkit.layout.spans import Spans
@@ -74,6 +75,12 @@ class Visible(NamedTuple):
     first: np.ndarray
     stop: np.ndarray
 
+    def hidden(self, keys: int, device: torch.device) -> Tensor:
+        """[rows, keys], True where the query does not see the key."""
+        first, stop = torch.from_numpy(np.array(self, dtype=np.int32)).to(device)[..., None]
+        key_rows = torch.arange(keys, dtype=torch.int32, device=device)
+        return (key_rows < first) | (key_rows >= stop)
+
 
 @dataclass(frozen=True)
 class Block:
@@ -85,14 +92,6 @@ class Block:
     visible: Visible | None = None  # counted from the block's first key. None where there is nothing more to mask.
     heads: slice = field(default_factory=lambda: slice(None))
     kv_heads: slice = field(default_factory=lambda: slice(None))
-
-    def hidden(self, device: torch.device) -> Tensor | None:
-        """[rows, keys], True where the query does not see the key."""
-        if self.visible is None:
-            return None
-        first, stop = torch.from_numpy(np.array(self.visible, dtype=np.int32)).to(device)[..., None]
-        keys = torch.arange(self.keys.stop - self.keys.start, dtype=torch.int32, device=device)
-        return (keys < first) | (keys >= stop)
 
 
 def visible_keys(queries: Spans, keys: Spans, mask: Mask) -> Visible:
@@ -219,9 +218,8 @@ class TileAttention:
 
     def _call(self, q: Tensor, kv: Sequence[Tensor], block: Block) -> KernelInputs:
         k, v = (_by_head(x, block.keys, block.kv_heads) for x in (kv[0], kv[-1][..., : self.v_dim]))
-        return KernelInputs(
-            _by_head(q, block.rows, block.heads), k, v, self.scale, block.causal, block.hidden(q.device)
-        )
+        hidden = block.visible.hidden(k.size(2), q.device) if block.visible else None
+        return KernelInputs(_by_head(q, block.rows, block.heads), k, v, self.scale, block.causal, hidden)
 
 
 def _by_head(x: Tensor, rows: slice, heads: slice) -> Tensor:
@@ -238,3 +236,15 @@ def _added(total: Tensor | None, like: Tensor, rows: slice, heads: slice, part: 
     total = like.new_zeros(like.shape, dtype=wide) if total is None else total.to(wide)
     total[:, rows, heads, : part.size(3)].add_(part)
     return total
+
+
+def attend_by_torch(q: Tensor, k: Tensor, v: Tensor, visible: Visible, scale: float) -> Tensor:
+    """The whole tile in one call of torch's attention, which torch can differentiate and transform as it pleases."""
+    keys, from_the_first = k.size(1), not visible.first.any()
+    is_causal = from_the_first and np.array_equal(visible.stop, np.arange(keys) + 1)
+    mask = None
+    if not is_causal and not (from_the_first and (visible.stop == keys).all()):
+        mask = ~visible.hidden(keys, q.device)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    out = scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True)
+    return out.transpose(1, 2).to(q.dtype)

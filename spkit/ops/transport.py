@@ -14,9 +14,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from spkit.layout.chips import first_supported
 from spkit.layout.padding import extend
-from spkit.ops.groups import Group, chip_of, rank_and_size, stack_ranks, sum_dtype, with_rows
+from spkit.ops.groups import Group, lacks_all_to_all, rank_and_size, stack_ranks, sum_dtype, with_rows
+from spkit.ops.ulysses import swap_parts as swap_parts  # a released notebook imports it from here
 
 # Up to this size, the number of calls and operators decides the time. Above it, copies and fresh buffers do.
 SMALL_BYTES = 1 << 20
@@ -215,31 +215,14 @@ class Route:
         return Selection(pieces, self.me.ranks * self.source.largest, self.me.device)
 
 
-def swap_parts(parts: Tensor, group: Group) -> Tensor:
-    """[P, ...] -> [P, ...]: part r goes to rank r, and part r of the result comes from it."""
-    return _swap_route(_me(parts, group)).start(parts, group)()
-
-
 def gather_among(x: Tensor, peers: range, group: Group) -> Tensor:
     """[...] -> [peers, ...]. The whole group calls it, which saves a communicator: 400 MB on an NPU."""
-    return _team_route(_me(x, group), peers).start(x[None], group)()
-
-
-def _me(x: Tensor, group: Group) -> RankInGroup:
-    rank, ranks = rank_and_size(group)
-    way = first_supported(chip_of(x.device.type), ("all_to_all", "all_gather"), x.dtype, ranks)
-    return RankInGroup(rank, ranks, x.device, way == "all_gather")
+    rank, size = rank_and_size(group)
+    return _route_among(RankInGroup(rank, size, x.device, lacks_all_to_all(x, size)), peers).start(x[None], group)()
 
 
 @lru_cache(maxsize=16)
-def _swap_route(me: RankInGroup) -> Route:
-    outgoing = [Transfer(peer, Piece(peer), Piece(me.rank)) for peer in range(me.ranks)]
-    incoming = [Transfer(peer, Piece(me.rank), Piece(peer)) for peer in range(me.ranks)]
-    return Route(me, Buffer(me.ranks, me.ranks), Buffer(me.ranks, me.ranks), outgoing, incoming)
-
-
-@lru_cache(maxsize=16)
-def _team_route(me: RankInGroup, peers: range) -> Route:
+def _route_among(me: RankInGroup, peers: range) -> Route:
     outgoing = [Transfer(peer, Piece(0), Piece(peers.index(me.rank))) for peer in peers]
     incoming = [Transfer(peer, Piece(0), Piece(nth)) for nth, peer in enumerate(peers)]
     return Route(me, Buffer(1, 1), Buffer(len(peers), len(peers)), outgoing, incoming)

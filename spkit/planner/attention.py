@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-from spkit.layout.chips import DTYPE_BYTES, can
-from spkit.layout.cost import Cost, candidates, predict_decode
+from spkit.layout.chips import DTYPE_BYTES
+from spkit.layout.cost import Cost, candidates, cheapest_first, decode_cost
 from spkit.layout.padding import Layout
 from spkit.layout.problem import Problem
 from spkit.models import Attention, Geometry
@@ -57,15 +57,14 @@ def _likeliest(costs: list[Cost]) -> list[Cost]:
     if not costs:
         return []
     ranks = len(costs[0].bytes_by_rank)
-    flat = {index: Price(max(cost.work_by_rank), None, None, 0, cost.bytes_total) for index, cost in enumerate(costs)}
-    return [costs[index] for index in best_first(flat)[: max(_PAIRS_PRICED // ranks**2, _FEWEST_PLANS)]]
+    return cheapest_first(costs)[: max(_PAIRS_PRICED // ranks**2, _FEWEST_PLANS)]
 
 
 def prefill_plan(problem: Problem, cost: Cost, attention: Attention, cluster: Cluster, split: Split) -> AttentionPlan:
     name = "local" if split.sp == 1 else cost.name
     collective = "all_gather" if split.sp > 1 and problem.by_gather else "all_to_all"
     exchange = cluster.exchange(f"{attention.kind} attention", collective, split.token_groups, cost.traffic, cost.steps)
-    pairs = problem.batch * max(cost.work_by_rank)
+    pairs = problem.batch * cost.most_work
     flops = _flops(problem.geometry, pairs)
     price = cluster.price([(1, exchange)], _flops(attention.geometry, pairs), flops)
     name += " on the latent" if problem.latent else ""
@@ -74,10 +73,10 @@ def prefill_plan(problem: Problem, cost: Cost, attention: Attention, cluster: Cl
 
 def decode_plan(attention: Attention, work: Workload, cluster: Cluster, split: Split, requests: int) -> AttentionPlan:
     geometry, ranks = split.heads_of(attention.latent or attention.geometry), split.sp
-    to_each = 0
+    to_each, steps = 0, 1
     if split.shards_cache:
-        to_each = predict_decode(geometry, ranks, batch=requests, dtype=work.dtype, chip=cluster.chip) // (ranks - 1)
-    steps = 2 if can(cluster.chip, "all_to_all", "uint8", ranks) else 3
+        cost = decode_cost(geometry, ranks, requests, 1, work.dtype, cluster.chip)
+        to_each, steps = cost.bytes_sent // (ranks - 1), cost.steps
     exchange = cluster.exchange(f"{attention.kind} attention", "all_gather", split.token_groups, to_each, steps)
     flops = _flops(geometry, requests * geometry.heads * cached_tokens(attention, work, split))
     buffer_bytes = requests * geometry.heads * (geometry.head_dim + geometry.v_dim) * work.element_bytes

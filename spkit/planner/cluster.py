@@ -2,18 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from spkit.doctor.findings import LINKS, Timings
 from spkit.layout.chips import Chip
-from spkit.layout.cost import WORK_SLACK_PERCENT
+from spkit.layout.cost import Option, balanced_first
 
 BETWEEN_WEIGHT = 10  # where no speed is known, a byte between servers counts as this many within one
-
-Option = TypeVar("Option")
 
 
 class Exchange(NamedTuple):
@@ -53,14 +51,14 @@ class Price(NamedTuple):
 
 def best_first(prices: Mapping[Option, Price]) -> list[Option]:
     """By estimated time. Without one, those whose work is balanced come first, by what is known of their traffic."""
-    most_work = min(price.work for price in prices.values()) * (1 + WORK_SLACK_PERCENT / 100)
 
-    def cost(option: Option) -> tuple[float, ...]:
+    def traffic(option: Option) -> tuple[float, ...]:
         price = prices[option]
-        traffic = (price.communication_s or 0, BETWEEN_WEIGHT * price.bytes_between + price.bytes_within)
-        return (max(price.work, most_work) if price.total_s is None else price.total_s, *traffic)
+        return price.communication_s or 0, BETWEEN_WEIGHT * price.bytes_between + price.bytes_within
 
-    return sorted(prices, key=cost)
+    if any(price.total_s is None for price in prices.values()):
+        return balanced_first(prices, work=lambda option: prices[option].work, price=traffic)
+    return sorted(prices, key=lambda option: (prices[option].total_s, *traffic(option)))
 
 
 @dataclass(frozen=True)

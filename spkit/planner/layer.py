@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from spkit.errors import MAX_PLANNED_CARDS, Unsupported
-from spkit.layout.cost import WORK_SLACK_PERCENT, Cost, divisors, predict
+from spkit.layout.cost import Cost, divisors, is_as_balanced, predict
 from spkit.layout.padding import ALL_ORDERS, ORDERS, find_layout
 from spkit.layout.problem import Problem
 from spkit.text.display import bytes_text
@@ -69,12 +69,11 @@ def orders_for(causal: bool, has_documents: bool) -> tuple[str, ...]:
 def cheaper_order(problem: Problem) -> tuple[str, Cost] | None:
     """The order in which `auto` would send the least, where that is much less and its work is no worse balanced."""
     layout, mask, pick = problem.padding, problem.mask, predict(problem, "auto")
-    most_work = max(pick.work_by_rank) * (1 + WORK_SLACK_PERCENT / 100)
     # Weighing every plan again would double the wait for a very large group.
     options: dict[str, Any] = {"strategy": "auto"} if layout.world_size <= MAX_PLANNED_CARDS else pick.options
     rivals = []
     for order in orders_for(mask.causal, has_documents=len(mask.bounds) > 2):
         cost = predict(replace(problem, padding=find_layout(order, layout.seq_len, layout.world_size, mask)), **options)
-        if cost.bytes_total < MUCH_CHEAPER * pick.bytes_total and max(cost.work_by_rank) <= most_work:
+        if cost.bytes_total < MUCH_CHEAPER * pick.bytes_total and is_as_balanced(cost.most_work, pick.most_work):
             rivals.append((order, cost))
     return min(rivals, key=lambda rival: rival[1].bytes_total, default=None)

@@ -14,8 +14,8 @@ from torch import Tensor
 from spkit.checks.calling import OwnAttention
 from spkit.errors import Unsupported, one_of
 from spkit.lab.columns import own_axes
-from spkit.lab.study import AXES, OPTIONAL_AXES, Method, Point
-from spkit.layout.cost import STUDIED, Cost, divisors, predict
+from spkit.lab.study import AXES, OPTIONAL_AXES, STUDIED, Method, Point
+from spkit.layout.cost import Cost, divisors, predict
 from spkit.layout.padding import ALL_ORDERS, Padding, extend
 from spkit.layout.problem import Problem
 from spkit.meter.memory import TensorMemory

@@ -11,7 +11,7 @@ from spkit.checks.calling import OwnAttention
 from spkit.errors import Unsupported
 from spkit.lab.parameters import integer
 from spkit.lab.study import Method, Point
-from spkit.layout.cost import predict_decode
+from spkit.layout.cost import predict_decode, require_decode_heads
 from spkit.ops.decode import decode_attention
 from spkit.ops.groups import Group
 from spkit.oracle.decode_case import DecodeCase
@@ -29,10 +29,7 @@ def case_at(point: Point) -> DecodeCase:
     """By the run's own axes `tokens` and `interleave`, where it has them. A latent is taken in the absorbed form."""
     tokens, interleave = (integer(name, point.axes.get(name, 1)) for name in ("tokens", "interleave"))
     geometry, latent = point.model.latent or point.model, point.model.latent is not None
-    if geometry.heads % point.world_size:
-        raise Unsupported(
-            f"Decode gives each rank as many heads, and {point.world_size} does not divide {geometry.heads}."
-        )
+    require_decode_heads(geometry.heads, point.world_size)
     if tokens > point.seq_len:
         raise Unsupported(f"A context of {point.seq_len} tokens has no {tokens} new ones.")
     lengths = tuple(max(point.seq_len * (point.batch - n) // point.batch, tokens) for n in range(point.batch))
