@@ -21,8 +21,8 @@ from spkit.ascend import CHIPS, UnsupportedCollective, emulate, find_chip, shims
 from spkit.cli import main
 from spkit.doctor import probes as doctor
 from spkit.doctor import timing
-from spkit.doctor.findings import Curve, load_timings
-from spkit.layout.chips import can, from_soc_version, save_findings
+from spkit.doctor.findings import Curve, load_timings, save_findings
+from spkit.layout.chips import can, from_soc_version
 from spkit.ranks.devices import subgroup
 
 needs_reduce_op_under_a_mode = pytest.mark.skipif(torch.__version__ < "2.8", reason="torch 2.7 hides it from a mode")

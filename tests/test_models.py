@@ -207,7 +207,7 @@ def test_nested_configs_and_diffusers(load):
         (PLAIN | {"num_hidden_layers": 10**9}, "limit of 1,024"),
         (PLAIN | {"layer_types": ["full_attention"]}, "types of 1"),
         (PLAIN | {"block_configs": [block(4)]}, "block_configs .* at 1"),
-        (PLAIN | {"use_sliding_window": "maybe"}, "true or false"),
+        (PLAIN | {"use_sliding_window": "maybe"}, "neither true nor false"),
     ],
 )
 def test_configs_that_are_refused(load, config, match):

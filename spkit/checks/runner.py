@@ -4,13 +4,14 @@ import time
 from collections.abc import Callable
 
 from spkit.errors import one_of, seconds, whole
-from spkit.lab import parameters
 from spkit.layout.chips import CHIPS, Chip, find_chip
 from spkit.layout.padding import ALL_ORDERS, Layout, find_layout
+from spkit.layout.problem import float_dtype
 from spkit.ops.groups import Group
 from spkit.oracle.harness import Attempt, Job, Trial, attempt, is_emulated, require_dtype
 from spkit.ranks.ranks import Ranks
 from spkit.text.display import count_text
+from spkit.text.values import flag
 
 _COLD_START_S = 10  # added to the deadline of the first call in a process, which may load libraries
 _EXTENSIONS = 9  # of the deadline, for ranks that are computing or compiling and not waiting
@@ -34,12 +35,12 @@ class Runner:
             raise ValueError(f"ranks must be a spkit.Ranks, such as spkit.Ranks(4), not {ranks!r}.")
         self.ranks, self.timeout, self.refusals = ranks, seconds("timeout", timeout), refusals
         self.chip = find_chip(chip) if chip else CHIPS.get(ranks.chip)
-        self.dtype, self.order = parameters.dtype("dtype", dtype), order
+        self.dtype, self.order = float_dtype(dtype), order
         if isinstance(order, Layout):
             find_layout(order, order.seq_len, ranks.world_size)
         else:
             one_of("order", order, ALL_ORDERS)
-        self.seed, self.backward = whole("seed", seed, 0), parameters.flag("backward", backward)
+        self.seed, self.backward = whole("seed", seed, 0), flag("backward", backward)
         require_dtype(ranks, self.dtype)
         self._warm_up: Job | None = None  # one that is known to finish
         self._warmed_start = 0

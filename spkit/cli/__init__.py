@@ -20,7 +20,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(target=target)
         return sub
 
-    report = command("report", "report:report", "run notebooks, and write their results and one report.html")
+    report = command("report", "cli.report:report", "run notebooks, and write their results and one report.html")
     report.add_argument(
         "notebooks",
         nargs="*",
@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         "-f", type=Path, action="append", default=[], dest="files", metavar="FILE", help="parameters, as YAML or JSON"
     )
 
-    compare = command("compare", "compare:compare", "list what changed between two runs; exit 1 on a regression")
+    compare = command("compare", "cli.compare:compare", "list what changed between two runs; exit 1 on a regression")
     compare.add_argument("old", type=Path, metavar="OLD", help="a run's folder, or one of its CSV files")
     compare.add_argument("new", type=Path, metavar="NEW")
     compare.add_argument(
@@ -45,10 +45,12 @@ def _parser() -> argparse.ArgumentParser:
         "--time-ratio", metavar="FACTOR", help="the same for time, such as 1.2; by default it is ignored"
     )
 
-    init = command("init", "notebooks:init", "copy the notebooks out for editing")
+    init = command("init", "cli.notebooks:init", "copy the notebooks out for editing")
     init.add_argument("folder", type=Path, metavar="DIR")
 
-    plan = command("plan", "plan:plan", "predict what a model costs on a cluster, or one attention layer on P ranks")
+    plan = command(
+        "plan", "cli.plan:plan", "predict what a model costs on a cluster, or one attention layer on P ranks"
+    )
     plan.add_argument("--model", required=True, help="a preset, a config.json or its folder, or a Hugging Face id")
     plan.add_argument("--seq-len", required=True, metavar="S", help="such as 4096, or 32k,256k")
     plan.add_argument("--dtype", default="float16", help="by default float16")
@@ -88,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
         "--dry-run", action="store_true", default=None, help="also meter the pick's real code on meta tensors"
     )
 
-    doctor = command("doctor", "doctor:doctor", "try the collectives against the chip's table, and time them")
+    doctor = command("doctor", "cli.doctor:doctor", "try the collectives against the chip's table, and time them")
     doctor.add_argument(
         "--world-size", default="2", metavar="P", help="by default 2; probe with as many as you will use"
     )
@@ -98,13 +100,13 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--save", type=Path, metavar="FILE.json", help="save what was found, as a chip and as timings")
     doctor.add_argument("--only", choices=("probes", "timings"), help="leave the other out")
 
-    trace = command("trace", "trace:trace", "run a script unchanged under the meter; for torchrun to start")
+    trace = command("trace", "cli.trace:trace", "run a script unchanged under the meter; for torchrun to start")
     trace.add_argument("--chip", help="list the calls that it would refuse: 310p, 910a, a2, a3, or a doctor's file")
     trace.add_argument("--out", type=Path, metavar="DIR", help="by default runs/trace")
     trace.add_argument("script", type=Path, metavar="SCRIPT", help="or an earlier trace's DIR, to report on it again")
     trace.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARG", help="the script's own")
 
-    command("worker", "worker:worker", "be a rank for a notebook; for torchrun to start")
+    command("worker", "ranks.worker:serve_cluster", "be a rank for a notebook; for torchrun to start")
     return parser
 
 
@@ -114,7 +116,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, (module, function) = arguments.pop("command"), arguments.pop("target").split(":")
     try:
         with explaining_missing_cann():
-            return getattr(import_module(f"spkit.cli.{module}"), function)(**arguments)
+            return getattr(import_module(f"spkit.{module}"), function)(**arguments)
     except (ValueError, OSError, ImportError) as error:
         print(f"spkit {command}: {error}", file=sys.stderr)
         return 2

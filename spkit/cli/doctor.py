@@ -6,21 +6,22 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from spkit.doctor.findings import Timings
+from spkit.doctor.findings import Timings, save_findings
 from spkit.doctor.probes import ENTRIES, ESSENTIAL, Probe, as_found, survey
-from spkit.doctor.timing import servers_of, time_ranks
+from spkit.doctor.timing import time_ranks
 from spkit.lab import parameters
 from spkit.lab.provenance import installed_versions
-from spkit.layout.chips import CHIPS, DOCTOR_ADVICE, DTYPE_BYTES, UNKNOWN, Chip, save_findings
+from spkit.layout.chips import CHIPS, DOCTOR_ADVICE, DTYPE_BYTES, UNKNOWN, Chip
 from spkit.oracle.harness import is_emulated
 from spkit.ranks.ranks import Ranks
 from spkit.text.display import bytes_text, text_table
+from spkit.text.values import integer
 
 _TIMING_DEADLINE_S = 600  # for all sizes of one collective, on links as slow as they may be
 
 
 def doctor(world_size: str, save: Path | None, only: str | None, **rest: str) -> int:
-    settings, size = parameters.parse(rest), parameters.integer("--world-size", world_size)
+    settings, size = parameters.parse(rest), integer("--world-size", world_size)
     if save and not save.parent.is_dir():
         raise ValueError(f"--save: there is no folder {save.parent}.")
     print("Versions:", ", ".join(f"{name} {version}" for name, version in installed_versions().items()))
@@ -34,7 +35,7 @@ def doctor(world_size: str, save: Path | None, only: str | None, **rest: str) ->
         if save and only == "probes" and not chip:
             raise ValueError("--save keeps only timings where the ranks are not on an NPU. Leave --only out.")
         if chip:
-            chip.require_servers(len(servers_of(ranks)))
+            chip.require_servers(len(ranks.servers))
 
         probes, timings = [], None
         if only != "timings":

@@ -3,11 +3,14 @@
 import json
 from typing import Any
 
-from spkit.cli.plan_layer import plan_layers
-from spkit.lab import parameters
+import spkit
+from spkit.errors import Unsupported
+from spkit.layout.cost import Cost
 from spkit.planner.answer import Answer, answer_table
+from spkit.planner.layer import layer_heading, layer_lines, layer_questions, layer_rows, pick_for
 from spkit.planner.question import answers
 from spkit.text.display import text_table
+from spkit.text.values import integer, positive, positive_or_zero
 
 _OF_A_WHOLE_MODEL = ("nodes", "tp", "memory", "link_gb_s", "tflops", "memory_gb_s", "timings", "phase", "weight_bits")
 
@@ -17,7 +20,7 @@ def plan(as_json: bool, **options: Any) -> int:
     if not given.keys() & {"nodes", "world_size"}:
         raise ValueError("Give --nodes for a whole model, such as 2x8, or --world-size for one attention layer.")
     if not given.keys() & set(_OF_A_WHOLE_MODEL):
-        return plan_layers(as_json, **given)
+        return _plan_layers(as_json, **given)
 
     if given.keys() & {"window", "dry_run"}:
         raise ValueError("--window and --dry-run are for one layer, with --world-size and no option of a whole model.")
@@ -25,7 +28,7 @@ def plan(as_json: bool, **options: Any) -> int:
         if flat in given and name in given:
             raise ValueError(f"Give --{flat} or --{name}, not both.".replace("_", "-"))
     if "world_size" in given:
-        given["nodes"] = 1, parameters.integer("--world-size", given.pop("world_size"))
+        given["nodes"] = 1, integer("--world-size", given.pop("world_size"))
     if "bandwidth_gb_s" in given:
         given["link_gb_s"] = [given.pop("bandwidth_gb_s")] * 2
     found = answers(**given)
@@ -46,3 +49,37 @@ def _show(found: list[Answer]) -> None:
         print(f"{answer.heading}\n{text_table(*answer_table(answer))}")
         print(answer.conclusion, *(note for note in answer.notes if note not in shared), "", sep="\n")
     print(*shared, sep="\n")
+
+
+def _plan_layers(
+    as_json: bool,
+    bandwidth_gb_s: str | None = None,
+    latency_us: str | None = None,
+    dry_run: bool = False,
+    **options: Any,
+) -> int:
+    if latency_us and not bandwidth_gb_s:
+        raise ValueError("--latency-us needs --bandwidth-gb-s too, to estimate a time.")
+    link = None
+    if bandwidth_gb_s:
+        latency = positive_or_zero("--latency-us", latency_us or 0)
+        link = positive("--bandwidth-gb-s", bandwidth_gb_s), latency
+    questions = list(layer_questions(**options))
+    rows: list[dict[str, Any]] = []
+    status = 0
+    for question in questions:
+        pick, traced = pick_for(question.problem), None
+        if isinstance(pick, Cost) and dry_run:
+            traced = spkit.dry_run(question.problem, **pick.options)
+        if isinstance(pick, Unsupported) or traced not in (None, pick.bytes_by_rank):
+            status = 1
+        if as_json:
+            rows += layer_rows(question, pick, link, traced)
+        else:
+            print(layer_heading(question), *layer_lines(question, pick, link, traced), "", sep="\n")
+    if as_json:
+        print(json.dumps(rows, indent=1))
+    else:
+        for model in dict.fromkeys(question.model for question in questions if question.model.notes):
+            print(f"Of {model.name}:", *model.notes, "", sep="\n")
+    return status

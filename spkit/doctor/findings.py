@@ -1,12 +1,13 @@
-"""What `spkit doctor` timed on real ranks, from which the planner estimates times."""
+"""The doctor's file: a chip as it was probed, and the timings from which the planner makes its estimates."""
 
 import json
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from math import inf
 from pathlib import Path
 
 from spkit.errors import one_of
+from spkit.layout.chips import DOCTOR_FORMAT, Chip
 
 TIMED = ("all_gather", "all_to_all", "all_reduce")
 LINKS = ("within", "between")  # servers
@@ -66,6 +67,11 @@ class Timings:
     def curve(self, collective: str, link: str = "within") -> Curve | None:
         """None where that was not timed: there was one server, or one rank on each, or the chip lacks it."""
         return next((curve for curve in self.curves if (curve.collective, curve.link) == (collective, link)), None)
+
+
+def save_findings(path: Path, chip: Chip | None, timings: Timings | None) -> None:
+    saved = chip.findings if chip else {"format_version": DOCTOR_FORMAT, "chip": None}
+    path.write_text(json.dumps(saved | {"timings": asdict(timings) if timings else None}) + "\n")
 
 
 def load_timings(path: str | Path) -> Timings | None:

@@ -1,7 +1,5 @@
 """The doctor's timings: three collectives over message sizes, within and between servers, a matmul and attention."""
 
-import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -27,17 +25,9 @@ _ENOUGH_S = 0.05  # a call that takes this long is bound by bandwidth or arithme
 _LAPS = 7
 
 
-def servers_of(ranks: Ranks) -> list[tuple[int, ...]]:
-    """Each one's ranks."""
-    by_server = defaultdict(list)
-    for rank, place in enumerate(ranks.hardware):
-        by_server[place["host"], place["node"]].append(rank)
-    return [tuple(members) for members in by_server.values()]
-
-
 def time_ranks(ranks: Ranks, chip: Chip | None) -> Timings:
     """What the chip lacks, or what fails, has no time."""
-    servers, curves = servers_of(ranks), []
+    servers, curves = ranks.servers, []
     for link, groups in zip(LINKS, (servers, list(zip(*servers)))):
         size = len(groups[0])
         for collective in TIMED:
@@ -101,12 +91,5 @@ def _attention_tflops(dtype: str) -> float:
 
 
 def _seconds(call: Callable[[], Any]) -> float:
-    """The median over laps of the slowest rank's time. The median also leaves out a first lap that warms up."""
-    laps = []
-    devices.largest(0, None)
-    for _ in range(_LAPS):
-        start = time.perf_counter()
-        call()
-        devices.synchronize()
-        laps.append(devices.largest(time.perf_counter() - start, None))
-    return median(laps)
+    """The median also leaves out a first lap that warms up."""
+    return median(devices.timed_lap(call, None).seconds for _ in range(_LAPS))

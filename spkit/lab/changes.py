@@ -6,10 +6,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import pandas as pd
 
-from spkit.lab import parameters
 from spkit.lab.columns import KEY, key_of, own_axes, to_table
 from spkit.lab.results import load_results
 from spkit.oracle.harness import Row
+from spkit.text.values import positive
 
 Results: TypeAlias = str | Path | pd.DataFrame
 
@@ -59,7 +59,7 @@ def compare(
 
 
 def _ratio(name: str, value: Any) -> float:
-    if (ratio := parameters.positive(name, value)) < 1:
+    if (ratio := positive(name, value)) < 1:
         raise ValueError(f"{name} is a factor of at least 1, such as 1.2 for 20% more, not {value!r}.")
     return ratio
 

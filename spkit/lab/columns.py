@@ -80,14 +80,25 @@ def key_text(value: Any) -> str:
     return cell_text(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def own_columns(rows: Iterable[Row]) -> dict[str, type]:
-    """The columns that a study has added, each with the type that holds all its values."""
-    found: dict[str, set[type]] = {}  # an empty cell fits any
-    for row in rows:
-        for name in row:
+class OwnColumns:
+    """The columns that a study has added, from the rows seen so far."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._seen: dict[str, set[type]] = {}
+        for row in rows:
+            self.add(row)
+
+    def add(self, row: Row) -> None:
+        for name, value in row.items():
             if name not in COLUMNS:
-                found.setdefault(name, set()).update([] if row[name] in (None, "") else [type(row[name])])
-    return {name: _widest(kinds) if kinds else FORMAT_1_EXTRAS.get(name, float) for name, kinds in found.items()}
+                seen = self._seen.setdefault(name, set())
+                if value not in (None, ""):  # an empty cell fits any type
+                    seen.add(type(value))
+
+    @property
+    def kinds(self) -> dict[str, type]:
+        """For each, the type that holds all its values."""
+        return {name: _widest(seen) if seen else FORMAT_1_EXTRAS.get(name, float) for name, seen in self._seen.items()}
 
 
 def _widest(kinds: set[type]) -> type:
@@ -99,7 +110,7 @@ def _widest(kinds: set[type]) -> type:
 def to_table(rows: Iterable[Row]) -> pd.DataFrame:
     rows = list(rows)
     columns = {}
-    for name, kind in (COLUMNS | FORMAT_1_EXTRAS | own_columns(rows)).items():
+    for name, kind in (COLUMNS | FORMAT_1_EXTRAS | OwnColumns(rows).kinds).items():
         values = [row.get(name) for row in rows]
         if kind is str:
             columns[name] = pd.Series([cell_text(value) for value in values], dtype=object)

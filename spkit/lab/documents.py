@@ -1,19 +1,22 @@
 """The lengths of the user's documents, read from a file, and the packs that are drawn from them."""
 
-import csv
 import json
+import os
 import random
 import re
 import zlib
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from spkit.text.tables import read_text
+from spkit.text.tables import DELIMITERS, below_header, read_rows, read_text
+from spkit.text.values import COUNT_UNITS, integer, is_none, items_of, number, without_thousands_marks
 
 _LENGTH_NAMES = re.compile(r"(?<![a-z])(seq|doc|n|num)?(len|length|token)s?(?![a-z])|长度", re.IGNORECASE)
 _COUNT_NAMES = ("count", "counts", "freq", "frequency", "percent", "weight")
 _TOTAL_NAMES = ("total", "sum", "合计", "总计")
+_NUMERIC = re.compile(r"[-+]?\d[\d\W_]*[km]?")  # a cell of one number or several, and so not of a header
 _SHOWN = 6
 
 
@@ -38,7 +41,32 @@ class Documents:
         return f"{len(self.lengths)} lengths, CRC {zlib.crc32(repr(self.lengths).encode()):08x}"
 
 
-def read_lengths(text: str) -> list[tuple[str, Any]]:
+def parse_documents(name: str, value: Any) -> list[Documents | None]:
+    """Lengths, a file of them, or None for one long document; or a list of such."""
+    if isinstance(value, Documents) or value is None:
+        return [value]
+    if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
+        items = value.tolist() if hasattr(value, "tolist") else list(value)
+        if all(number(item, COUNT_UNITS) is not None for item in items):
+            return [_documents([(name, item) for item in items], name)]
+        return list(dict.fromkeys(each for item in items for each in parse_documents(name, item)))
+    text = str(value).strip()
+    if is_none(value):
+        return [None]
+    if not os.path.exists(text) and re.fullmatch(r"[\d\s\W_kKmM]*\d[\s\W_kKmM]*", text):
+        return [_documents([(name, text)], name)]
+    return [_documents(_read_lengths(text), f"{name}: {text}")]
+
+
+def _documents(cells: list[tuple[str, Any]], source: str) -> Documents:
+    """`cells` say where each value is from. Empty documents take no part in a pack."""
+    lengths = (integer(where, item, 0, 2**63) for where, cell in cells for item in items_of(where, cell))
+    if not (kept := tuple(filter(None, lengths))):
+        raise ValueError(f"{source} holds no lengths.")
+    return Documents(kept)
+
+
+def _read_lengths(text: str) -> list[tuple[str, Any]]:
     """Each length in a file, unparsed, with where it stands. `text` is a path, or `path:column` for one of several."""
     path, column = Path(text).expanduser(), None
     if not path.exists() and ":" in text:
@@ -73,36 +101,30 @@ def _from_json(path: Path, content: str, column: str | None) -> list[Any]:
 
 
 def _from_csv(path: Path, content: str, column: str | None) -> list[tuple[int, str]]:
-    lines = {n: line for n, line in enumerate(content.split("\n"), 1) if line.strip(' \t\xa0,;|"') and line[0] != "#"}
-    if not lines:
+    text = re.sub(r'(?m)^(#.*|[ \t\xa0,;|"]*)$', "", content)  # comments, and rows of nothing but delimiters
+    last_line = re.sub(r'"[^"]*"', "", text.rstrip("\n").rpartition("\n")[2])
+    rows = read_rows(text, next((mark for mark in DELIMITERS if mark in last_line), ";"))
+    if not rows:
         return []
-    last = re.sub(r'"[^"]*"', "", lines[max(lines)])
-    delimiter = next((mark for mark in "\t;|," if mark in last), ";")
-    cells = csv.reader(lines.values(), delimiter=delimiter, skipinitialspace=True)
-    rows = {n: [cell.strip() for cell in row] for n, row in zip(lines, cells)}
-    start = next(
-        (n for n, row in rows.items() if any(re.fullmatch(r"[-+]?\d[\d\W_]*[km]?", c) for c in row)), max(rows)
-    )
-    header = next((row for n, row in reversed(rows.items()) if n < start), None)  # below any title
-    rows = {n: row for n, row in rows.items() if n >= start and row != header}
+    start = next((line for line, cells in rows.items() if any(map(_NUMERIC.fullmatch, cells))), max(rows))
+    header, rows = below_header(rows, max((line for line in rows if line < start), default=0))
     if rows and rows[max(rows)][0].lower().strip(": ") in _TOTAL_NAMES:
         del rows[max(rows)]
+
     filled = sorted({index for row in rows.values() for index, cell in enumerate(row) if cell})
-    if header and filled and any(header[filled[-1] :]):
+    if filled and any(header[filled[-1] :]):
         names = {header[index]: index for index in filled}
         index = names[_pick(path, list(names), column)]
     elif len(filled) == 1 and not column:
         index = filled[0]
     elif len(rows) == 1 and not column:
-        return [(start, lines[start].replace("|", " "))]
+        return [(start, text.split("\n")[start - 1].replace("|", " "))]
     else:
         raise ValueError(
             f"documents: {path} has rows of {len(filled)} numbers, and no header that names them all. Write one length "
             "a line, without thousands separators, or name the columns."
         )
-    # Within a cell, a separator can only part thousands.
-    cut = {n: row[index] if index < len(row) else "" for n, row in rows.items()}
-    return [(n, re.sub(r"(?<=\d)[,'\u2019\s](?=\d{3}(?!\d))", "", cell)) for n, cell in cut.items()]
+    return [(line, without_thousands_marks(row[index]) if index < len(row) else "") for line, row in rows.items()]
 
 
 def _pick(path: Path, names: list[str], column: str | None) -> str:

@@ -1,6 +1,5 @@
 """A notebook's results on disk: each row as soon as it is measured, and never mixed with another run's."""
 
-import fcntl
 import json
 import os
 import tempfile
@@ -8,15 +7,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
-from spkit.lab.columns import COLUMNS, key_of, own_columns, plain_cell
+from filelock import FileLock, Timeout
+
+from spkit.lab.columns import COLUMNS, OwnColumns, key_of, plain_cell
 from spkit.lab.results import FORMAT_VERSION, csv_line, read_description, read_rows
 from spkit.oracle.harness import Row
 
 Key = tuple[tuple[str, str], ...]
 
-_locks: dict[Path, IO[str]] = {}  # by path, so that rerunning a cell takes over from the cell's last run
+_locks: dict[Path, FileLock] = {}  # by path, so that rerunning a cell takes over from the cell's last run
 
 
 @contextmanager
@@ -30,27 +31,25 @@ def writing(folder: Path) -> Iterator[None]:
         ) from error
 
 
-def lock(path: Path) -> IO[str]:
+def lock(path: Path) -> FileLock:
     """Hold `path` until `unlock`, or until this process ends. Its folder is made if need be."""
     unlock(path)
+    held = FileLock(path.resolve(), blocking=False, thread_local=False)
     with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = open(path, "a")  # noqa: SIM115
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise ValueError(f"Another run is writing to {path.parent}. Wait for it, or choose another folder.") from None
-    except OSError:  # some network file systems have no locks
-        pass
-    _locks[path.resolve()] = file
-    return file
+        try:
+            held.acquire()
+        except Timeout:
+            raise ValueError(
+                f"Another run is writing to {path.parent}. Wait for it, or choose another folder."
+            ) from None
+    _locks[path.resolve()] = held
+    return held
 
 
 def unlock(path: Path) -> None:
-    if file := _locks.pop(path.resolve(), None):
-        with file, suppress(OSError):
-            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough, where a fork shares the descriptor
+    if held := _locks.pop(path.resolve(), None):
+        held.release()
 
 
 def new_folder(name: str) -> Path:
@@ -104,7 +103,7 @@ class Store:
 
     def reopen(self) -> None:
         """Get ready to write. Since a release, another run may have been here."""
-        if self._held.closed:
+        if not self._held.is_locked:
             self._open()
 
     def release(self) -> None:
@@ -139,8 +138,8 @@ class Store:
 
     def append(self, row: Row) -> None:
         row = _as_stored(row)
-        fits = all(self._own.get(name) is kind for name, kind in own_columns([row]).items())
-        if not fits and own_columns([*self.rows.values(), row]) != self._own:
+        self._own_columns.add(row)
+        if self._own_columns.kinds != self._own:
             self._rewrite(row)
         with writing(self.folder), open(self.csv, "ab", buffering=0) as file:
             size, rest = file.tell(), csv_line(row, [*self._own, *COLUMNS]).encode(errors="replace")
@@ -162,7 +161,8 @@ class Store:
 
     def _rewrite(self, *coming: Row) -> None:
         """With a column for all that the rows hold, and that those to come will."""
-        self._own = own_columns([*self.rows.values(), *coming])
+        self._own_columns = OwnColumns([*self.rows.values(), *coming])
+        self._own = self._own_columns.kinds  # as the file has them
         names = [*self._own, *COLUMNS]
         rows = [{name: name for name in names}, *self.rows.values()]
         # The rows go first, so that no kill leaves old ones under new settings.

@@ -19,6 +19,7 @@ from spkit.oracle.harness import Trial as Trial
 from spkit.ranks.hosts import on_cluster, require_local_limit
 from spkit.ranks.ranks import Ranks
 from spkit.text.display import bytes_text
+from spkit.text.values import numbers_or_text
 
 # Stored beside rows that they had no part in, these would be taken for what was measured.
 _NOT_APPLIED = {
@@ -50,7 +51,7 @@ def parse_own_axes(axes: Any) -> dict[str, list[Any]]:
                 f"axes: spkit uses the name {name!r} itself. Pass it to Run as a setting, or pick another."
             )
         if isinstance(given, str):  # as from the command line
-            given = parameters.own_values(name, given)
+            given = numbers_or_text(name, given)
         is_several = isinstance(given, Iterable) and not isinstance(given, Mapping)
         values = list(islice(given, MAX_POINTS + 1)) if is_several else [given]
         if not values:
@@ -131,7 +132,7 @@ def require_fit(points: list[Point], token_bytes: int | None) -> None:
 def require_runnable(point: Point, ranks: Ranks) -> None:
     require_dtype(ranks, point.dtype)
     if point.chip:
-        point.chip.require_servers(len({(rank["host"], rank["node"]) for rank in ranks.hardware[: point.world_size]}))
+        point.chip.require_servers(sum(first < point.world_size for first, *_ in ranks.servers))
         first_supported(point.chip, ["all_gather"], point.dtype, point.world_size)
 
 

@@ -3,11 +3,10 @@
 import json
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from spkit.doctor.findings import Timings
 from spkit.errors import UnsupportedCollective, suggestion, whole
 
 DEVICES = ("auto", "cpu", "npu", "cuda")
@@ -21,6 +20,7 @@ _AS_INT32 = ("all_reduce", "reduce")  # for which torch_npu casts bool and uint8
 REDUCE_OPS = ("sum", "product", "max", "min")
 
 Entry = tuple[str, str, str]  # collective, dtype, reduce operation or ""
+DOCTOR_FORMAT = 2  # format 1 had no timings, and always a chip
 DOCTOR_ADVICE = "Run `spkit doctor --device npu --save mine.json` on it, and pass that file as the chip."
 
 
@@ -84,8 +84,14 @@ class Chip:
         if lack := self.lack_of_servers(servers):
             raise UnsupportedCollective(" ".join(lack))
 
+    @property
+    def findings(self) -> dict[str, object]:
+        """Its part of the doctor's file, which `find_chip` reads."""
+        probed = {"ranks": self.probed_ranks, "worked": sorted(self.worked), "failed": sorted(self.failed)}
+        return {"format_version": DOCTOR_FORMAT, "chip": self.name, "timings": None, **probed}
+
     def save(self, path: Path) -> None:
-        save_findings(path, self, None)
+        path.write_text(json.dumps(self.findings) + "\n")
 
 
 def has_shim(collective: str, dtype: str, op: str) -> bool:
@@ -181,12 +187,3 @@ def find_chip(chip: "str | Path | Chip") -> Chip:
     except (OSError, ValueError, KeyError, TypeError, OverflowError) as error:
         raise ValueError(f"chip: {path} is not a file from `spkit doctor --save` ({error!r}).") from None
     raise ValueError(f"chip: {path} holds only timings, since the doctor's ranks were not on an NPU.")
-
-
-def save_findings(path: Path, chip: Chip | None, timings: Timings | None) -> None:
-    """The doctor's file. Format 1 had no timings, and always a chip."""
-    saved: dict[str, object] = {"format_version": 2, "chip": None, "timings": asdict(timings) if timings else None}
-    if chip:
-        saved |= {"chip": chip.name, "ranks": chip.probed_ranks}
-        saved |= {"worked": sorted(chip.worked), "failed": sorted(chip.failed)}
-    path.write_text(json.dumps(saved) + "\n")

@@ -9,6 +9,7 @@ from spkit.layout.chips import Chip, dtype_name, find_chip, first_supported
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout, find_layout
 from spkit.models import Geometry, find_model
+from spkit.text.values import word
 
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 _SPELLINGS = {
@@ -21,7 +22,7 @@ _SPELLINGS = {
 
 def float_dtype(dtype: object, name: str = "dtype") -> str:
     """One of `FLOATS`, from a torch dtype or any of its usual names."""
-    return _SPELLINGS[one_of(name, dtype_name(str(dtype).strip().lower()), _SPELLINGS)]
+    return _SPELLINGS[one_of(name, dtype_name(word(dtype)), _SPELLINGS)]
 
 
 @dataclass(frozen=True)

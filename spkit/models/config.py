@@ -2,12 +2,12 @@
 
 import json
 import re
-import unicodedata
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from spkit.errors import whole
+from spkit.text.values import flag, is_whole, number, word
 
 _SPELLINGS = {
     name: (name, *others.split())
@@ -131,17 +131,15 @@ class Config:
         if value is None:
             others = ", ".join(_SPELLINGS.get(name, ())[1:])
             raise ValueError(f"model: {self.where} has no {name}" + (f" (nor {others})." if others else "."))
-        digits = re.fullmatch(r"(\d+)(\.0*)?", str(value).strip())
-        return whole(f"model: {name} in {self.where}", int(digits[1]) if digits else value, 0 if default == 0 else 1)
+        if (found := number(value)) is not None and is_whole(found) and found < 2**63:
+            value = int(found)
+        return whole(f"model: {name} in {self.where}", value, 0 if default == 0 else 1)
 
     def word(self, name: str, default: object = "") -> str:
-        return unicodedata.normalize("NFKC", str(self.get(name, default))).strip().lower()
+        return word(self.get(name, default))
 
     def flag(self, name: str, default: bool = False) -> bool:
-        word = self.word(name, default)
-        if word not in ("true", "false", "1", "0"):
-            raise ValueError(f"model: {name} in {self.where} must be true or false, not {word!r}.")
-        return word in ("true", "1")
+        return flag(f"model: {name} in {self.where}", self.get(name, default))
 
     def collection(self, name: str, kind: type = list) -> Any:
         """A list or a dict, which is empty where the config has none."""

@@ -4,7 +4,6 @@ Sweeps, `check` and `check_module` all come through `attempt`.
 """
 
 import dis
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -16,10 +15,9 @@ import torch.distributed as dist
 
 from spkit.errors import Unsupported
 from spkit.layout.chips import Chip
-from spkit.meter import wire
 from spkit.meter.emulation import on_chip
 from spkit.meter.meter import Meter
-from spkit.ops.groups import Group, current_device
+from spkit.ops.groups import Group
 from spkit.oracle.comparison import Comparison, Errors
 from spkit.ranks import devices
 from spkit.ranks.blame import RankError
@@ -213,14 +211,8 @@ def _is_slip(error: Exception) -> bool:
 
 
 def _laps(forward: Callable[[], Any], group: Group, repeats: int) -> tuple[int | None, float]:
-    """The last lap's wire bytes on this rank, and the median of the slowest rank's times."""
-    times: list[float] = []
-    while not times or len(times) < repeats or (repeats and sum(times) < _QUICK_S and len(times) < _MOST_LAPS):
-        devices.largest(0, group)
-        before, start = wire.bytes_written(), time.perf_counter()
-        forward()
-        devices.synchronize()
-        seconds, after = time.perf_counter() - start, wire.bytes_written()
-        times.append(devices.largest(seconds, group))
-    on_sockets = current_device().type == "cpu"
-    return (after - before if on_sockets and before is not None and after is not None else None), 1e3 * median(times)
+    """The last lap's wire bytes on this rank, and the median of the slowest rank's times in ms."""
+    laps = [devices.timed_lap(forward, group, count_wire=True) for _ in range(max(repeats, 1))]
+    while repeats and len(laps) < _MOST_LAPS and sum(lap.seconds for lap in laps) < _QUICK_S:
+        laps.append(devices.timed_lap(forward, group, count_wire=True))
+    return laps[-1].bytes_wire, 1e3 * median(lap.seconds for lap in laps)

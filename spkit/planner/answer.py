@@ -8,9 +8,8 @@ from typing import Any
 from spkit.errors import Unsupported
 from spkit.layout.cost import WORK_SLACK_PERCENT, divisors
 from spkit.planner.cluster import BETWEEN_WEIGHT, Cluster, best_first
-from spkit.planner.layer import MUCH_CHEAPER, orders_for
 from spkit.planner.step import Step
-from spkit.planner.work import Split, Workload
+from spkit.planner.work import MUCH_CHEAPER, Split, Workload, orders_for
 from spkit.text.display import bytes_text, count_text
 
 _NEAR_TIE = 1.05

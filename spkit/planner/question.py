@@ -1,7 +1,6 @@
 """The planner's question as people type it, in Python or on the command line."""
 
 import re
-import unicodedata
 from collections.abc import Callable
 from functools import partial
 from itertools import accumulate, product
@@ -11,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 from spkit.doctor.findings import LINKS, Timings, load_timings
 from spkit.errors import MAX_PLANNED_CARDS
 from spkit.lab import parameters
-from spkit.lab.documents import Documents
-from spkit.lab.parameters import choice, flag, integer, optional, positive, several
+from spkit.lab.documents import Documents, parse_documents
 from spkit.layout.chips import find_chip
 from spkit.layout.cost import divisors
 from spkit.layout.padding import ALL_ORDERS
@@ -20,9 +18,27 @@ from spkit.models import Model, load_model
 from spkit.planner.answer import Answer
 from spkit.planner.cluster import Cluster
 from spkit.planner.work import PHASES, Workload
+from spkit.text.values import (
+    choice,
+    flag,
+    integer,
+    is_none,
+    number,
+    optional,
+    path,
+    positive,
+    positive_or_zero,
+    several,
+    word,
+)
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+
+
+# Cards are sold by powers of two, so G, GB and GiB are all 2^30.
+_POWERS = {"": 1, "m": 2**20, "g": 2**30, "t": 2**40}
+_MEMORY_UNITS = {prefix + ending: size for prefix, size in _POWERS.items() for ending in ("", "i", "b", "ib")}
 
 
 def plan(model: Any, seq_len: Any, **options: Any) -> "DataFrame":
@@ -81,9 +97,7 @@ def answers(
         chip_found.require_servers(servers)
     measured = _timings(timings, chip)
     links = _by_link("link_gb_s", link_gb_s, servers, positive)
-    latencies = _by_link(
-        "latency_us", latency_us, 1, lambda name, value: 0 if value in (0, "0") else positive(name, value)
-    )
+    latencies = _by_link("latency_us", latency_us, 1, positive_or_zero)
     if latencies and not links:
         raise ValueError("latency_us needs link_gb_s too, to estimate a time.")
     tflops, memory_gb_s = optional(positive)("tflops", tflops), optional(positive)("memory_gb_s", memory_gb_s)
@@ -96,13 +110,13 @@ def answers(
 
     phase, tps = choice(PHASES)("phase", phase), _tps(tp, servers * cards_per_server)
     orders = [] if _is_auto(order) else several(choice(ALL_ORDERS))("order", order)
-    packs, seed = parameters.documents("documents", documents), parameters.parse({"seed": seed})["seed"]
+    packs, seed = parse_documents("documents", documents), parameters.parse({"seed": seed})["seed"]
     if phase == "decode" and (orders or any(packs)):
         raise ValueError("order and documents are for prefill. In decode, a batch is requests of seq_len tokens each.")
     bits, found = optional(partial(integer, most=64))("weight_bits", weight_bits), []
     for each, kind, is_causal, rows, lengths, length in product(
         several(_model)("model", model),
-        several(parameters.dtype)("dtype", dtype),
+        parameters.parse({"dtype": dtype})["dtype"],
         several(optional(flag))("causal", causal),
         several(integer)("batch", batch),
         packs,
@@ -124,12 +138,8 @@ def pack(documents: Documents | None, seq_len: int, seed: int) -> tuple[int, ...
     return tuple(documents.pack(seq_len, seed))
 
 
-def _plain(value: Any) -> str:
-    return unicodedata.normalize("NFKC", str(value)).strip().strip("'\"").lower()
-
-
 def _is_auto(value: Any) -> bool:
-    return value is None or _plain(value) == "auto"
+    return value is None or word(value) == "auto"
 
 
 def _model(name: str, value: Any) -> Model:
@@ -140,7 +150,7 @@ def _model(name: str, value: Any) -> Model:
 
 
 def _nodes(value: Any) -> tuple[int, int]:
-    text = "x".join(map(str, value)) if isinstance(value, tuple | list) else _plain(value)
+    text = "x".join(map(str, value)) if isinstance(value, tuple | list) else word(value)
     if not (parts := re.fullmatch(r"([1-9]\d{0,8})\s*[x×*]\s*([1-9]\d{0,8})", text)):
         raise ValueError(f"nodes: {value!r} is not servers and the cards of each, such as 2x8 or 1x4.")
     servers, cards_per_server = int(parts[1]), int(parts[2])
@@ -157,27 +167,25 @@ def _tps(value: Any, cards: int) -> list[int]:
 
 
 def _memory(name: str, value: Any) -> int:
-    """Cards are sold by powers of two, so G, GB and GiB are all 2^30."""
-    parts = re.fullmatch(r"(\d+(?:\.\d*)?(?:e\+?\d\d?)?)\s*([mgt]?)i?b?", _plain(value))
-    size = float(parts[1]) * {"": 1, "m": 2**20, "g": 2**30, "t": 2**40}[parts[2]] if parts else 0
-    if size < 2**20:
+    size = number(value, _MEMORY_UNITS)
+    if size is None or not 2**20 <= size < 2**63:
         raise ValueError(f"{name}: {value!r} is not one card's memory with its unit, such as 64G.")
     return int(size)
 
 
 def _by_link(name: str, value: Any, servers: int, parse: Callable[[str, Any], float]) -> dict[str, float]:
-    if _plain(value) in ("", "none"):
+    if is_none(value):
         return {}
-    items = value if isinstance(value, tuple | list) else re.findall(r"[^\s,;()\[\]]+", _plain(value))
+    items = value if isinstance(value, tuple | list) else re.findall(r"[^\s,;()\[\]]+", word(value))
     if len(items) != 2 and not (len(items) == 1 and servers == 1):
         raise ValueError(f"{name}: {value!r} is not two figures, within a server and between servers, such as 200,20.")
     return dict(zip(LINKS, (parse(name, items[0]), parse(name, items[-1]))))
 
 
 def _timings(file: Any, chip: Any) -> Timings | None:
-    if path := optional(parameters.path)("timings", file):
-        if not (timings := load_timings(path)):
-            raise ValueError(f"timings: {path} holds no times. Make a new file with `spkit doctor --save`.")
+    if given := optional(path)("timings", file):
+        if not (timings := load_timings(given)):
+            raise ValueError(f"timings: {given} holds no times. Make a new file with `spkit doctor --save`.")
         return timings
-    is_file = isinstance(chip, str | Path) and parameters.path("chip", chip).is_file()
-    return load_timings(parameters.path("chip", chip)) if is_file else None
+    is_file = isinstance(chip, str | Path) and path("chip", chip).is_file()
+    return load_timings(path("chip", chip)) if is_file else None

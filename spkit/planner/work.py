@@ -8,11 +8,13 @@ import numpy as np
 from spkit.errors import Unsupported
 from spkit.layout.chips import DTYPE_BYTES
 from spkit.layout.mask import Mask
-from spkit.layout.padding import Layout, find_layout
+from spkit.layout.padding import ALL_ORDERS, ORDERS, Layout, find_layout
 from spkit.models import Attention, Geometry, Model
 from spkit.models.layers import Weights
 
 PHASES = ("prefill", "decode")
+
+MUCH_CHEAPER = 0.75  # of the bytes
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,13 @@ class Workload:
 def bounds_of(attention: Attention, seq_len: int, cu_seqlens: tuple[int, ...] | None) -> list[int]:
     """A layer's cu_seqlens. To a mask, a chunk is one more document."""
     return sorted({*(cu_seqlens or ()), *range(0, seq_len, attention.chunk or seq_len), seq_len})
+
+
+def orders_for(causal: bool, has_documents: bool) -> tuple[str, ...]:
+    """The orders that are worth trying."""
+    if has_documents:
+        return ALL_ORDERS
+    return ORDERS if causal else ORDERS[:1]
 
 
 @dataclass(frozen=True)

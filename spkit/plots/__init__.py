@@ -1,7 +1,6 @@
 """Table in, Figure out. None of this needs ranks, so `load_results` is enough to redraw a run's figures."""
 
-from spkit.plots.curves import error, quality, sawtooth, time, tradeoff, volume
-from spkit.plots.depths import depth
+from spkit.plots.curves import depth, error, quality, sawtooth, time, tradeoff, volume
 from spkit.plots.drawing import Quantity, lines
 from spkit.plots.grids import cheapest, experts, support, traffic
 from spkit.plots.pictures import exchange, layouts, padding, tiles

@@ -15,11 +15,12 @@ from spkit.lab.columns import cell_text
 from spkit.layout.chips import CHIPS, MOVES, REDUCE_OPS, REDUCTIONS, Chip
 from spkit.plots import facets
 from spkit.plots.drawing import Quantity, lines
-from spkit.plots.style import GREEN, ORANGE, SKY, STRATEGY_COLOURS, canvas, colours, literal, styled
+from spkit.plots.style import BLUE, GREEN, ORANGE, STRATEGY_COLOURS, canvas, colours, literal, styled
 from spkit.text.display import bytes_text
 
 Cell = tuple[str, object]  # its text and its colour
 BLANK = "#f0f0f0"
+_MOST_LABELLED = 8  # ranks. Above that a colour bar takes the place of the numbers.
 
 
 def draw_cells(axes: Axes, cells: Sequence[Sequence[Cell]], rows: Sequence[object], columns: Sequence[object]) -> None:
@@ -45,21 +46,46 @@ def traffic(table: pd.DataFrame, **page: Any) -> Figure:
     keys = [*facets.panel_keys(table, "seq_len"), "method", *facets.varying(table, ["chip", "run"])]
     longest = [rows.sort_values("seq_len").iloc[-1:] for rows in facets.groups(table, keys)]
     matrices = [np.array(json.loads(row.traffic.iloc[0])) for row in longest]
-    most = max((matrix.max() for matrix in matrices), default=0) or 1
+    most = max((matrix.max() for matrix in matrices), default=0)
     by_method = colours(table.method, table.attrs.get("methods", []))
     title = "Who sends what to whom in a forward pass (metered)"
     figure, panels = canvas(title, len(longest), (4.8, 3.7), table=table, **page)
-
-    def cell(sent: int, ranks: int, method: str) -> Cell:
-        text = bytes_text(sent) if ranks < 6 else bytes_text(sent).replace(" ", "\n")
-        return text if ranks <= 8 else "", to_rgba(by_method[method], 0.08 + 0.6 * sent / most)
-
     for axes, row, matrix in zip(panels, longest, matrices):
-        method, ranks = row.method.iloc[0], range(len(matrix))
-        cells = [[("", BLANK) if i == j else cell(matrix[i, j], len(ranks), method) for j in ranks] for i in ranks]
-        draw_cells(axes, cells, ranks, ranks)
-        axes.set(xlabel="to rank", ylabel="from rank", title=literal(facets.setting(row, table, "", method)))
+        method = row.method.iloc[0]
+        _draw_traffic(axes, matrix, by_method[method], most)
+        axes.set_title(literal(facets.setting(row, table, "", method)))
     return figure
+
+
+@styled
+def rank_to_rank(sent: Sequence[Sequence[int]], title: str, unknown: Collection[int] = ()) -> Figure:
+    """One matrix, as `spkit trace` draws it."""
+    figure, (axes,) = canvas(title, 1, (7.5, 5))
+    _draw_traffic(axes, np.array(sent), BLUE, np.max(sent), unknown)
+    return figure
+
+
+def _draw_traffic(axes: Axes, sent: np.ndarray, colour: str, most: int, unknown: Collection[int] = ()) -> None:
+    """`sent` is bytes [from][to]. The rows of the `unknown` ranks stay blank, as the diagonal does."""
+    ranks = np.arange(len(sent))
+    blank = np.eye(len(ranks), dtype=bool)
+    blank[list(unknown)] = True
+    shades = LinearSegmentedColormap.from_list("", [to_rgba(colour, 0.08), to_rgba(colour, 0.68)])
+    mesh = axes.pcolormesh(
+        ranks, ranks, np.ma.masked_array(sent, blank), cmap=shades.with_extremes(bad=BLANK), vmin=0, vmax=max(most, 1)
+    )
+    if len(ranks) > _MOST_LABELLED:
+        axes.figure.colorbar(mesh, ticks=LinearLocator(5), format=lambda count, _: bytes_text(count), label="sent")
+        axes.locator_params(integer=True)
+    else:
+        mesh.set(edgecolor="white", linewidth=1.5)
+        axes.set(xticks=ranks, yticks=ranks)
+        for sender, receiver in np.argwhere(~blank):
+            text = bytes_text(sent[sender, receiver]).replace(" ", " " if len(ranks) < 6 else "\n")
+            axes.text(receiver, sender, text, ha="center", va="center", fontsize="small")
+    axes.set(xlabel="to rank", ylabel="from rank", xlim=(-0.5, len(ranks) - 0.5), ylim=(len(ranks) - 0.5, -0.5))
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
 
 
 def _support_cell(chip: Chip, collective: str, dtype: str) -> Cell:
@@ -150,30 +176,4 @@ def experts(table: pd.DataFrame, **page: Any) -> Figure:
     if parts:
         routed = Quantity("pad_rows_routed", "pad rows routed", scale="linear")
         lines(table, "seq_len", routed, ax=panels[1::2], joined=False)
-    return figure
-
-
-_MOST_LABELLED = 8  # ranks. Above that a colour bar takes the place of the numbers.
-
-
-@styled
-def rank_to_rank(traffic: Sequence[Sequence[int]], title: str, unknown: Collection[int] = ()) -> Figure:
-    """`traffic` is bytes [from][to]. The rows of the `unknown` ranks stay blank, as the diagonal does."""
-    ranks = len(traffic)
-    blank = np.eye(ranks, dtype=bool)
-    blank[list(unknown)] = True
-    sent = np.ma.masked_array(traffic, blank)
-    figure, (axes,) = canvas(title, 1, (7.5, 5))
-    shades = LinearSegmentedColormap.from_list("", ["white", SKY]).with_extremes(bad=BLANK)
-    image = axes.imshow(sent, shades, vmin=0, vmax=max(np.max(traffic), 1), aspect="auto")
-    if ranks > _MOST_LABELLED:
-        figure.colorbar(image, ticks=LinearLocator(5), format=lambda count, _: bytes_text(count), label="sent")
-    else:
-        for sender, receiver in np.argwhere(~blank):
-            axes.text(receiver, sender, bytes_text(sent[sender, receiver]), ha="center", va="center", fontsize="small")
-    for axis in (axes.xaxis, axes.yaxis):
-        axis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    axes.set(xlabel="to rank", ylabel="from rank")
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
     return figure

@@ -31,16 +31,21 @@ def _sliders(model: Geometry, describe: Callable[[Geometry, int, int], str]) -> 
     ranks, table = widgets.IntSlider(4, min=1, max=64, description="P"), widgets.HTML()
     widgets.dlink((slider, "value"), (length, "value"))
 
-    def update(_: object = None) -> None:
-        html = describe(models[choice.value], length.value, ranks.value)
-        table.value = _spaced(html)
+    def update() -> None:
+        table.value = _spaced(describe(models[choice.value], length.value, ranks.value))
 
-    controls = [choice, slider, length, ranks]
+    return _panel([choice, slider, length, ranks], [table], update)
+
+
+def _panel(controls: list[Any], outputs: list[Any], update: Callable[[], None]) -> Any:
+    """`update` sets the outputs, now and whenever a control changes."""
+    import ipywidgets as widgets
+
     for control in controls:
-        control.layout.width = "36em"
-        control.observe(update, "value")
+        control.layout.width, control.style.description_width = "36em", "8em"
+        control.observe(lambda change: update(), "value")
     update()
-    return widgets.VBox([*controls, table])
+    return widgets.VBox([*controls, *outputs])
 
 
 def _spaced(table: str) -> str:
@@ -112,7 +117,7 @@ def planner_sliders(model: Any, seq_len: Any, **options: Any) -> Any:
     def picture(**set_to: Any) -> bytes:
         return planned(plan(seq_len=lengths, **question(**set_to)), size=(10, 7))._repr_png_()  # type: ignore[attr-defined]
 
-    def update(_: object = None) -> None:
+    def update() -> None:
         set_to = {name: control.value for name, control in controls.items()}
         try:
             answer = answers(seq_len=length.value, **question(**set_to))[0]
@@ -122,8 +127,4 @@ def planner_sliders(model: Any, seq_len: Any, **options: Any) -> Any:
         except ValueError as error:
             table.value, figure.value = f"<p>{escape(str(error))}</p>", b""
 
-    for control in (length, *controls.values()):
-        control.layout.width, control.style.description_width = "36em", "8em"
-        control.observe(update, "value")
-    update()
-    return widgets.VBox([length, *controls.values(), table, figure])
+    return _panel([length, *controls.values()], [table, figure], update)

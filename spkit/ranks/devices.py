@@ -4,12 +4,13 @@ import os
 import pickle
 import platform
 import socket
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -18,6 +19,7 @@ import torch.distributed as dist
 from spkit.ascend.shims_310p import set_route
 from spkit.errors import missing_cann
 from spkit.layout.chips import UNKNOWN
+from spkit.meter import wire
 from spkit.ops.groups import all_to_all_rows, chip_of, current_device, rank_and_size
 
 BACKENDS = {"cpu": "gloo", "npu": "cpu:gloo,npu:hccl", "cuda": "cpu:gloo,cuda:nccl"}
@@ -139,6 +141,24 @@ def largest(value: float, group: Any) -> float:
     values = torch.tensor(value, dtype=torch.float32, device=current_device())
     dist.all_reduce(values, dist.ReduceOp.MAX, group=group)
     return values.item()
+
+
+class Lap(NamedTuple):
+    seconds: float  # of the slowest rank
+    bytes_wire: int | None  # of this rank
+
+
+def timed_lap(call: Callable[[], Any], group: Any, *, count_wire: bool = False) -> Lap:
+    """The ranks start together. Only CPU ranks have sockets to count, and counting them takes a moment."""
+    count_wire = count_wire and current_device().type == "cpu"
+    largest(0, group)
+    before = wire.bytes_written() if count_wire else None
+    start = time.perf_counter()
+    call()
+    synchronize()
+    seconds = time.perf_counter() - start
+    after = wire.bytes_written() if count_wire else None
+    return Lap(largest(seconds, group), None if before is None or after is None else after - before)
 
 
 def on_first_rank(decide: Callable[[list[Any]], Result], mine: Any, group: Any) -> Result:

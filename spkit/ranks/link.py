@@ -25,6 +25,7 @@ from typing import Any
 import cloudpickle
 
 import spkit
+from spkit.text.values import positive
 
 HANDSHAKE_S = 10
 _LENGTH = struct.Struct("!Q")
@@ -142,11 +143,7 @@ def read_address(text: str | None) -> tuple[str, int]:
 
 
 def read_seconds(variable: str, default: float) -> float:
-    text = os.environ.get(variable) or str(default)
-    with suppress(ValueError):
-        if 0 < float(text) < 1e7:
-            return float(text)
-    raise ValueError(f"{variable} must be a number of seconds above 0, not {text!r}.")
+    return positive(variable, os.environ.get(variable) or default)
 
 
 def join_timeout_s() -> float:

@@ -4,6 +4,7 @@ import sys
 import threading
 import warnings
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -71,6 +72,14 @@ class Ranks:
             yield
         finally:
             self.timeout, self._extensions = before
+
+    @property
+    def servers(self) -> list[tuple[int, ...]]:
+        """Each one's ranks."""
+        by_server = defaultdict(list)
+        for rank, hardware in enumerate(self.hardware):
+            by_server[hardware["host"], hardware["node"]].append(rank)
+        return [tuple(members) for members in by_server.values()]
 
     @property
     def starts(self) -> int:

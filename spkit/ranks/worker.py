@@ -23,9 +23,15 @@ from spkit.meter.internals import collectives_by_group
 from spkit.meter.origin import is_installed
 from spkit.ranks import devices
 from spkit.ranks.blame import State
-from spkit.ranks.link import Link, WrongKey, dumps, join_timeout_s, read_address, read_key, versions
+from spkit.ranks.link import Link, WrongKey, dumps, join_timeout_s, read_address, read_key, silence_timeout_s, versions
 
 _modules_seen: set[str] = set()
+
+
+def serve_cluster() -> int:
+    """`spkit worker`"""
+    main(silence_timeout_s())
+    return 0
 
 
 def main(silence_s: float | None) -> None:
