@@ -15,7 +15,7 @@ from zoo.parts import ring
 
 import spkit
 from spkit import compat, studies
-from spkit.checks.cases import cases
+from spkit.checks.cases import prefill_cases
 
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 
@@ -26,7 +26,9 @@ def only(monkeypatch):
 
     def keep(*names):
         module = sys.modules[spkit.check.__module__]
-        monkeypatch.setattr(module, "cases", lambda *args: [case for case in cases(*args) if case.name in names])
+        monkeypatch.setattr(
+            module, "prefill_cases", lambda *args: [case for case in prefill_cases(*args) if case.name in names]
+        )
 
     return keep
 

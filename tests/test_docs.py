@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import spkit
-from spkit.checks.cases import cases
+from spkit.checks.cases import prefill_cases
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
@@ -21,7 +21,7 @@ def test_the_snippets_run(page, gloo, tmp_path, monkeypatch):
         shutil.copytree(ROOT / "tests/data/format_1", tmp_path / "runs" / run)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("spkit.lab.run.warm_ranks", lambda world_size, device: gloo)
-    monkeypatch.setattr(sys.modules[spkit.check.__module__], "cases", lambda *args: cases(*args)[:3])
+    monkeypatch.setattr(sys.modules[spkit.check.__module__], "prefill_cases", lambda *args: prefill_cases(*args)[:3])
     namespace = {"__name__": "__main__", "spkit": spkit}
     for block in BLOCK.findall(page.read_text()):
         if block.startswith("# On each rank"):

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import spkit
 import spkit.checks.attention
 from spkit import Geometry, Layout, Padding, Problem, predict, studies
-from spkit.checks.cases import cases
+from spkit.checks.cases import prefill_cases
 from spkit.layout.balance import fewest_rows
 
 packs = st.lists(st.integers(1, 60), min_size=1, max_size=8).map(lambda lengths: [0, *accumulate(lengths)])
@@ -140,7 +140,7 @@ def test_collectives_and_attention_compile_once_for_all_layouts(ranks):
 
 @pytest.mark.parametrize("order", ["balanced", scattered(23, 3)], ids=["by name", "one layout"])
 def test_check_tells_a_function_its_layout(gloo3, order, monkeypatch):
-    monkeypatch.setattr(spkit.checks.attention, "cases", lambda *args: cases(*args)[:32:3])
+    monkeypatch.setattr(spkit.checks.attention, "prefill_cases", lambda *args: prefill_cases(*args)[:32:3])
 
     def trusts_the_shards_to_be_contiguous(q, k, v, *, seq_len, group, causal):
         return spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal)

@@ -24,8 +24,7 @@ from test_attention import every_strategy, verify
 from torch.utils import backend_registration
 
 import spkit
-from spkit.checks import decode
-from spkit.checks.cases import cases
+from spkit.checks.cases import decode_cases, prefill_cases
 from spkit.cli import main
 from spkit.cli.notebooks import shipped
 from spkit.doctor.findings import load_timings
@@ -192,10 +191,10 @@ def test_the_shims(npu, route):
 @pytest.fixture
 def few_cases(monkeypatch):
     def few(*args):
-        return [case for case in cases(*args) if case.seq_len < 20][::8]
+        return [case for case in prefill_cases(*args) if case.seq_len < 20][::8]
 
-    monkeypatch.setattr(sys.modules[spkit.check.__module__], "cases", few)
-    monkeypatch.setattr(decode, "steps", lambda *args, every=decode.steps: every(*args)[::4])
+    monkeypatch.setattr(sys.modules[spkit.check.__module__], "prefill_cases", few)
+    monkeypatch.setattr("spkit.checks.attention.decode_cases", lambda ranks: decode_cases(ranks)[::4])
     monkeypatch.setattr(spkit, "check_module", partial(spkit.check_module, seq_lens=5))
 
 
@@ -218,7 +217,7 @@ def test_every_plan_is_right_and_sends_what_was_predicted(npu, settings):
 
 
 def test_a_slow_start_is_not_on_checks_deadline(npu, monkeypatch):
-    monkeypatch.setattr(sys.modules[spkit.check.__module__], "cases", lambda *args: cases(*args)[:1])
+    monkeypatch.setattr(sys.modules[spkit.check.__module__], "prefill_cases", lambda *args: prefill_cases(*args)[:1])
 
     def prepare_slowly():
         def once(members, native=devices.subgroup):

@@ -4,20 +4,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache, partial
-from typing import TypeVar
+from functools import lru_cache, partial
 
 from torch import Tensor
 
-from spkit.checks import decode
 from spkit.checks.calling import OwnAttention
-from spkit.checks.cases import Case, cases
+from spkit.checks.cases import decode_cases, prefill_cases
 from spkit.checks.diagnosis import Failure, diagnose
+from spkit.checks.difficulties import DIFFICULTIES, Decode, Prefill
 from spkit.checks.runner import Runner
 from spkit.checks.verdict import Finding, Verdict, case_row, cases_table
 from spkit.errors import Unsupported
 from spkit.layout.chips import Chip
-from spkit.layout.cost import predict, predict_decode
+from spkit.layout.cost import decode_cost, predict
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, rank_and_size
 from spkit.oracle.attention_case import DIRT, AttentionCase
@@ -26,9 +25,6 @@ from spkit.ranks.ranks import Ranks
 from spkit.text.display import count_text
 
 _MOST_SCORES = 2**25  # on four ranks, every row of every case then has a float64 answer
-_OPTIONAL = ("cu_seqlens", "window", "scale", "v_dim")
-
-AnyCase = TypeVar("AnyCase", Case, decode.Step)
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,81 +88,71 @@ def check(
         ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, backward=backward, refusals=(Exception,)
     )
     ranks.run(callable, fn)  # a function that cannot be loaded there is an error, and no verdict
-    return _check_prefill(own, runner) if phase == "prefill" else _check_decode(own, runner)
+    every: Sequence[Prefill | Decode]
+    every = (
+        prefill_cases(ranks.world_size, runner.seed, order) if phase == "prefill" else decode_cases(ranks.world_size)
+    )
 
-
-def _check_prefill(own: OwnAttention, runner: Runner) -> Check:
-    def prepare(case: Case) -> Callable[[Group], Trial]:
+    def prepare(case: Prefill | Decode) -> Callable[[Group], Trial]:
         return partial(_prepare, own, case, runner.dtype, runner.chip, runner.seed, runner.backward)
 
-    @cache
-    def run(case: Case) -> Attempt | None:
-        if not case.fits_layout:
-            return None
-        traits = {*case.traits, f"S={case.seq_len}", *(["padded"] if case.padded else [])}
+    def run(case: Prefill | Decode) -> Attempt | None:
+        traits = set(case.traits)
+        if isinstance(case, Prefill):
+            if not case.fits_layout:
+                return None
+            traits |= {f"S={case.seq_len}", *(["padded"] if case.padded else [])}
         return runner.run(prepare(case), case.members, traits)
 
-    every = cases(runner.ranks.world_size, runner.seed, runner.order)
     results = {case: found for case in every if all(map(own.names, case.needs)) and (found := run(case))}
     failures = diagnose(results, run, lambda case: runner.run_afresh(prepare(case), case.members), runner.dtype)
-    return _verdict(own, runner, every, results, failures, _our_bytes)
-
-
-def _check_decode(own: OwnAttention, runner: Runner) -> Check:
-    def run(step: decode.Step) -> Attempt | None:
-        return runner.run(partial(_prepare_step, own, step), step.members, set(step.traits))
-
-    every = decode.steps(runner.ranks.world_size, runner.dtype, runner.seed)
-    results = {step: found for step in every if all(map(own.names, step.needs)) and (found := run(step))}
-    return _verdict(own, runner, every, results, decode.diagnose(results, run), _our_decode_bytes)
+    return _verdict(own, runner, every, results, failures)
 
 
 def _verdict(
     own: OwnAttention,
     runner: Runner,
-    every: Sequence[AnyCase],
-    results: Mapping[AnyCase, Attempt],
+    every: Sequence[Prefill | Decode],
+    results: Mapping[Prefill | Decode, Attempt],
     failures: list[Failure],
-    our_bytes: Callable[[AnyCase, Runner], int],
 ) -> Check:
     rows = []
     for case, found in results.items():
         rows.append({"case": case.name, **case_row(str(case), case.seq_len, found), "bytes_spkit": None})
         with suppress(Unsupported):  # the function may cast its way round a limit that stops spkit
-            rows[-1]["bytes_spkit"] = our_bytes(case, runner)
+            rows[-1]["bytes_spkit"] = _our_bytes(case, runner.dtype, runner.chip)
+
     table, not_tried = cases_table(rows), runner.not_tried
-    if unnamed := [name for name in _OPTIONAL if not own.names(name) and any(name in case.needs for case in every)]:
+    needed = {name for case in every for name in case.needs}
+    optional = [difficulty.parameter for difficulty in DIFFICULTIES if difficulty.parameter in needed]
+    if unnamed := [name for name in optional if not own.names(name)]:
         not_tried.append(f"{', '.join(unnamed)}, which the function does not name")
     if skipped := sum(all(map(own.names, case.needs)) for case in every) - len(results):
         not_tried.append(f"{count_text(skipped, 'case')} like those that hung")
     return Check(table, failures, str(runner), table, not_tried)
 
 
-def _our_bytes(case: Case, runner: Runner) -> int:
-    return predict(case.problem(runner.dtype, runner.chip)).bytes_total
-
-
-def _our_decode_bytes(step: decode.Step, runner: Runner) -> int:
-    ranks, batch = step.world_size, len(step.cache_lens)
-    return ranks * predict_decode(
-        step.geometry, ranks, batch=batch, tokens=step.tokens, dtype=step.dtype, chip=runner.chip
-    )
-
-
-def _prepare_step(own: OwnAttention, step: decode.Step, group: Group) -> Trial:
-    return step.trial(own.bound_to(step, group), group)
+def _our_bytes(case: Prefill | Decode, dtype: str, chip: Chip | None) -> int:
+    if isinstance(case, Prefill):
+        return predict(case.problem(dtype, chip)).bytes_total
+    cost = decode_cost(case.geometry, case.world_size, len(case.cache_lens), case.tokens, dtype, chip)
+    return case.world_size * cost.bytes_sent
 
 
 @lru_cache(maxsize=256)
-def _data(case: Case, dtype: str, chip: Chip | None, seed: int) -> AttentionCase:
+def _data(case: Prefill, dtype: str, chip: Chip | None, seed: int) -> AttentionCase:
     """Kept on the ranks with its right answers, since a function is usually checked again after each edit."""
     seed += int(case.again)  # values that no earlier case has had
     return AttentionCase(case.problem(dtype, chip), seed, case.values, True, case.scale, _MOST_SCORES)
 
 
 def _prepare(
-    own: OwnAttention, case: Case, dtype: str, chip: Chip | None, seed: int, backward: bool, group: Group
+    own: OwnAttention, case: Prefill | Decode, dtype: str, chip: Chip | None, seed: int, backward: bool, group: Group
 ) -> Trial:
+    if isinstance(case, Decode):
+        step = case.data(dtype, seed)
+        return step.trial(own.bound_to(step, group), group)
+
     data = _data(case, dtype, chip, seed)
     trial = data.trial(own.bound_to(data, group), group, backward=backward, fill=DIRT if case.dirty else 0)
     if not case.earlier:

@@ -1,22 +1,21 @@
 """From a failing case to the smallest one like it, and by experiment to its likely cause."""
 
+import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
-from spkit.checks.cases import Case
+from spkit.checks.difficulties import PROBES, STATE, Case, Decode, Prefill
 from spkit.checks.verdict import FAILING, factor_text
 from spkit.oracle.harness import Attempt
 
 _EXPERIMENTS_S = 20  # in all, after the first failure, which is always followed to its end
 _BLOCK_SIZED = 32  # a fault that starts above this length is about the length itself
-_STATE = "state from the first call is being reused"
 
-Input = TypeVar("Input")
-Run = Callable[[Case], Attempt | None]  # None where the case was not tried
+Run = Callable[[Any], Attempt | None]  # of a case. None where it was not tried.
 
 
 @dataclass(frozen=True)
@@ -35,11 +34,16 @@ class Failure:
     rank: int | None = None  # that holds the row, or that hung or crashed
 
 
-class Experiments(Generic[Input]):
-    """Runs each input once, for as long as there is time."""
+class _Symptom(NamedTuple):
+    status: str
+    part: str
 
-    def __init__(self, run: Callable[[Input], Attempt | None], known: dict[Input, Attempt]) -> None:
-        self._run, self.known, self._stop = run, dict(known), float("inf")
+
+class _Experiments:
+    """Runs each case once, for as long as there is time."""
+
+    def __init__(self, run: Run, known: Mapping[Any, Attempt]) -> None:
+        self._run, self.known, self._stop = run, dict(known), math.inf
 
     def start_clock(self) -> None:
         self._stop = min(self._stop, time.monotonic() + _EXPERIMENTS_S)
@@ -48,80 +52,132 @@ class Experiments(Generic[Input]):
     def has_time(self) -> bool:
         return time.monotonic() < self._stop
 
-    def run(self, case: Input) -> Attempt | None:
+    def symptom(self, case: Case) -> _Symptom:
         if case not in self.known and self.has_time and (found := self._run(case)):
             self.known[case] = found
-        return self.known.get(case)
+        if case not in self.known:
+            return _Symptom("not tried", "")
+        bad = self.known[case].first_bad
+        return _Symptom(self.known[case].status, bad.flaw or bad.part.kind if bad else "")
+
+    def passes(self, case: Case) -> bool:
+        return self.symptom(case).status == "ok"
 
 
-def diagnose(results: dict[Case, Attempt], run: Run, run_afresh: Run, dtype: str) -> list[Failure]:
+def diagnose(
+    results: Mapping[Any, Attempt], run: Run, run_afresh: Callable[[Any], Attempt], dtype: str
+) -> list[Failure]:
+    experiments = _Experiments(run, results)
     failing = [case for case, found in results.items() if found.status in FAILING]
-    keeps_state = any(case.earlier and passes(run(replace(case, second=False, again=False))) for case in failing)
-    experiments = Experiments(run, results)
-    known, run_in_time = experiments.known, experiments.run
+    after_others = [case for case in failing if isinstance(case, Prefill) and case.earlier]
+    keeps_state = any(experiments.passes(replace(case, second=False, again=False)) for case in after_others)
 
     failures: list[Failure] = []
     for case in failing:
         # What a process remembers spoils every experiment in it, so that is ruled out first.
-        if keeps_state and not case.earlier and experiments.has_time and passes(run_afresh(case)):
-            smallest, cause = case, f"Right in a new process, and wrong after other calls: {_STATE}."
+        if keeps_state and case not in after_others and experiments.has_time and run_afresh(case).status == "ok":
+            smallest, cause = case, f"Right in a new process, and wrong after other calls: {STATE}."
+        elif isinstance(case, Decode):
+            smallest = _shrink(case, experiments)
+            cause = _decode_cause(smallest, experiments)
         else:
-            smallest = _shrink(case, known[case], run_in_time, [failure.smallest.seq_len for failure in failures])
+            smallest = _shrink_prefill(case, experiments, [failure.smallest.seq_len for failure in failures])
             # The smallest input usually has pad rows, and a fault with those may hide the evidence.
-            causes = (_likely_cause(each, known[each], run_in_time, dtype) for each in (smallest, case))
-            cause = next(filter(None, causes), "")
-        failures.append(failure_of(case, smallest, known[smallest], cause))
+            cause = _prefill_cause(smallest, experiments, dtype) or _prefill_cause(case, experiments, dtype)
+        failures.append(_failure(case, smallest, experiments, cause))
         experiments.start_clock()
     return failures
 
 
-def failure_of(case: Input, smallest: Input, found: Attempt, cause: str) -> Failure:
+def _failure(case: Case, smallest: Case, experiments: _Experiments, cause: str) -> Failure:
+    found, part = experiments.known[smallest], experiments.symptom(smallest).part
     if bad := found.first_bad:
-        part = symptom_of(found).part
         return Failure(case, "wrong", smallest, found.reason, bad.expected, bad.got, cause, part, bad.row, bad.rank)
     return Failure(case, found.status, smallest, found.reason, (), (), cause, rank=found.rank)
 
 
-class _Symptom(NamedTuple):
-    status: str
-    part: str
+def _shrink(case: Case, experiments: _Experiments) -> Any:
+    """Take one difficulty away after another, for as long as the case fails in the same way."""
+    symptom, seen = experiments.symptom(case), {case}
+    while True:
+        untried = (other for other in _neighbours(case) if other not in seen)
+        if not (simpler := next((other for other in untried if experiments.symptom(other) == symptom), None)):
+            return case
+        case = simpler
+        seen.add(case)
 
 
-def symptom_of(found: Attempt | None) -> _Symptom:
-    if not found:
-        return _Symptom("not tried", "")
-    bad = found.first_bad
-    return _Symptom(found.status, bad.flaw or bad.part.kind if bad else "")
+def _neighbours(case: Case) -> Iterator[Case]:
+    if isinstance(case, Prefill):
+        lengths = {1, 2, 3, case.world_size, case.world_size + 1, 2 * case.world_size}
+        yield from (replace(case, seq_len=length) for length in sorted(lengths) if length < case.seq_len)
+    yield from (other for _, other in case.simpler())
 
 
-def passes(found: Attempt | None) -> bool:
-    return found is not None and found.status == "ok"
+def _cause_among_difficulties(case: Case, experiments: _Experiments) -> str:
+    """The first whose removal makes the case pass."""
+    for difficulty, other in case.simpler():
+        if experiments.passes(other):
+            if difficulty.output_fault and experiments.symptom(case).part == "output":
+                return f"{difficulty.finding}: {difficulty.output_fault}."
+            return f"{difficulty.finding}."
+    return ""
 
 
-def _shrink(case: Case, found: Attempt, run: Run, known_lengths: list[int]) -> Case:
+# Decode
+
+
+def _decode_cause(case: Decode, experiments: _Experiments) -> str:
+    for mistaken, finding in _known_mistakes(case):
+        if experiments.passes(mistaken):
+            return finding
+    if cause := _cause_among_difficulties(case, experiments):
+        return cause
+    if experiments.known[case].bytes_sent == 0 and case.world_size > 1:
+        return "Nothing was sent: each rank attends to its own keys alone."
+    return ""
+
+
+def _known_mistakes(case: Decode) -> Iterator[tuple[Decode, str]]:
+    """The case with each mistake made in its expected answer."""
+    if case.interleave > 1 or case.window:  # it fails only with these, so a match would be by chance
+        return
+    if case.tokens > 1:
+        yield replace(case, causal=False), "The causal mask is missing: each query token sees the ones after it too."
+    by_factor = {
+        1 / math.log(2): "The LSE is in base 2, and is merged as base e. Multiply it by ln 2.",
+        math.log(2): "The LSE is in base e, and is merged as base 2. Use exp, not exp2.",
+        0: "The ranks' outputs are averaged. Weigh each by exp(LSE).",
+    }
+    yield from ((replace(case, lse_factor=factor), finding) for factor, finding in by_factor.items())
+
+
+# Prefill
+
+
+def _shrink_prefill(case: Prefill, experiments: _Experiments, known_lengths: list[int]) -> Prefill:
+    """A prefill also has a length to bisect, and probes."""
     # A probe's values are so regular that a wrong forward pass may show only in the gradients.
-    if case.values in ("tokens", "heads") and symptom_of(found).part == "gradient":
+    if case.values in PROBES and experiments.symptom(case).part == "gradient":
         plain = replace(case, values="random")
-        if (again := run(plain)) and again.status == "wrong":
-            case, found = plain, again
+        if experiments.symptom(plain).status == "wrong":
+            case = plain
+    symptom = experiments.symptom(case)
 
-    def fails_alike(other: Case) -> bool:
-        return symptom_of(run(other)) == symptom_of(found)
+    def fails_alike(other: Prefill) -> bool:
+        return experiments.symptom(other) == symptom
 
-    seen = {case}
-    while simpler := next((other for other in case.simpler() if other not in seen and fails_alike(other)), None):
-        seen.add(case := simpler)
-    case = _shortest(case, fails_alike, known_lengths)
-    probe = replace(case, values="tokens")  # whose right answer can be worked out by hand
-    return probe if case.values == "random" and symptom_of(found).part == "output" and fails_alike(probe) else case
+    case = _shortest(_shrink(case, experiments), fails_alike, known_lengths)
+    probe = replace(case, values="tokens")
+    return probe if case.values == "random" and symptom.part == "output" and fails_alike(probe) else case
 
 
-def _step(case: Case) -> int:
+def _step(case: Prefill) -> int:
     """Between lengths that are worth comparing. A function that was given no padding may well refuse it."""
     return 1 if case.padded else case.multiple
 
 
-def _shortest(case: Case, fails_alike: Callable[[Case], bool], known_lengths: list[int]) -> Case:
+def _shortest(case: Prefill, fails_alike: Callable[[Prefill], bool], known_lengths: list[int]) -> Prefill:
     """By bisection, which starts at lengths where other cases were found to turn."""
     if case.seq_len <= _BLOCK_SIZED:
         return case
@@ -138,57 +194,18 @@ def _shortest(case: Case, fails_alike: Callable[[Case], bool], known_lengths: li
     return case
 
 
-class _Experiment(NamedTuple):
-    changed: Case
-    finding: str  # what it shows, if the changed case passes
-    forward_fault: str = ""  # the usual reason, where the output is what is wrong
-
-
-def _experiments(case: Case) -> Iterator[_Experiment]:
-    p = case.world_size
-    yield _Experiment(replace(case, second=False), f"Only after another geometry: {_STATE}")
-    yield _Experiment(replace(case, again=False), f"Only after other values of the same shape: {_STATE}")
-    if case.subgroup:
-        fault = "the default group, or a global rank, is used in place of the group's"
-        yield _Experiment(case.on_all_ranks(), f"Only in a subgroup: {fault}")
-    if case.values == "large":
-        fault = "an exponential overflows, or a finite mask is too small. Take the largest score off before exp"
-        yield _Experiment(replace(case, values="random"), f"Only with large scores: {fault}")
-    yield _Experiment(
-        replace(case, packed=False), "Only with cu_seqlens", "the documents' bounds are ignored or misplaced"
-    )
-    yield _Experiment(replace(case, window=None), "Only with a window", "i must see j just where |i - j| < window")
-    yield _Experiment(replace(case, scale=None), "Only with a scale", "it must take the place of 1 / sqrt(d)")
-    yield _Experiment(replace(case, dirty=False), "Only where pad rows are not zero: their contents reach real rows")
-    yield _Experiment(replace(case, batch=1), "Only where B > 1", "the batch is mixed with another dimension")
-    yield _Experiment(replace(case, narrow_v=False), "Only where dv differs from d")
-    fault = "query head h must use K/V head h // (H / K)"
-    yield _Experiment(replace(case, kv_heads=case.heads), "Only with fewer K/V heads than query heads", fault)
-    one_head_each = replace(case, heads=p, kv_heads=p)
-    if case.heads % p:
-        yield _Experiment(one_head_each, "Only where P does not divide H", "the heads are split as if it did")
-    else:
-        yield _Experiment(one_head_each, "Only with several heads a rank", "heads come back in another order")
-
-
-def _likely_cause(smallest: Case, found: Attempt, run: Run, dtype: str) -> str:
-    """Which one change to the smallest failing input makes it pass?"""
-    symptom, case = symptom_of(found), smallest
+def _prefill_cause(case: Prefill, experiments: _Experiments, dtype: str) -> str:
+    """Which one change to a failing input makes it pass?"""
+    found, symptom, cured_by = experiments.known[case], experiments.symptom(case), experiments.passes
     # A probe passes by luck too often to clear anything.
-    if case.values in ("tokens", "heads") and symptom_of(run(replace(case, values="random"))) == symptom:
+    if case.values in PROBES and experiments.symptom(replace(case, values="random")) == symptom:
         case = replace(case, values="random")
-
-    def cured_by(changed: Case) -> bool:
-        return changed != case and passes(run(changed))
 
     if symptom.part == "no gradient":
         return "It is not differentiable: torch.distributed's own calls are invisible to autograd."
     opening = "The output is right, and a gradient is not. " if symptom.part == "gradient" else ""
-    for changed, finding, forward_fault in _experiments(case):
-        if cured_by(changed):
-            return (
-                f"{finding}: {forward_fault}." if forward_fault and symptom.part == "output" else f"{opening}{finding}."
-            )
+    if cause := _cause_among_difficulties(case, experiments):
+        return opening + cause
     if cured_by(replace(case, seq_len=case.padding.padded_len)):
         return opening + _padding_cause(case, symptom, cured_by)
 
@@ -207,7 +224,7 @@ def _likely_cause(smallest: Case, found: Attempt, run: Run, dtype: str) -> str:
     return _output_cause(case, found, only, cured_by, dtype)
 
 
-def _padding_cause(case: Case, symptom: _Symptom, cured_by: Callable[[Case], bool]) -> str:
+def _padding_cause(case: Prefill, symptom: _Symptom, cured_by: Callable[[Prefill], bool]) -> str:
     where = "where 2P does not divide S" if case.order == "zigzag" else "where P does not divide S"
     if symptom.part == "shape":
         return f"Only {where}: the output must keep the shard's length, pad rows included."
@@ -229,7 +246,7 @@ def _gradient_cause(found: Attempt) -> str:
     )
 
 
-def _output_cause(case: Case, found: Attempt, only: str, cured_by: Callable[[Case], bool], dtype: str) -> str:
+def _output_cause(case: Prefill, found: Attempt, only: str, cured_by: Callable[[Prefill], bool], dtype: str) -> str:
     bad = found.first_bad
     assert bad
     for narrow in ("bfloat16", "float16", "float32"):

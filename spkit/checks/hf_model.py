@@ -72,18 +72,10 @@ def check(
         split={},
         sync=(lambda on_shards, group: sum_gradients(on_shards.model, group)) if runner.backward else None,
         backward=runner.backward,
-        rows=_rows(whole | kept, packing),
-        targets=_targets(whole, packing) if "labels" in whole or "loss_weights" in whole else None,
+        batch=UnshardedBatch.of(whole | kept, packing),
     )
     tokens = packing.padding.seq_len
     return judge_module(under_test, runner, tokens, Mask.of(tokens, causal=True, cu_seqlens=packing.cu_seqlens))
-
-
-def unsharded_output(copy: Any, inputs: Mapping[str, Tensor]) -> tuple[str, Tensor]:
-    """The name and value of the first output of a copy of a model, which may be a reference's."""
-    if copy.dtype == torch.float64:  # which torch's grouped matmul does not take
-        copy.set_experts_implementation("eager")
-    return next(iter(copy(**inputs, use_cache=False, return_dict=True).items()))
 
 
 def _on(x: Any, device: Any) -> Any:
@@ -107,16 +99,24 @@ class _OnShards:
 
 
 @dataclass(frozen=True)
-class _Model(ModuleUnderTest):
+class UnshardedBatch:
     """Unsharded, the model gets the batch in rows. Its tensors are then packed as the ranks' are, to be compared."""
 
     rows: dict[str, Tensor]
     targets: tuple[Tensor, Tensor] | None  # each real token's label, and that label's weight
 
-    def call(self, module: nn.Module, inputs: list[Tensor]) -> dict[str, Tensor]:
-        rows = {name: x.to(inputs[0].device) for name, x in self.rows.items()}
-        name, out = unsharded_output(module, rows)
-        out = self.as_sharded(out)
+    @classmethod
+    def of(cls, whole: dict[str, Any], packing: Packing) -> "UnshardedBatch":
+        has_loss = "labels" in whole or "loss_weights" in whole
+        return cls(_rows(whole, packing), _targets(whole, packing) if has_loss else None)
+
+    def outputs_of(self, model: Any) -> dict[str, Tensor]:
+        """Its first output by name and, given labels, the loss. The model may be a float64 copy."""
+        if model.dtype == torch.float64:  # which torch's grouped matmul does not take
+            model.set_experts_implementation("eager")
+        rows = {name: x.to(model.device) for name, x in self.rows.items()}
+        name, out = next(iter(model(**rows, use_cache=False, return_dict=True).items()))
+        out = self.packed(out)
         if not self.targets:
             return {name: out}
         labels, weights = (x.to(out.device) for x in self.targets)
@@ -124,11 +124,22 @@ class _Model(ModuleUnderTest):
         weights = weights.to(losses.dtype)
         return {name: out, "loss": (losses * weights).sum() / (float(weights.sum()) or 1)}
 
-    def as_sharded(self, x: Tensor) -> Tensor:
+    def packed(self, x: Tensor) -> Tensor:
         real = self.rows["attention_mask"].to(x.device, torch.bool)
         if x.shape[:2] in (real.shape, (1, real.size(1))):
             return x.expand(len(real), *x.shape[1:])[real][None]
         return x[real.flatten()] if x.shape[:1] == (real.numel(),) else x  # experts take the tokens flat
+
+
+@dataclass(frozen=True)
+class _Model(ModuleUnderTest):
+    batch: UnshardedBatch
+
+    def call(self, module: nn.Module, inputs: list[Tensor]) -> dict[str, Tensor]:
+        return self.batch.outputs_of(module)
+
+    def as_sharded(self, x: Tensor) -> Tensor:
+        return self.batch.packed(x)
 
 
 def _is_packed(packing: Packing) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import lru_cache, partial
+from math import ceil
 from typing import Any
 
 import pandas as pd
@@ -21,11 +22,13 @@ from spkit.layout.problem import Problem
 from spkit.meter.memory import TensorMemory
 from spkit.ops.attention import attention
 from spkit.ops.groups import Group, assume
+from spkit.ops.ulysses import ulysses_attention
 from spkit.oracle.attention_case import AttentionCase
 from spkit.oracle.harness import LIMITS, Row, Trial
 from spkit.ranks.devices import largest
 
 _PARAMETER_OF = {"batch": "", "window": "window", "documents": "cu_seqlens"}  # of a user's function, by axis
+_LONGEST_UNFUSED = 1024  # tokens
 
 AttentionCall = Callable[
     [Tensor, Tensor, Tensor, Point, dict[str, Any]], Tensor
@@ -125,6 +128,30 @@ def method(
         editable=True,
         applies=[axis for axis, parameter in _PARAMETER_OF.items() if not parameter or own.names(parameter)],
     )
+
+
+def _plain(q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[str, Any]) -> Tensor:
+    return ulysses_attention(q, k, v, **{name: settings[name] for name in ("seq_len", "group", "causal", "order")})
+
+
+def _predict_plain(point: Point) -> Row:
+    """Pad rows, copies of K and V and heads of zeros all travel."""
+    model, ranks = point.model, point.world_size
+    if point.window or point.documents:
+        raise Unsupported("It has no mask but the causal one. spkit.attention takes windows and documents.")
+    is_fused = model.head_dim == model.v_dim and (not point.chip or point.chip.fused_attention)
+    if not is_fused and point.seq_len > _LONGEST_UNFUSED:
+        raise Unsupported("torch has no fused kernel for these heads here, and would build the whole score matrix.")
+
+    heads, kv_heads = model.heads, model.kv_heads
+    if kv_heads % ranks:
+        heads = kv_heads = ranks * ceil(heads / ranks)
+    shard = point.batch * point.padding.shard_len * (heads + kv_heads) * (model.head_dim + model.v_dim)
+    gatherings = ranks if point.problem.by_gather else 1
+    return {"bytes_predicted": gatherings * (ranks - 1) * shard * point.element_bytes}
+
+
+PLAIN = _method("plain ulysses", _plain, predict=_predict_plain)
 
 
 def _rank(settings: dict[str, Any]) -> int:

@@ -11,10 +11,9 @@ import pandas as pd
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.functional import cross_entropy
 
 from spkit import hf
-from spkit.checks.hf_model import unsharded_output
+from spkit.checks.hf_model import UnshardedBatch
 from spkit.checks.sharded import converted
 from spkit.errors import Unsupported
 from spkit.hf.probe import Traits
@@ -154,31 +153,28 @@ def _take_gradients(model: Any) -> Results:
     return grads
 
 
-def _next_token_loss(logits: Tensor, ids: Tensor) -> Tensor:
-    return cross_entropy(
-        logits[0, :-1].to(torch.promote_types(logits.dtype, torch.float32)), ids[0, 1:].to(logits.device)
-    )
-
-
 class _Solved(NamedTuple):
     expected: dict[Part, Expected]
-    plain: Tensor  # the unsharded model's output in its own dtype
+    plain: dict[str, Tensor]  # the unsharded model's outputs in its own dtype
 
 
 @lru_cache(maxsize=1)
-def _solved(model: Any, tokens: tuple[int, ...], with_grads: bool, layout: Layout) -> _Solved:
+def _solved(model: Any, tokens: tuple[int, ...], has_loss: bool, with_grads: bool, layout: Layout) -> _Solved:
+    """By `hf.check`'s reference, once for all the methods at a point."""
     ids = torch.tensor([tokens])
+    whole = {"input_ids": ids, "labels": ids} if has_loss else {"input_ids": ids}
+    batch = UnshardedBatch.of(whole, hf.shard_batch(ids).layout)
 
     def unsharded(convert: Convert) -> Results:
         copy = converted(model, convert)
         with torch.set_grad_enabled(with_grads):
-            _, out = unsharded_output(copy, {"input_ids": convert(ids)})
-            if with_grads:
-                _next_token_loss(out, ids).backward()
-        return {OUTPUT: out.detach()[0], **_take_gradients(copy)}
+            outputs = batch.outputs_of(copy)
+        if with_grads:
+            outputs["loss"].backward()
+        return {OUTPUT: next(iter(outputs.values())).detach()[0], **_take_gradients(copy)}
 
     with torch.no_grad():
-        plain = model(input_ids=ids.to(model.device), use_cache=False)[0].cpu()
+        plain = batch.outputs_of(model)
     return _Solved(expect(unsharded, model.dtype, current_device(), kernels=kernels_for(unsharded, layout)), plain)
 
 
@@ -190,8 +186,9 @@ def _prepare(
     model, ids = _load(point.model.name, point.causal, point.dtype), ids[None, : point.seq_len]
     has_loss = point.causal and point.seq_len > 1
     with_grads = has_loss and point.seq_len in grad_seq_lens
-    # Only the first rank runs the oracle, and judges.
-    truth = _solved(model, tuple(ids[0].tolist()), with_grads, point.padding) if dist.get_rank(group) == 0 else None
+    truth = None
+    if dist.get_rank(group) == 0:  # which alone runs the oracle, and judges
+        truth = _solved(model, tuple(ids[0].tolist()), has_loss, with_grads, point.padding)
     _active.append(hf.Parallelized(model, _traits(model), options(strategy, point.world_size)))
     batch = hf.shard_batch(ids.to(current_device()), group=group, order=point.padding.order)
     fault.spoil(batch, dist.get_rank(group))
@@ -215,11 +212,11 @@ def _prepare(
         loss, top = batch.loss(out.detach()), batch.gather(out.argmax(-1)).cpu()
         if not truth:
             return {}
-        agreement = (top == truth.plain.argmax(-1)).double().mean()
+        agreement = (top == truth.plain["logits"].argmax(-1).cpu()).double().mean()
         return {
             "top1_agreement": float(agreement),
             "loss": float(loss),
-            "loss_unsharded": float(_next_token_loss(truth.plain, ids)),
+            "loss_unsharded": float(truth.plain["loss"]),
         }
 
     def backward(out: Tensor) -> bool:

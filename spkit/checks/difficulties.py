@@ -1,0 +1,303 @@
+"""The inputs of `spkit.check`, and the one table of what can make them difficult.
+
+A difficulty is known by what its case would be without it. Everything else follows from that row: how a case is
+described, which parameters a function must name to be given it, how a failure is shrunk, and what its cause is.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from math import lcm
+from typing import Any, NamedTuple
+
+from spkit.layout.chips import Chip
+from spkit.layout.mask import Mask
+from spkit.layout.padding import Layout, find_layout
+from spkit.layout.problem import Problem
+from spkit.models import Geometry
+from spkit.oracle.decode_case import DecodeCase
+
+PROBES = {"tokens": "Q=K=0, V=token number", "heads": "Q=K=0, V=head number"}  # whose answers can be worked out by hand
+STATE = "state from the first call is being reused"
+_DECODE_HEAD_DIM = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """What a prefill and a decode step have in common."""
+
+    world_size: int  # of the group that takes part
+    heads: int
+    kv_heads: int
+    narrow_v: bool = False
+    window: int | None = None
+    scale: float | None = None
+    values: str = "random"  # or "large", whose scores overflow an exponential, or in a prefill one of PROBES
+    dirty: bool = False  # rows that hold no token hold a large value, not zeros
+    subgroup: bool = False  # every rank but rank 0
+    name: str = field(default="grid", compare=False)
+
+    @property
+    def members(self) -> range:
+        first = 1 if self.subgroup else 0
+        return range(first, first + self.world_size)
+
+    def simpler(self) -> Iterator[tuple["Difficulty", Any]]:
+        """Each difficulty that it has, with the case that is left without it."""
+        for difficulty in DIFFICULTIES:
+            if isinstance(self, difficulty.of):
+                yield from ((difficulty, other) for other in difficulty.without(self) if other != self)
+
+    @property
+    def needs(self) -> list[str]:
+        """The optional parameters that a function must name to be given this case."""
+        return [difficulty.parameter for difficulty, _ in self.simpler() if difficulty.parameter]
+
+    @property
+    def traits(self) -> list[str]:
+        """What sets it apart, beyond its sizes."""
+        return [difficulty.label.format(self) for difficulty, _ in self.simpler() if difficulty.label][::-1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prefill(Case):
+    seq_len: int
+    causal: bool = False
+    batch: int = 1
+    order: str | Layout = "contiguous"
+    packed: bool = False
+    second: bool = False  # another geometry has just run in the same process
+    again: bool = False  # other values of the same shape have just run in the same process
+
+    @property
+    def padding(self) -> Layout:
+        mask = Mask.of(self.seq_len, self.causal, self.cu_seqlens)
+        return find_layout(self.order, self.seq_len, self.world_size, mask)
+
+    @property
+    def fits_layout(self) -> bool:
+        """A Layout is for one length and one number of ranks, and a name is for all."""
+        order = self.order
+        return isinstance(order, str) or (order.seq_len, order.world_size) == (self.seq_len, self.world_size)
+
+    @property
+    def padded(self) -> bool:
+        return self.padding.pad_len > 0
+
+    @property
+    def multiple(self) -> int:
+        """The shortest length that needs no padding."""
+        return 2 * self.world_size if self.order == "zigzag" else self.world_size
+
+    @property
+    def cu_seqlens(self) -> list[int] | None:
+        """Documents of uneven lengths, one of them a single token."""
+        cuts = {0, self.seq_len // 5, self.seq_len // 5 + 1, 2 * self.seq_len // 3, self.seq_len}
+        return sorted(cuts) if self.packed else None
+
+    def problem(self, dtype: str, chip: Chip | None) -> Problem:
+        dim = lcm(8, self.world_size)  # fused kernels like multiples of 8, and inner SP needs one of P
+        return Problem.of(
+            Geometry(self.heads, self.kv_heads, 2 * dim, dim if self.narrow_v else 2 * dim),
+            self.seq_len,
+            self.world_size,
+            dtype=dtype,
+            batch=self.batch,
+            causal=self.causal,
+            cu_seqlens=self.cu_seqlens,
+            window=self.window,
+            order=self.order,
+            chip=chip,
+        )
+
+    @property
+    def earlier(self) -> "Prefill | None":
+        """What runs first in the same process, if anything does."""
+        if self.second:  # more heads, and P divides them
+            heads = 2 * self.world_size * -(-self.heads // self.world_size)
+            seq_len = 3 * self.multiple if isinstance(self.order, str) else self.seq_len
+            return Prefill(world_size=self.world_size, seq_len=seq_len, heads=heads, kv_heads=heads, order=self.order)
+        return replace(self, again=False, values="random") if self.again else None
+
+    @property
+    def traits(self) -> list[str]:
+        words = ["causal" if self.causal else "non-causal"]
+        if self.order != "contiguous":
+            words.append(self.padding.name)
+        words += super().traits
+        if self.values in PROBES:
+            words.append(PROBES[self.values])
+        return words
+
+    def __str__(self) -> str:
+        return ", ".join([f"S={self.seq_len}, P={self.world_size}, H={self.heads}, K={self.kv_heads}", *self.traits])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decode(Case):
+    cache_lens: tuple[int, ...]
+    tokens: int = 1
+    interleave: int = 1
+    latent: bool = False
+    # Known mistakes, made in the expected answer. Code that then passes makes just that mistake.
+    causal: bool = True
+    lse_factor: float = 1
+
+    @property
+    def seq_len(self) -> int:
+        return max(self.cache_lens)
+
+    @property
+    def geometry(self) -> Geometry:
+        v_dim = _DECODE_HEAD_DIM // 2 if self.narrow_v or self.latent else _DECODE_HEAD_DIM
+        return Geometry(self.heads, self.kv_heads, _DECODE_HEAD_DIM, v_dim)
+
+    @property
+    def turn(self) -> int:
+        """So many tokens give every rank one run."""
+        return self.interleave * self.world_size
+
+    def data(self, dtype: str, seed: int) -> DecodeCase:
+        return DecodeCase(
+            self.geometry, self.world_size, self.cache_lens, self.tokens, self.interleave, self.window, self.scale,
+            latent=self.latent, dirty=self.dirty, large=self.values == "large", dtype=dtype, seed=seed,
+            causal=self.causal, lse_factor=self.lse_factor,
+        )  # fmt: skip
+
+    def __str__(self) -> str:
+        sizes = f"cache_lens={list(self.cache_lens)}, P={self.world_size}, H={self.heads}, K={self.kv_heads}"
+        return ", ".join([sizes, *self.traits])
+
+
+Without = Callable[[Any], list[Any]]  # the ways to take a difficulty away. Where a case lacks it: none, or that case.
+
+
+class Difficulty(NamedTuple):
+    of: type[Case]
+    without: Without
+    finding: str  # what it shows, where a failing case passes without it
+    output_fault: str = ""  # the usual reason, where the output is what is wrong
+    label: str = ""  # in a case's description, as a format for the case. Empty where its sizes tell.
+    parameter: str = ""  # that a function must name
+
+
+def _with(**plain: Any) -> Without:
+    return lambda case: [replace(case, **plain)]
+
+
+def _on_all_ranks(case: Case) -> list[Case]:
+    if not case.subgroup:
+        return []
+    ranks = case.members.stop
+    moved = replace(case, subgroup=False, world_size=ranks, heads=ranks, kv_heads=ranks)
+    if isinstance(moved, Decode):
+        return [replace(moved, heads=2 * ranks, kv_heads=1, cache_lens=(4 * ranks,))]
+    assert isinstance(case, Prefill) and isinstance(moved, Prefill)
+    return [moved if case.padded else replace(moved, seq_len=moved.padding.padded_len)]
+
+
+def _with_small_scores(case: Case) -> list[Case]:
+    return [replace(case, values="random")] if case.values == "large" else []
+
+
+def _without_uneven_heads(case: Prefill) -> list[Prefill]:
+    return [replace(case, heads=case.world_size, kv_heads=case.world_size)] if case.heads % case.world_size else []
+
+
+def _with_one_head_a_rank(case: Prefill) -> list[Prefill]:
+    return [] if case.heads % case.world_size else [replace(case, heads=case.world_size, kv_heads=case.world_size)]
+
+
+def _with_keys_on_every_rank(case: Decode) -> list[Decode]:
+    """A rank is empty where it has no key that the first new token of some request sees."""
+    if min(case.cache_lens) - case.tokens >= case.turn - case.interleave:
+        return []
+    return [replace(case, cache_lens=tuple(length + case.turn for length in case.cache_lens))]
+
+
+def _with_one_request(case: Decode) -> list[Decode]:
+    return [replace(case, cache_lens=(length,)) for length in case.cache_lens]
+
+
+def _with_equal_shares(case: Decode) -> list[Decode]:
+    return [replace(case, cache_lens=tuple(length + -length % case.turn for length in case.cache_lens))]
+
+
+_PLACEMENT = "token x lives on rank (x // interleave) % P"
+_GROUPING = "query head h must use K/V head h // (H / K)"
+
+# They are tried in this order, so one that could pass for another comes before it.
+DIFFICULTIES = (
+    Difficulty(
+        Prefill, _with(second=False), f"Only after another geometry: {STATE}", label="after another geometry",
+    ),
+    Difficulty(
+        Prefill, _with(again=False), f"Only after other values of the same shape: {STATE}",
+        label="after other values of the same shape",
+    ),
+    Difficulty(
+        Case, _on_all_ranks,
+        "Only in a subgroup: the default group or a global rank is used in place of the group's, or the code does not "
+        "suit that many ranks",
+        label="subgroup without rank 0",
+    ),
+    Difficulty(
+        Decode, _with_keys_on_every_rank,
+        "Only with an empty rank, which has no keys for some query. Its output must be 0, and its LSE must have no "
+        "weight in the merge: neither 0 nor NaN",
+        label="a rank without keys",
+    ),
+    Difficulty(
+        Case, _with_small_scores,
+        "Only with large scores: an exponential overflows, or a finite mask is too small. Take the largest score off "
+        "before exp",
+        label="large scores",
+    ),
+    Difficulty(
+        Prefill, _with(packed=False), "Only with cu_seqlens", "the documents' bounds are ignored or misplaced",
+        label="cu_seqlens={.cu_seqlens}", parameter="cu_seqlens",
+    ),
+    Difficulty(
+        Case, _with(window=None), "Only with a window", "i must see j just where |i - j| < window",
+        label="window={.window}", parameter="window",
+    ),
+    Difficulty(
+        Case, _with(scale=None), "Only with a scale", "it must take the place of 1 / sqrt(d)",
+        label="scale={.scale}", parameter="scale",
+    ),
+    Difficulty(
+        Decode, _with(latent=False), "Only with v_dim", "the values are the first channels of k_cache",
+        label="v_dim={.geometry.v_dim}", parameter="v_dim",
+    ),
+    Difficulty(
+        Prefill, _with(dirty=False), "Only where pad rows are not zero: their contents reach real rows",
+        label="dirty pad rows",
+    ),
+    Difficulty(
+        Decode, _with(dirty=False), "Only where rows past a request's share are not zero: they reach the output",
+        label="dirty spare rows",
+    ),
+    Difficulty(
+        Decode, _with(interleave=1), f"Only where interleave is not 1, so the interleave is wrong: {_PLACEMENT}",
+        label="interleave={.interleave}",
+    ),
+    Difficulty(
+        Decode, _with(tokens=1), "Only with several query tokens", "the causal mask must go by global positions",
+        label="T={.tokens}",
+    ),
+    Difficulty(
+        Prefill, _with(batch=1), "Only where B > 1", "the batch is mixed with another dimension", label="B={.batch}",
+    ),
+    Difficulty(Case, _with(narrow_v=False), "Only where dv differs from d", label="dv=d/2"),
+    Difficulty(
+        Prefill, lambda case: [replace(case, kv_heads=case.heads)], "Only with fewer K/V heads than query heads",
+        _GROUPING,
+    ),
+    Difficulty(Decode, _with(kv_heads=1), "Only with K > 1", _GROUPING),
+    Difficulty(Prefill, _without_uneven_heads, "Only where P does not divide H", "the heads are split as if it did"),
+    Difficulty(Prefill, _with_one_head_a_rank, "Only with several heads a rank", "heads come back in another order"),
+    Difficulty(Decode, _with_one_request, "Only with several requests", "each has a length and rows of its own"),
+    Difficulty(
+        Decode, _with_equal_shares,
+        f"Only where ranks hold unequal shares. Spare rows are attended, or the interleave is wrong: {_PLACEMENT}",
+    ),
+)  # fmt: skip
