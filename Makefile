@@ -3,23 +3,28 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST = pytest -n 2 --dist worksteal $(ARGS)
 
-.PHONY: report test lab figures bench survey test-torch test-install
+.PHONY: report test quick lint lab figures bench survey test-torch test-install
 
 report: $(READY)
 	$(BIN)/spkit report $(ARGS)
 
-test: $(READY)
+test: lint
+	$(BIN)/$(PYTEST)
+
+quick: lint
+	$(BIN)/$(PYTEST) -m quick
+
+lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/$(PYTEST)
 
 lab: $(READY)
 	$(BIN)/jupyter lab --allow-root notebooks
 
-# Every notebook, the one that downloads models too.
+# Every notebook at its long lengths, the one that downloads models too.
 figures: $(READY)
-	$(BIN)/spkit report notebooks/*.ipynb --out runs/figures -p overwrite true
+	$(BIN)/spkit report notebooks/*.ipynb --out runs/figures -f figures/parameters.yaml
 	rm -f figures/[0-9]*
 	cp runs/figures/*.png runs/figures/*.csv runs/figures/*.json figures/
 

@@ -8,6 +8,7 @@ dependencies:
   - pytorch-cpu>=2.7
   - charset-normalizer>=3
   - cloudpickle>=3
+  - filelock>=3.15
   - huggingface_hub
   - ipykernel
   - ipywidgets>=8

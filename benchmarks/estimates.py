@@ -19,8 +19,8 @@ import torch
 import spkit
 from spkit.doctor.findings import load_timings
 from spkit.layout.cost import candidates
-from spkit.planner.attention import prefill_plan, prefill_plans
 from spkit.planner.cluster import Cluster
+from spkit.planner.step import prefill_plan, prefill_plans
 from spkit.planner.work import Split, Workload
 from spkit.ranks.devices import largest
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from spkit.checks.module import check_module as check_module
     from spkit.errors import Unsupported as Unsupported
     from spkit.lab.changes import compare as compare
-    from spkit.lab.notebook import notebook_parameters as notebook_parameters
+    from spkit.lab.parameters import notebook_parameters as notebook_parameters
     from spkit.lab.results import load_results as load_results
     from spkit.lab.run import Run as Run
     from spkit.lab.study import Method as Method
@@ -74,7 +74,7 @@ _HOMES = {
     "load_model": "models",
     "load_profile": "meter.profiles",
     "load_results": "lab.results",
-    "notebook_parameters": "lab.notebook",
+    "notebook_parameters": "lab.parameters",
     "plan": "planner.question",
     "predict": "layout.cost",
     "reduce_scatter": "ops.collectives",

@@ -215,13 +215,84 @@ def test_selective_checkpointing_may_keep_a_kernels_results(gloo, v_dim):
     on(gloo, 2, fn)
 
 
-def test_derivatives_that_it_does_not_have_are_refused():
-    x = (draw(1, 5, 2, 8) / 8).requires_grad_()
-    (grad,) = torch.autograd.grad(spkit.attention(x, x, x).sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        torch.autograd.grad(grad.square().sum() + x.sum(), x)
-    with pytest.raises(ValueError, match="no gradient"):
-        spkit.attention(x, x, x, scale=torch.ones((), requires_grad=True))
+def by_definition(q, k, v, window):
+    """Causal."""
+    k, v = (x.repeat_interleave(q.size(2) // x.size(2), 2) for x in (k, v))
+    behind = torch.arange(q.size(1))[:, None] - torch.arange(q.size(1))
+    scores = torch.einsum("bihd,bjhd->bhij", q, k) / q.size(3) ** 0.5
+    return torch.einsum("bhij,bjhd->bihd", scores.masked_fill((behind < 0) | (behind >= window), -1e9).softmax(-1), v)
+
+
+def whole_inputs(v_dim):
+    return [(draw(1, 7, *shape, seed=n) / 8).double() for n, shape in enumerate(Geometry(3, 1, 8, v_dim).shapes)]
+
+
+def second_derivative(attend, inputs):
+    leaves = [x.clone().requires_grad_() for x in inputs]
+    grads = torch.autograd.grad(attend(*leaves).square().sum(), leaves, create_graph=True)
+    return torch.autograd.grad(sum(grad.square().sum() for grad in grads), leaves)
+
+
+@pytest.mark.parametrize(("v_dim", "window"), [(8, 7), (4, 7), (4, 3)])
+def test_torch_func_and_second_derivatives_without_a_process_group(v_dim, window):
+    inputs = whole_inputs(v_dim)
+    ours, right = partial(spkit.attention, causal=True, window=window), partial(by_definition, window=window)
+
+    def transformed(attend):
+        grads = torch.func.grad(lambda *qkv: attend(*qkv).square().sum(), (0, 1, 2))(*inputs)
+        return grads, torch.func.vmap(attend)(*(torch.stack([x, 2 * x]) for x in inputs))
+
+    close(transformed(ours), transformed(right))
+    close(second_derivative(ours, inputs), second_derivative(right, inputs))
+    if v_dim != 8:  # torch's fused kernel has no forward mode
+        close(*(torch.func.jvp(attend, tuple(inputs), tuple(inputs)) for attend in (ours, right)))
+
+
+@pytest.mark.parametrize("strategy", ["ulysses", "gather_kv", "hybrid"])
+def test_second_derivatives_on_ranks(gloo, strategy):
+    def fn(rank, group):
+        inputs, cut = whole_inputs(4), partial(Padding(7, 4).shard, rank=rank, dim=1)
+        options = spkit.studies.attention.options(strategy, 4)
+        found = second_derivative(partial(spkit.attention, seq_len=7, causal=True, **options), map(cut, inputs))
+        close(found, tuple(map(cut, second_derivative(partial(by_definition, window=7), inputs))))
+
+    on(gloo, 4, fn)
+
+
+def test_derivatives_that_it_does_not_have_are_refused(ranks):
+    def fn(rank, group):
+        x = (draw(1, 5, 2, 8) / 8).requires_grad_()
+        out = spkit.attention(x, x, x, group=group, strategy="ring")
+        (grad,) = torch.autograd.grad(out.sum(), x, create_graph=True)
+        with pytest.raises(RuntimeError, match="no second derivative"):
+            torch.autograd.grad(grad.square().sum() + x.sum(), x)
+        refused(lambda: spkit.attention(x, x, x, scale=torch.ones((), requires_grad=True)), "no gradient")
+
+    on(ranks, 2, fn)
+
+
+@pytest.mark.parametrize(("dtype", "other"), [(torch.float16, torch.bfloat16), (torch.bfloat16, torch.float16)])
+def test_autocast_to_the_other_half_precision_dtype_changes_nothing(gloo, dtype, other):
+    problem = Problem.of(Geometry(3, 1, 8, 8), 7, 2, order="zigzag")
+
+    def everything(rank, group):
+        x = (draw(1, 7, 3, 8, dtype=dtype) / 8).requires_grad_()
+        q = spkit.reduce_scatter(x, group=group, dim=1, order="zigzag") + problem.padding.shard(x, rank, dim=1)
+        settings = {"seq_len": 7, "group": group, "order": "zigzag"}
+        outs = [spkit.attention(q, q[:, :, :1], q[:, :, 1:2], **settings, **plan) for plan in every_strategy(problem)]
+        new = spkit.decode_attention(x[:, :1], x, x, cache_lens=[9], group=group)
+        return x, [*(spkit.all_gather(out, 7, group=group, dim=1, order="zigzag") for out in outs), new]
+
+    def fn(rank, group):
+        with torch.autocast("cpu", other):
+            under_autocast = everything(rank, group)
+        results = [
+            (outs, torch.autograd.grad(sum(outs[:-1]).sum(), x))
+            for x, outs in (under_autocast, everything(rank, group))
+        ]
+        exactly(*results)
+
+    on(gloo, 2, fn)
 
 
 def test_a_scale_of_0_is_a_plain_mean():

@@ -41,10 +41,19 @@ def test_each_reported_mistake_is_named(gloo3, mistake):
     assert verdict.failures and all(CAUSES[mistake] in failure.cause for failure in verdict.failures), verdict
 
 
-@pytest.mark.parametrize(("world_size", "chip"), [(4, "310p"), (8, "310p"), (8, None)])
-def test_a_latent_with_empty_ranks_and_nan_in_spare_rows(gloo8, world_size, chip):
-    geometry = Geometry(16, 1, 24, 16)
-    case = DecodeCase(geometry, world_size, (41, 3, 17), tokens=3, interleave=2, latent=True, dtype="float16")
+@pytest.mark.parametrize(
+    ("world_size", "chip", "dtype"),
+    [
+        (4, "310p", "float16"),
+        (8, "310p", "float16"),
+        (8, None, "float16"),
+        (3, "910a", "float64"),
+        (3, "910a", "float32"),
+    ],
+)
+def test_a_latent_with_empty_ranks_and_nan_in_spare_rows(gloo8, world_size, chip, dtype):
+    geometry = Geometry(24, 1, 24, 16)
+    case = DecodeCase(geometry, world_size, (41, 3, 17), tokens=3, interleave=2, latent=True, dtype=dtype)
 
     def fn(rank, group):
         step = partial(spkit.decode_attention, cache_lens=case.cache_lens, group=group, interleave=2, v_dim=16)
@@ -53,7 +62,7 @@ def test_a_latent_with_empty_ranks_and_nan_in_spare_rows(gloo8, world_size, chip
             out = trial.forward()
         return trial.judge(out, None).faults, meter.bytes_sent
 
-    sent = predict_decode(geometry, world_size, batch=3, tokens=3, dtype="float16", chip=chip)
+    sent = predict_decode(geometry, world_size, batch=3, tokens=3, dtype=dtype, chip=chip)
     assert on(gloo8, world_size, fn) == [([], sent)] * world_size
 
 

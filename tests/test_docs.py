@@ -11,21 +11,25 @@ import spkit
 from spkit.checks.cases import prefill_cases
 
 ROOT = Path(__file__).parents[1]
-BLOCK = re.compile(r"^```python\n(.*?)^```", re.M | re.S)
+BLOCK = re.compile(r"^```python\n(.*?)^```(?:\n\n```text\n(.*?)^```)?", re.M | re.S)  # with what it prints
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if BLOCK.search(page.read_text())]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_snippets_run(page, gloo, tmp_path, monkeypatch):
+def test_the_snippets_run(page, gloo, tmp_path, monkeypatch, capsys):
     for run in ("laptop", "cluster"):
         shutil.copytree(ROOT / "tests/data/format_1", tmp_path / "runs" / run)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("spkit.lab.run.warm_ranks", lambda world_size, device: gloo)
     monkeypatch.setattr(sys.modules[spkit.check.__module__], "prefill_cases", lambda *args: prefill_cases(*args)[:3])
     namespace = {"__name__": "__main__", "spkit": spkit}
-    for block in BLOCK.findall(page.read_text()):
+    for block, printed in BLOCK.findall(page.read_text()):
         if block.startswith("# On each rank"):
             gloo.run(exec, f"import spkit, torch, torch.distributed as dist\n{block}", {})
+        elif printed:  # a whole script
+            capsys.readouterr()
+            exec(block, {"__name__": "__main__"})
+            assert capsys.readouterr().out == printed
         else:
             exec(block, namespace)
             assert namespace.get("verdict", True)
@@ -39,3 +43,8 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.M) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
             assert not anchor or anchor in anchors, (page.name, target, anchor)
+
+
+def test_every_field_of_the_metadata_is_listed():
+    fields = [name for name in vars(spkit.compat.MetadataForPadding()) if not name.startswith("_")]
+    assert set(re.findall(r"^\| `([a-z]\w+)` \|", (ROOT / "docs/core.md").read_text(), re.M)) == set(fields)

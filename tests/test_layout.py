@@ -49,6 +49,7 @@ def test_shards_partition_the_padded_sequence(seq_len, world_size, order):
     for rank, at in enumerate(positions):
         assert torch.equal(padding.is_padding(rank), padding.is_padding()[at])
         assert torch.equal(padding.shard(x, rank, dim=-1, fill=-1)[1, 2], at.where(at < seq_len, -1))
+        assert [padding.holder(token) for token in at.tolist()] == [(rank, row) for row in range(len(at))]
         assert [i for span in padding.spans(rank) for i in span] == at[: padding.real_len(rank)].tolist()
     joined = torch.cat([padding.shard(x, rank, dim=2) for rank in range(world_size)], 2)
     assert torch.equal(joined, padding.to_rank_order(x, 2)) and torch.equal(padding.from_rank_order(joined, 2), x)
@@ -67,6 +68,8 @@ def test_positions_are_global():
         (lambda: Padding(4, True), "world_size"),
         (lambda: Padding(4, 2, "zigzg"), "Did you mean 'zigzag'"),
         (lambda: Padding(4, 2).positions(2), "from 0 to 1"),
+        (lambda: Padding(7, 2).holder(100), "from 0 to 7.*not 100"),
+        (lambda: spkit.Layout([[(0, 3)]]).holder(-1), "from 0 to 2"),
         (lambda: Padding(4, 2).shard(torch.ones(5), 0), "5 rows.*4 tokens"),
         (lambda: Mask.of(8, cu_seqlens=[0, 5, 3, 8]), "must rise"),
         (lambda: Mask.of(8, cu_seqlens=[0, 3]), "must rise"),

@@ -260,7 +260,7 @@ def test_each_notebook(npu, path, few_cases, tmp_path, monkeypatch):
     if path.stem == "05_real_model":
         tiny |= tiny_checkpoint(tmp_path) | {"grad_seq_lens": [5], "strategies": ["auto"], "encoder": None}
     namespace = {"__name__": "__main__", "_ih": []}
-    monkeypatch.setattr("spkit.lab.notebook._namespace", lambda: namespace)
+    monkeypatch.setattr("spkit.lab.parameters._namespace", lambda: namespace)
     monkeypatch.setattr("spkit.lab.run.warm_ranks", lambda world_size, device: npu)
     monkeypatch.setattr("spkit.lab.run.Run.figure", lambda *args: None)
     monkeypatch.setattr("spkit.plots.style.Plot._repr_png_", lambda figure: b"")
@@ -319,6 +319,7 @@ def test_an_unknown_chip_and_cards_that_serve_one_process(tmp_path, monkeypatch,
         assert main(["doctor", "--world-size", "1", "--only", "probes", "--save", str(tmp_path / "mine.json")]) == 0
         mine = find_chip(tmp_path / "mine.json")
         assert "Chip: unknown" in capsys.readouterr().out and mine.name == first.chip
+        assert "send" not in {collective for collective, _, _ in mine.worked | mine.failed}
         assert "The unknown chip failed" in mine.refusal("all_reduce", "int16", 1, "product")
 
         with installed("310p", tmp_path), spkit.Ranks(1, "npu") as second:

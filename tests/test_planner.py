@@ -13,10 +13,9 @@ import spkit
 from spkit.cli import main
 from spkit.doctor.findings import Curve, Timings
 from spkit.layout.chips import CHIPS
-from spkit.planner.attention import prefill_plans
 from spkit.planner.cluster import Cluster
 from spkit.planner.question import answers
-from spkit.planner.step import Step
+from spkit.planner.step import Step, prefill_plans
 from spkit.planner.work import Split, Workload
 from spkit.studies import whole_model
 from spkit.studies.whole_model import TINY

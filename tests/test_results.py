@@ -179,3 +179,15 @@ def test_a_newer_format_is_refused(store):
     store.json.write_text(json.dumps({"format_version": 99}))
     with pytest.raises(ValueError, match="format 99"):
         spkit.load_results(store.csv)
+
+
+def test_storing_a_row_does_not_look_at_the_earlier_ones(store):
+    class Unread(dict):
+        def values(self):
+            pytest.fail("it went through all the rows")
+
+    store.append(row(3, share=0.5, note="text"))
+    store.rows = Unread(store.rows)
+    for seq_len in range(4, 10):
+        store.append(row(seq_len, share=[0, 0.5][seq_len % 2], note=["", "text", None][seq_len % 3]))
+    assert list(spkit.load_results(store.csv).share[2:]) == [0.5, 0, 0.5, 0, 0.5, 0, 0.5]

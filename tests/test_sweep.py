@@ -163,3 +163,17 @@ def test_a_ring_takes_less_memory_than_gathering(new_run):
     methods = studies.attention.methods(["gather_kv", "ring"], peak_memory=True)
     gathering, ring = new_run(seq_lens=256, model="gpt2").sweep(methods).peak_tensor_bytes
     assert ring < gathering
+
+
+@pytest.mark.parametrize(
+    ("seq_lens", "most", "chosen"),
+    [([1, 4, 5, 13, 61, 64], 2, [5, 61]), ([1, 4, 5, 8], 2, [5, 8]), ([4, 8], 3, [4, 8]), ([1, 4, 5], None, [1, 4, 5])],
+)
+def test_controls_run_at_the_lengths_that_show_most(new_run, seq_lens, most, chosen):
+    run = new_run(seq_lens=seq_lens, control_lengths=most)
+    table = run.sweep([replace(method, predict=unsupported) for method in studies.padding.ROUTING])
+    assert list(table.seq_len[table.control]) == chosen and list(table.seq_len[~table.control]) == seq_lens
+
+
+def unsupported(point):
+    raise spkit.Unsupported("It need not run.")

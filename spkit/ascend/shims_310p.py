@@ -1,4 +1,4 @@
-"""Stand-ins for `broadcast` and int64 `all_reduce` on chips that lack them.
+"""The Ascend 310P has no `broadcast` and no int64 `all_reduce`. These shims make both from what it does have.
 
 They replace the two names in torch.distributed, so they do not reach functional collectives, DDP, or a name that was
 imported before they were installed.
@@ -25,7 +25,7 @@ _route: str | None = None
 
 
 class NullHandle:
-    """What an asynchronous stand-in returns: work that is already done."""
+    """What an asynchronous shim returns: work that is already done."""
 
     def __init__(self, *tensors: Tensor) -> None:
         self._tensors = list(tensors)
@@ -50,15 +50,15 @@ def are_installed() -> bool:
 
 
 def set_route(route: str | None) -> str | None:
-    """Install the stand-ins with that route, or with None remove them. Returns the route that was in force."""
+    """Install the shims with that route, or with None remove them. Returns the route that was in force."""
     global _route
     previous, _route = _route, None if route is None else one_of("route", route, ROUTES)
     if (previous is None) != (route is None):
-        for name, stand_in in (("broadcast", broadcast), ("all_reduce", all_reduce)):
+        for name, shim in (("broadcast", broadcast), ("all_reduce", all_reduce)):
             if route:
                 _native[name] = getattr(c10d, name)
             for module in (dist, c10d):
-                setattr(module, name, stand_in if route else _native[name])
+                setattr(module, name, shim if route else _native[name])
     return previous
 
 
@@ -67,7 +67,7 @@ def shims(route: str | None = "gather") -> Iterator[None]:
     """Within the block, broadcast and int64 all-reduce work on a 310P. Other tensors go to torch's own calls.
 
     "gather" all-gathers and finishes locally, as vllm-ascend does. "lean" takes the cheapest exact way that the chip
-    allows. None takes the stand-ins away for the block.
+    allows. None takes the shims away for the block.
     """
     previous = set_route(route)
     try:

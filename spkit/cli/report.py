@@ -20,9 +20,9 @@ from PIL import Image
 from traitlets.config import Config
 
 from spkit.cli import notebooks as shipped_notebooks
-from spkit.cli.values import checked, read_file, read_pairs
+from spkit.cli.values import checked, read_file, read_pairs, take_parts
 from spkit.lab import parameters
-from spkit.lab.notebook import names_assigned, require_declared
+from spkit.lab.parameters import names_assigned, require_declared
 from spkit.lab.results import read_description
 from spkit.lab.store import lock, new_folder, unlock, writing
 from spkit.ranks.hosts import on_cluster
@@ -56,21 +56,17 @@ def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]],
     paths = list(dict.fromkeys(map(shipped_notebooks.find, notebooks))) or [
         path for path in shipped_notebooks.shipped() if not _read(path).metadata.get("spkit", {}).get("needs_download")
     ]
-    typed = {name: value for file in files for name, value in read_file(file).items()} | read_pairs(pairs)
-    declared = {path: _declared(path) for path in paths}
-    require_declared(typed, list(dict.fromkeys(name for names in declared.values() for name in names)))
+    given = _parameters(paths, files, pairs)
     if len({path.name for path in paths}) < len(paths):
         raise ValueError("Two of these notebooks have the same file name, so one's results would replace the other's.")
-    given = checked(typed)
-    folder = (out and out.expanduser()) or parameters.parse(given).get("out_dir") or new_folder("report")
+    asked_for = (parameters.parse(values).get("out_dir") for values in given.values())
+    folder = (out and out.expanduser()) or next(filter(None, asked_for), None) or new_folder("report")
     if any((folder / path.name).resolve() == path.resolve() for path in paths):
         raise ValueError(f"The executed notebooks would replace their sources in {folder}. Choose another --out.")
     lock(folder / ".report.lock")
 
-    sections, given = [], given | {"out_dir": str(folder)}
     with _own_kernel() as kernel, _workers_kept():
-        for path in paths:
-            sections.append(_run(path, folder, {name: given[name] for name in declared[path] if name in given}, kernel))
+        sections = [_run(path, folder, values, kernel) for path, values in given.items()]
     page = folder / "report.html"
     if page.exists() and any(section.refused for section in sections):  # which leaves the earlier run as it was
         page = folder / "report.unfinished.html"
@@ -83,6 +79,23 @@ def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]],
             print(f"       {line}")
     print(f"Report: {page}")
     return int(not all(section.ok for section in sections))
+
+
+def _parameters(paths: list[Path], files: list[Path], pairs: list[tuple[str, str]]) -> dict[Path, dict[str, Any]]:
+    """For each notebook, the values of those that it declares. A pair overrules a file."""
+    declared = {path: _declared(path) for path in paths}
+    in_any = list(dict.fromkeys(name for names in declared.values() for name in names))
+    in_files = {name: value for file in files for name, value in read_file(file).items()}
+    parts = take_parts(in_files, {path.stem for path in (*paths, *shipped_notebooks.shipped())} - set(in_any))
+    require_declared(in_files | read_pairs(pairs), in_any)
+
+    given = {}
+    for path, names in declared.items():
+        own = parts.get(path.stem, {})
+        require_declared(own, names)
+        values = checked(in_files | own | read_pairs(pairs))
+        given[path] = {name: values[name] for name in names if name in values}
+    return given
 
 
 def _read(path: Path) -> Any:
@@ -108,6 +121,8 @@ def _literally(path: Path) -> str:
 
 def _run(path: Path, folder: Path, values: dict[str, Any], kernel: dict[str, Any]) -> Section:
     before, start, error = _stamps(folder), time.monotonic(), ""
+    if "out_dir" in _declared(path):
+        values = values | {"out_dir": str(folder)}
     running = folder / f"{path.stem}.unfinished.ipynb"
     try:
         progress = {"desc": path.stem, "unit": "cell"}

@@ -63,6 +63,14 @@ class _Patience:
 
 
 def _report(folder: Path) -> int:
-    from spkit.trace.report import report
+    # These bring torch and matplotlib, which only rank 0 needs.
+    from spkit.plots.grids import rank_to_rank
+    from spkit.trace.report import paragraphs, write_csv
+    from spkit.trace.summary import Summary
 
-    return report(folder)
+    summary = Summary(folder)
+    write_csv(summary, folder / "calls.csv")
+    title = f"Who sends what to whom in {summary.start.script} (metered)"
+    rank_to_rank(summary.traffic, title, summary.missing).savefig(folder / "traffic.png", dpi=150)
+    print("", *paragraphs(summary, folder), f"Saved calls.csv and traffic.png in {folder}.", sep="\n\n", flush=True)
+    return int(not summary.ok)

@@ -1,5 +1,6 @@
 """The parameters of `spkit report`, typed as papermill would type them, and checked as they were written."""
 
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -37,6 +38,19 @@ def read_file(file: Path) -> dict[str, Given]:
         raise ValueError(f"-f: {file} is neither YAML nor JSON: {error}") from None
     if not (text.strip() and isinstance(written, dict)):
         raise ValueError(f"-f: {file} must hold lines such as `seq_lens: [128, 257]`.")
+    return _by_name(written, typed)
+
+
+def take_parts(given: dict[str, Given], notebooks: Collection[str]) -> dict[str, dict[str, Given]]:
+    """Takes out what stands under a notebook's name, and so is for that notebook alone."""
+    parts = {}
+    for notebook in notebooks:
+        if notebook in given and isinstance(given[notebook].written, dict):
+            parts[notebook] = _by_name(*given.pop(notebook))
+    return parts
+
+
+def _by_name(written: dict[str, Any], typed: dict[str, Any]) -> dict[str, Given]:
     return {name: Given(value, typed.get(name, value)) for name, value in written.items()}
 
 

@@ -47,6 +47,8 @@ def survey(
         collective, dtype, op = entry
         if (ranks.device, dtype) == ("npu", "float64"):  # there is no such tensor: it would be float32
             continue
+        if (collective, ranks.world_size) == ("send", 1):  # there is nobody to send to
+            continue
         expected, plain_op = can(chip, collective, dtype, ranks.world_size, op), "sum" if op else ""
         if fault := faults.get((collective, "float32", plain_op)) or faults.get((collective, dtype, plain_op)):
             yield Probe(entry, expected, fault, tried=False)
@@ -116,7 +118,7 @@ def try_collective(collective: str, dtype_name: str, op: str) -> bool:
             dist.broadcast(mine, root)
         case "send":
             got, expected = [mine], [row(root if rank == 0 else rank)]
-            if root and rank in (0, root):
+            if rank in (0, root):
                 dist.recv(mine, root) if rank == 0 else dist.send(mine, 0)
         case "all_reduce":
             got, expected = [mine], [reduced(0)]

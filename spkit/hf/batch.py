@@ -1,5 +1,6 @@
 """A batch's tokens, positions and labels, sharded so that a training step equals the unsharded one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -9,7 +10,6 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from spkit.hf.gradients import Gathered, Total, plain
-from spkit.hf.positions import by_column
 from spkit.hf.registry import StandIn, refuse, refuse_unknown
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout, find_layout
@@ -17,6 +17,8 @@ from spkit.ops.collectives import all_gather
 from spkit.ops.groups import Group, rank_and_size, sum_dtype
 
 IGNORE = -100
+
+Numbering = Callable[[Tensor, Tensor, int], Tensor]  # of the ids, which of them are real, and the pad token's id
 
 
 @dataclass(frozen=True, eq=False)
@@ -235,3 +237,25 @@ def _at_bounds(of_queries: Tensor | None, of_keys: Tensor | None, like: Tensor) 
             f"cu_seq_lens_q must be whole numbers that rise from 0 to {len(like)}, the count of real tokens."
         )
     return torch.isin(torch.arange(len(like), device=like.device), bounds)
+
+
+# The ways in which models number the tokens of a batch that comes without position_ids.
+
+
+def by_column(input_ids: Tensor, real: Tensor, pad_id: int) -> Tensor:
+    """Most models, whatever the mask says."""
+    return torch.arange(input_ids.size(1), device=input_ids.device).expand_as(input_ids)
+
+
+def by_mask(input_ids: Tensor, real: Tensor, pad_id: int) -> Tensor:
+    """As OPT does: padding is not counted."""
+    return (real.cumsum(1) - 1).clamp(min=0)
+
+
+def after_pad_id(input_ids: Tensor, real: Tensor, pad_id: int) -> Tensor:
+    """As RoBERTa does: pad tokens are not counted, and the others start after the pad token's id."""
+    counted = input_ids != pad_id
+    return counted.cumsum(1) * counted + pad_id
+
+
+NUMBERINGS = (by_column, by_mask, after_pad_id)

@@ -7,9 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from spkit.errors import Unsupported, one_of
-from spkit.hf.batch import Packing
+from spkit.hf.batch import Packing, by_column
 from spkit.hf.gradients import SHARDED_MODELS
-from spkit.hf.positions import by_column
 from spkit.hf.probe import Traits, probe
 from spkit.hf.registry import NAME, OF_FORWARD, StandIn, refuse, refuse_by_config, refuse_unknown
 from spkit.layout.cost import STRATEGIES

@@ -11,9 +11,9 @@ from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from spkit.errors import Unsupported
+from spkit.hf.batch import NUMBERINGS, Numbering
 from spkit.hf.flow import Flow, Mixing
 from spkit.hf.labels import TOKENS
-from spkit.hf.positions import NUMBERINGS, Numbering
 from spkit.hf.registry import NotParallelized, describe_mask, mask_of, refuse
 
 _NAME = "spkit_probe"

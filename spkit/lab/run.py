@@ -12,7 +12,7 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from spkit.errors import one_of, suggestion
-from spkit.lab import notebook, parameters, provenance, sweep
+from spkit.lab import parameters, provenance, sweep
 from spkit.lab.columns import joined, to_table
 from spkit.lab.store import Key, Store, new_folder, stored_key, writing
 from spkit.lab.study import AXES, Method, Point
@@ -59,7 +59,7 @@ class Run:
         self, name: str, *, axes: Mapping[str, Any] | None = None, token_bytes: int | None = None, **given: Any
     ) -> None:
         self.name, self.axes = name, sweep.parse_own_axes({} if axes is None else axes)
-        notebook.require_declared(notebook.names_set_in_notebook(), [*given, *self.axes, "axes", "token_bytes"])
+        parameters.require_declared(parameters.names_set_in_notebook(), [*given, *self.axes, "axes", "token_bytes"])
         sweep.require_applied(given)
         self.settings = parameters.parse(_DEFAULTS | {k: v for k, v in given.items() if k not in self.axes})
         sweep.require_fit(self.points(), token_bytes)
@@ -116,7 +116,10 @@ class Run:
             raise ValueError(f"A sweep's world_size cannot pass the run's, {self.settings['world_size']}.")
         ranks, jobs, stale = self.ranks, [], []
         real_chip = CHIPS.get(ranks.chip) if is_emulated(self.settings["chip"], ranks) else self.settings["chip"]
+        for_controls = sweep.lengths_for_controls(points, self.settings.get("control_lengths"))
         for point, method in product(points, methods):
+            if method.control and point.seq_len not in for_controls:
+                continue
             point = method.at(point)
             point = replace(point, chip=point.chip or real_chip or CHIPS.get(ranks.chip))
             source = "emulated" if is_emulated(point.chip, ranks) else "measured"
@@ -183,7 +186,12 @@ class Run:
         stem = f"{self.name}_{name}"
         with writing(self.folder):
             figure.savefig(self.folder / f"{stem}.png", dpi=150)
-            figure.savefig(self.folder / f"{stem}.pdf")
+            layout = figure.get_layout_engine()
+            figure.set_layout_engine("none")  # it has just been laid out, which takes longer than to draw it
+            try:
+                figure.savefig(self.folder / f"{stem}.pdf")
+            finally:
+                figure.set_layout_engine(layout)
         self._store.describe(figures={**self._store.description["figures"], stem: caption})
         return Image(filename=self.folder / f"{stem}.png", width=round(figure.get_figwidth() * 90), alt=caption)
 

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import islice, product
 from typing import Any
 
+import numpy as np
 import psutil
 
 from spkit.errors import MAX_POINTS, Unsupported, suggestion
@@ -92,6 +93,20 @@ def points(settings: Mapping[str, Any], own_axes: Mapping[str, list[Any]], chang
         )
         for combination in product(*values)
     ]
+
+
+def lengths_for_controls(points: list[Point], most: int | None) -> set[int]:
+    """So many of the points' lengths, from short to long. Those with pad rows show the most faults, and go first."""
+    lengths = sorted({point.seq_len for point in points})
+    if most is None:
+        return set(lengths)
+    hiding = {
+        p.seq_len for p in points if p.world_size > 1 and (p.seq_len < p.world_size or p.seq_len % p.world_size == 0)
+    }
+    telling = [length for length in lengths if length not in hiding]
+    if len(telling) < most:
+        return {*telling, *sorted(hiding, reverse=True)[: most - len(telling)]}
+    return {telling[round(index)] for index in np.linspace(0, len(telling) - 1, most)}
 
 
 def require_methods(methods: list[Method], points: list[Point]) -> None:

@@ -12,8 +12,7 @@ from torch.distributed import distributed_c10d as c10d
 from spkit.ascend.shims_310p import are_installed, shims
 from spkit.errors import UnsupportedCollective
 from spkit.layout.chips import Chip, Entry, Lack, dtype_name, find_chip, has_shim
-from spkit.meter.collective import Collective
-from spkit.meter.origin import Origin, find_origin
+from spkit.meter.collective import Collective, Origin, find_origin
 from spkit.meter.watch import Watch
 from spkit.ops.groups import assume
 

@@ -13,9 +13,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spkit.layout.chips import dtype_name
-from spkit.meter.collective import Collective
+from spkit.meter.collective import Collective, Origin, find_origin
 from spkit.meter.internals import collectives_by_group, collectives_entered
-from spkit.meter.origin import Origin, find_origin
 from spkit.meter.watch import Watch
 from spkit.text.display import bytes_text, count_text, html_table, spans_text
 

@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_leaves
 from spkit.meter import hccl
 from spkit.meter.collective import Collective
 from spkit.meter.internals import group_of, modes_of_this_thread, pushed
+from spkit.ops.groups import load_dynamo
 
 _COLLECTIVES = {
     "_allgather_base_": "all_gather",
@@ -75,6 +76,7 @@ class Watch(TorchDispatchMode):
         return True  # or the mode would turn torch.compile off
 
     def __enter__(self) -> Any:
+        load_dynamo()
         _share(self)
         return super().__enter__()
 

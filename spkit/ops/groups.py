@@ -1,9 +1,12 @@
 """Process groups and the chip under them: what every collective here needs to know, and two plain calls."""
 
+import gc
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -56,6 +59,7 @@ def rank_and_size(group: Group) -> tuple[int, int]:
     """This process's rank in the group, and the group's size. With no process group, (0, 1)."""
     if not dist.is_initialized():
         return 0, 1
+    load_dynamo()  # every operator comes by here first
     if isinstance(group, (list, tuple, range)):  # torch 2.7 cannot compile a union of types
         raise ValueError(f"group must be a process group, not ranks. Make one with dist.new_group({list(group)}).")
     rank = dist.get_rank(group)
@@ -67,6 +71,22 @@ def rank_and_size(group: Group) -> tuple[int, int]:
 def name_of(group: Group) -> str:
     """A custom operator cannot take a group, so it takes the group's name."""
     return "" if group is None else group.group_name
+
+
+def load_dynamo() -> None:
+    """Custom operators and dispatch modes would load it at their first call, and that takes seconds.
+
+    It brings in functions whose default argument is `group.WORLD`. That is None before `init_process_group`. After it,
+    they would keep the group alive past `destroy_process_group`, and gloo's threads would now and then abort the exit.
+    """
+    if torch.compiler.is_compiling() or "torch._dynamo" in sys.modules:
+        return
+    import_module("torch._dynamo")
+    if (world := dist.group.WORLD) is not None:
+        for function in gc.get_objects():
+            defaults = function.__defaults__ if type(function) is FunctionType else None
+            if defaults and any(value is world for value in defaults) and function.__module__.startswith("torch."):
+                function.__defaults__ = tuple(None if value is world else value for value in defaults)
 
 
 def named(name: str) -> Group:

@@ -7,6 +7,7 @@ CPU ranks are forked, so torch is imported once and a restart takes a fraction o
 accelerator must not be a fork, so those ranks start afresh.
 """
 
+import gc
 import json
 import os
 import select
@@ -28,12 +29,16 @@ def main(folder: Path, device: str) -> None:
     os.dup2(2, 1)  # whatever an import prints goes to the log
     children: dict[int, int] = {}
     try:
+        gc.disable()  # imports make a million objects that all stay
         with explaining_missing_cann():
             import torch
         on_cpu = device == "cpu" or (device == "auto" and not torch.version.cuda and not find_spec("torch_npu"))
         if on_cpu:
             import_module("spkit.ranks.worker")
-            import_module("pandas")  # or each new rank of a sweep would load it within a point's deadline
+            for name in ("torch._dynamo", "pandas"):  # or each new rank would load them, within a point's deadline
+                import_module(name)
+        gc.freeze()  # and no rank need look through them, which would copy their pages
+        gc.enable()
         with open(0, "rb", buffering=0) as orders:
             while os.getppid() == kernel:
                 if select.select([orders], [], [], 0.05)[0]:
@@ -88,3 +93,4 @@ def _kill(children: dict[int, int]) -> None:
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]), sys.argv[2])
+    os._exit(0)  # to unload torch would keep the kernel waiting

@@ -19,8 +19,9 @@ import torch.distributed as dist
 
 import spkit.compat  # noqa: F401  It registers torch.ops.spkit, which a cell's function may name
 from spkit.meter import wire
+from spkit.meter.collective import is_installed
 from spkit.meter.internals import collectives_by_group
-from spkit.meter.origin import is_installed
+from spkit.ops.groups import load_dynamo
 from spkit.ranks import devices
 from spkit.ranks.blame import State
 from spkit.ranks.link import Link, WrongKey, dumps, join_timeout_s, read_address, read_key, silence_timeout_s, versions
@@ -41,6 +42,7 @@ def main(silence_s: float | None) -> None:
             f"{missing[0]} is not set. Start workers with `torchrun ... -m spkit worker` (docs/cluster.md)."
         )
     faulthandler.enable()
+    load_dynamo()
     address, key = read_address(os.environ.get("SPKIT_ADDRESS")), read_key(os.environ.get("SPKIT_KEY_FILE"))
     while _serve(_connect(address, key, silence_s)) == "detach":
         pass

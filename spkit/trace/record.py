@@ -14,10 +14,9 @@ from typing import Any
 import torch.distributed as dist
 
 from spkit.layout.chips import Chip, find_chip
-from spkit.meter.collective import Collective
+from spkit.meter.collective import Collective, Origin, find_origin
 from spkit.meter.emulation import Refusal, find_refusal
 from spkit.meter.meter import Call, Meter
-from spkit.meter.origin import Origin, find_origin
 from spkit.ops.groups import assume, current_device
 from spkit.trace import files
 

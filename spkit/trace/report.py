@@ -1,4 +1,4 @@
-"""What `spkit trace` prints and saves."""
+"""A trace in words, and as a CSV."""
 
 import csv
 from collections import defaultdict
@@ -7,7 +7,6 @@ from pathlib import Path
 from textwrap import fill
 
 from spkit.meter.meter import ByLine, Site, ranks_text
-from spkit.plots.grids import rank_to_rank
 from spkit.ranks.hosts import describe_exit
 from spkit.text.display import bytes_text, count_text, text_table
 from spkit.trace.record import Record
@@ -16,19 +15,12 @@ from spkit.trace.summary import Meeting, Summary
 _MOST_ROWS = 40
 
 
-def report(folder: Path) -> int:
-    summary = Summary(folder)
-    start = summary.start
-    _write_csv(summary, folder / "calls.csv")
-    title = f"Who sends what to whom in {start.script} (metered)"
-    rank_to_rank(summary.traffic, title, summary.missing).savefig(folder / "traffic.png", dpi=150)
-
+def paragraphs(summary: Summary, folder: Path) -> list[str]:
     parts = [_table(summary), _agreement(summary), _refusals(summary), _gaps(summary, folder)]
-    print("", *filter(None, parts), f"Saved calls.csv and traffic.png in {folder}.", sep="\n\n", flush=True)
-    return int(not summary.ok)
+    return [part for part in parts if part]
 
 
-def _write_csv(summary: Summary, path: Path) -> None:
+def write_csv(summary: Summary, path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         what = ("collective", "op", "dtype", "shape", "group", "phase")
