@@ -55,6 +55,7 @@ test-install: $(READY)
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0 -e ".[dev]"
+	$(BIN)/python -m compileall -q spkit
 	touch $@
 
 .peers/.ready: benchmarks/peers.txt | $(READY)

@@ -13,6 +13,8 @@ dependencies:
   - ipykernel
   - ipywidgets>=8
   - jinja2
+  - jupyter_client>=8
+  - jupyter_core>=5
   - jupyterlab>=4
   - matplotlib-base>=3.8
   - nbformat
@@ -23,7 +25,6 @@ dependencies:
   - psutil
   - pyyaml
   - tqdm
-  - traitlets
   - pip
   - pip:
       - -e .

@@ -15,6 +15,7 @@ overwrite: true
   traced_world_sizes: [2, 8, 64]
 06_check_your_own:
   seq_lens: [1, 3, 5, 16, 61, 256, 1021]
+  block_seq_lens: null
 07_your_own_study:
   seq_lens: [3, 16, 61, 256]
 08_decode:

@@ -2,13 +2,8 @@
 
 import base64
 import json
-import logging
-import os
-import sys
-import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,16 +12,14 @@ import jinja2
 import nbformat
 import papermill
 from PIL import Image
-from traitlets.config import Config
 
 from spkit.cli import notebooks as shipped_notebooks
+from spkit.cli.kernel import Kernel, own_kernel
 from spkit.cli.values import checked, read_file, read_pairs, take_parts
 from spkit.lab import parameters
 from spkit.lab.parameters import names_assigned, require_declared
 from spkit.lab.results import read_description
 from spkit.lab.store import lock, new_folder, unlock, writing
-from spkit.ranks.hosts import on_cluster
-from spkit.ranks.ranks import Ranks
 
 _LEAST_PIXELS_AN_INCH = 80  # on the screen. Narrower than that, a figure scrolls, so that its text can still be read.
 
@@ -53,9 +46,10 @@ class Section(NamedTuple):
 
 
 def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]], files: list[Path]) -> int:
-    paths = list(dict.fromkeys(map(shipped_notebooks.find, notebooks))) or [
+    usual = [
         path for path in shipped_notebooks.shipped() if not _read(path).metadata.get("spkit", {}).get("needs_download")
     ]
+    paths = list(dict.fromkeys(map(shipped_notebooks.find, notebooks))) or usual
     given = _parameters(paths, files, pairs)
     if len({path.name for path in paths}) < len(paths):
         raise ValueError("Two of these notebooks have the same file name, so one's results would replace the other's.")
@@ -65,8 +59,15 @@ def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]],
         raise ValueError(f"The executed notebooks would replace their sources in {folder}. Choose another --out.")
     lock(folder / ".report.lock")
 
-    with _own_kernel() as kernel, _workers_kept():
-        sections = [_run(path, folder, values, kernel) for path, values in given.items()]
+    # To load torch and start ranks takes longer than a short sweep, so spkit's own notebooks share a kernel.
+    sections, is_shareable = [], False
+    with own_kernel() as kernel:
+        for path, values in given.items():
+            if not (is_shareable and path in usual):
+                kernel.stop()
+            sections.append(_run(path, folder, values, kernel))
+            is_shareable = path in usual and not sections[-1].error
+
     page = folder / "report.html"
     if page.exists() and any(section.refused for section in sections):  # which leaves the earlier run as it was
         page = folder / "report.unfinished.html"
@@ -114,20 +115,13 @@ def _declared(path: Path) -> list[str]:
         raise ValueError(f"The parameters cell of {path} is not Python: {error}") from None
 
 
-def _literally(path: Path) -> str:
-    """papermill takes a path for a format string."""
-    return str(path).replace("{", "{{").replace("}", "}}")
-
-
-def _run(path: Path, folder: Path, values: dict[str, Any], kernel: dict[str, Any]) -> Section:
+def _run(path: Path, folder: Path, values: dict[str, Any], kernel: Kernel) -> Section:
     before, start, error = _stamps(folder), time.monotonic(), ""
     if "out_dir" in _declared(path):
         values = values | {"out_dir": str(folder)}
     running = folder / f"{path.stem}.unfinished.ipynb"
     try:
-        progress = {"desc": path.stem, "unit": "cell"}
-        logging.getLogger("papermill").setLevel(logging.ERROR)  # it would call unknown a name that its reader drops
-        papermill.execute_notebook(_literally(path), _literally(running), values, progress_bar=progress, **kernel)
+        kernel.execute(path, running, values)
     except papermill.PapermillExecutionError as failure:
         error = f"{failure.ename}: {failure.evalue}"
     except (RuntimeError, OSError) as failure:  # the kernel died, or the notebook could not be saved
@@ -147,41 +141,6 @@ def _run(path: Path, folder: Path, values: dict[str, Any], kernel: dict[str, Any
 
 def _stamps(folder: Path) -> dict[Path, int]:
     return {file: file.stat().st_mtime_ns for file in folder.glob("*.json") if file.with_suffix(".csv").exists()}
-
-
-@contextmanager
-def _environment(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        os.environ.pop(name) if before is None else os.environ.update({name: before})
-
-
-@contextmanager
-def _own_kernel() -> Iterator[dict[str, Any]]:
-    """papermill's arguments for a kernel of this very Python, whatever "python3" has been registered to mean."""
-    with tempfile.TemporaryDirectory() as folder:
-        spec = Path(folder, "kernels", "spkit", "kernel.json")
-        spec.parent.mkdir(parents=True)
-        quiet = "--log-level=CRITICAL"  # an interrupted kernel logs tracebacks of its own shutdown
-        argv = [sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", quiet]
-        spec.write_text(json.dumps({"argv": argv, "display_name": "spkit", "language": "python"}))
-        with _environment("JUPYTER_PATH", os.pathsep.join(filter(None, [folder, os.environ.get("JUPYTER_PATH")]))):
-            # Socket files in a private folder keep other users out, where the path is short enough for them.
-            link = {"transport": "ipc", "ip": f"{folder}/kernel"} if len(os.fsencode(folder)) < 90 else {}
-            yield {"kernel_name": "spkit", "language": "python", "config": Config(KernelManager=link)}
-
-
-@contextmanager
-def _workers_kept() -> Iterator[None]:
-    """On a cluster, one set of workers serves all the notebooks, and is dismissed at the end."""
-    with _environment("SPKIT_KEEP_WORKERS", "1"):
-        yield
-    if on_cluster():
-        with suppress(ConnectionError, ValueError), _environment("SPKIT_JOIN_TIMEOUT", "30"):
-            Ranks(1).close()
 
 
 def render(sections: list[Section], folder: Path) -> str:

@@ -8,7 +8,7 @@ import pandas as pd
 
 from spkit.lab.columns import KEY, key_of, own_axes, to_table
 from spkit.lab.results import load_results
-from spkit.oracle.harness import Row
+from spkit.lab.study import Row
 from spkit.text.values import positive
 
 Results: TypeAlias = str | Path | pd.DataFrame

@@ -7,8 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from spkit.lab.study import AXES
-from spkit.oracle.harness import Row
+from spkit.lab.study import AXES, Row
 
 STATUSES = ("ok", "wrong", "unsupported", "failed")
 KEY = ("method", *(axis.name for axis in AXES), "device", "chip", "source")  # and the axes that the row itself names

@@ -40,11 +40,12 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "timeout": positive,
     "out_dir": optional(path),
     "overwrite": flag,
-    # Of single notebooks, whose released copies hand them to Run to be read.
+    # Of single notebooks, which hand them to Run to be read.
     "planned_seq_len": integer,
     "planned_world_sizes": _world_sizes,
     "traced_world_sizes": optional(several(partial(integer, most=MAX_TRACED_RANKS))),
     "grad_seq_lens": optional(_lengths),
+    "block_seq_lens": optional(_lengths),
     "encoder": optional(lambda name, value: find_model(value)),
     "text_file": optional(path),
 }

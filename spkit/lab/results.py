@@ -14,8 +14,7 @@ from typing import Any
 import pandas as pd
 
 from spkit.lab.columns import COLUMNS, FORMAT_1_EXTRAS, KEY, STATUSES, cell_text, is_format_1, to_table
-from spkit.lab.study import AXES, OPTIONAL_AXES
-from spkit.oracle.harness import Row
+from spkit.lab.study import AXES, OPTIONAL_AXES, Row
 from spkit.text import tables
 from spkit.text.values import FLAGS, is_whole, number, without_thousands_marks
 

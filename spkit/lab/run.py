@@ -15,10 +15,10 @@ from spkit.errors import one_of, suggestion
 from spkit.lab import parameters, provenance, sweep
 from spkit.lab.columns import joined, to_table
 from spkit.lab.store import Key, Store, new_folder, stored_key, writing
-from spkit.lab.study import AXES, Method, Point
+from spkit.lab.study import AXES, Method, Point, Row
 from spkit.lab.verdict import Formula, Ledger, Verdict
 from spkit.layout.chips import CHIPS
-from spkit.oracle.harness import Row, is_emulated
+from spkit.oracle.harness import is_emulated
 from spkit.ranks.ranks import Ranks
 from spkit.text.display import html_table
 

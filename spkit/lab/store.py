@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from spkit.lab.columns import COLUMNS, OwnColumns, key_of, plain_cell
 from spkit.lab.results import FORMAT_VERSION, csv_line, read_description, read_rows
-from spkit.oracle.harness import Row
+from spkit.lab.study import Row
 
 Key = tuple[tuple[str, str], ...]
 

@@ -6,7 +6,7 @@ Keys, stored columns and the panels of figures all follow from `AXES`, and from 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from spkit.errors import Unsupported
 from spkit.lab.documents import Documents
@@ -16,7 +16,11 @@ from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout, find_layout
 from spkit.layout.problem import Problem
 from spkit.models import Geometry
-from spkit.oracle.harness import Row, Trial
+
+if TYPE_CHECKING:  # it brings torch, which the planner does without
+    from spkit.oracle.harness import Trial
+
+Row = dict[str, Any]
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ import psutil
 from spkit.errors import MAX_POINTS, Unsupported, suggestion
 from spkit.lab import parameters
 from spkit.lab.columns import COLUMNS, FORMAT_1_EXTRAS, joined, key_text, plain_cell
-from spkit.lab.study import AXES, Method, Point
+from spkit.lab.study import AXES, Method, Point, Row
 from spkit.layout.chips import first_supported
-from spkit.oracle.harness import Attempt, Job, Row, attempt, require_dtype
+from spkit.oracle.harness import Attempt, Job, attempt, require_dtype
 from spkit.oracle.harness import Trial as Trial
 from spkit.ranks.hosts import on_cluster, require_local_limit
 from spkit.ranks.ranks import Ranks

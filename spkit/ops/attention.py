@@ -16,7 +16,6 @@ from spkit.layout.plan import InnerSP
 from spkit.layout.problem import Problem
 from spkit.models import Geometry
 from spkit.ops.arguments import keys_and_values, require_shards, with_positive_scale
-from spkit.ops.compiled import as_custom_op, register
 from spkit.ops.executor import Executor, LocalAttention
 from spkit.ops.groups import Group, chip_of, rank_and_size
 from spkit.ops.inner import InnerExecutor
@@ -67,6 +66,8 @@ def attention(
         seq_len = order.seq_len if isinstance(order, Layout) else q.size(1) * world_size
     layout = find_layout(order, whole("seq_len", seq_len), world_size)
     if torch.compiler.is_compiling():
+        from spkit.ops.compiled import as_custom_op, register  # which loads the compiler, and that takes seconds
+
         settings = (causal, scale, window, strategy, head_ranks, key_ranks, memory_limit)
         return as_custom_op(register(attention), q, kv, v_dim, layout, group, cu_seqlens, local_attn, *settings)
 

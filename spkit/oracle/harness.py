@@ -28,8 +28,6 @@ _QUICK_S, _MOST_LAPS = 0.1, 25
 _LONGEST_REASON = 1000
 LIMITS = (ValueError, AssertionError, NotImplementedError)  # what code raises on purpose, to refuse an input
 
-Row = dict[str, Any]  # of a table of results
-
 
 @dataclass(frozen=True)
 class Trial:
@@ -38,7 +36,7 @@ class Trial:
     forward: Callable[[], Any]
     judge: Callable[[Any, Any], Errors]  # of the output, and of what `backward` returned, or None where it did not run
     backward: Callable[[Any], Any] | None = None
-    extras: Callable[[Any], Row] = lambda out: {}  # more columns; the first rank's count
+    extras: Callable[[Any], dict[str, Any]] = lambda out: {}  # more columns; the first rank's count
     setup: Callable[[], Any] = lambda: None  # code under test that runs once, before `forward`
     can_backward: Callable[[Any], bool] = lambda out: True
 
@@ -57,7 +55,7 @@ class Sample:
     """What one rank saw."""
 
     errors: Errors
-    extras: Row
+    extras: dict[str, Any]
     forward: Meter
     backward: Meter | None
     peak_memory_bytes: int | None

@@ -13,13 +13,13 @@ from torch import Tensor
 
 from spkit.ascend.shims_310p import shims
 from spkit.errors import Unsupported, one_of
-from spkit.lab.study import Method, Point
+from spkit.lab.study import Method, Point, Row
 from spkit.layout.chips import can, first_supported
 from spkit.layout.routes import ROUTES, broadcast_way, int64_reduce_way
 from spkit.meter.emulation import emulate
 from spkit.ops.groups import Group, current_device, stack_ranks
 from spkit.oracle.comparison import Errors
-from spkit.oracle.harness import Row, Trial
+from spkit.oracle.harness import Trial
 from spkit.studies import attention
 
 IntegerCall = Callable[[Tensor, Point, Group], Tensor]

@@ -15,7 +15,7 @@ from torch import Tensor
 from spkit.checks.calling import OwnAttention
 from spkit.errors import Unsupported, one_of
 from spkit.lab.columns import own_axes
-from spkit.lab.study import AXES, OPTIONAL_AXES, STUDIED, Method, Point
+from spkit.lab.study import AXES, OPTIONAL_AXES, STUDIED, Method, Point, Row
 from spkit.layout.cost import Cost, divisors, predict
 from spkit.layout.padding import ALL_ORDERS, Padding, extend
 from spkit.layout.problem import Problem
@@ -24,7 +24,7 @@ from spkit.ops.attention import attention
 from spkit.ops.groups import Group, assume
 from spkit.ops.ulysses import ulysses_attention
 from spkit.oracle.attention_case import AttentionCase
-from spkit.oracle.harness import LIMITS, Row, Trial
+from spkit.oracle.harness import LIMITS, Trial
 from spkit.ranks.devices import largest
 
 _PARAMETER_OF = {"batch": "", "window": "window", "documents": "cu_seqlens"}  # of a user's function, by axis

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from spkit.checks.calling import OwnAttention
 from spkit.errors import Unsupported
-from spkit.lab.study import Method, Point
+from spkit.lab.study import Method, Point, Row
 from spkit.layout.cost import predict_decode, require_decode_heads
 from spkit.ops.decode import decode_attention
 from spkit.ops.groups import Group
 from spkit.oracle.decode_case import DecodeCase
-from spkit.oracle.harness import LIMITS, Row, Trial
+from spkit.oracle.harness import LIMITS, Trial
 from spkit.studies.attention import points_shared
 from spkit.text.values import integer
 

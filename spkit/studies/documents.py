@@ -9,12 +9,11 @@ import pandas as pd
 
 from spkit.errors import MAX_POINTS
 from spkit.lab.documents import Documents
-from spkit.lab.study import Point
+from spkit.lab.study import Point, Row
 from spkit.layout.balance import fewest_rows
 from spkit.layout.cost import predict
 from spkit.layout.padding import ALL_ORDERS, Layout
 from spkit.layout.problem import Problem
-from spkit.oracle.harness import Row
 from spkit.text.values import integer
 
 Placer = Callable[[Problem, int], Layout]  # from a pack and the number of ranks

@@ -13,13 +13,13 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from spkit import compat
-from spkit.lab.study import Method, Point
+from spkit.lab.study import Method, Point, Row
 from spkit.layout.chips import DTYPE_BYTES, can
 from spkit.layout.padding import Padding, extend
 from spkit.ops.collectives import all_reduce
 from spkit.ops.groups import Group, current_device, stack_ranks, sum_dtype
 from spkit.oracle.comparison import OUTPUT, Errors, Expected, Part, in_float64, row_gaps
-from spkit.oracle.harness import Row, Trial
+from spkit.oracle.harness import Trial
 from spkit.oracle.tolerance import Convert, Results, expect
 
 BLOCKS = 2

@@ -17,12 +17,12 @@ from spkit.checks.hf_model import UnshardedBatch
 from spkit.checks.sharded import converted
 from spkit.errors import Unsupported
 from spkit.hf.probe import Traits
-from spkit.lab.study import Method, Point
+from spkit.lab.study import Method, Point, Row
 from spkit.layout.padding import Layout
 from spkit.models import Geometry
 from spkit.ops.groups import Group, current_device
 from spkit.oracle.comparison import OUTPUT, Errors, Expected, Part
-from spkit.oracle.harness import Row, Trial
+from spkit.oracle.harness import Trial
 from spkit.oracle.tolerance import Convert, Results, expect, kernels_for
 from spkit.ranks.devices import on_first_rank
 from spkit.studies.attention import options, predicted

@@ -9,14 +9,13 @@ import torch
 
 from spkit.errors import Unsupported
 from spkit.lab.documents import Documents
-from spkit.lab.study import Point
+from spkit.lab.study import Point, Row
 from spkit.layout.cost import predict
 from spkit.layout.problem import Problem
 from spkit.meter.dry_run import dry_run, fake_rank
 from spkit.meter.meter import Meter
 from spkit.models import Geometry, load_model
 from spkit.ops.collectives import all_gather, all_reduce, reduce_scatter
-from spkit.oracle.harness import Row
 from spkit.studies.attention import options, predicted
 
 Job = tuple[Row, Callable[[], Row]]

@@ -12,14 +12,14 @@ from torch.nn.functional import pad, silu
 
 import spkit
 from spkit.errors import Unsupported
-from spkit.lab.study import Method, Point
+from spkit.lab.study import Method, Point, Row
 from spkit.models import Attention, Model
 from spkit.models.config import Config
 from spkit.models.reading import read_model
 from spkit.ops.collectives import all_reduce
 from spkit.ops.groups import Group, current_device, rank_and_size, stack_ranks
 from spkit.oracle.comparison import Errors
-from spkit.oracle.harness import Row, Trial
+from spkit.oracle.harness import Trial
 from spkit.oracle.tolerance import judge
 from spkit.planner.cluster import Cluster
 from spkit.planner.step import Step
