@@ -1,7 +1,15 @@
+import ast
+import gc
+import os
+from functools import partial
+
 import pytest
 from hypothesis import settings
 
 import spkit
+
+# The ranks need the cores, and a second thread here would only spin.
+os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
@@ -10,6 +18,10 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "npu", "cuda"], help="where the shared ranks run")
     parser.addoption("--whole-zoo", action="store_true", help="give the zoo every case and length")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would go through all of torch and transformers
 
 
 @pytest.fixture(scope="session")
@@ -24,7 +36,7 @@ def device(request):
 
 def _pool(world_size, device):
     try:
-        ranks = spkit.Ranks(world_size, device, timeout=180)
+        ranks = spkit.Ranks(world_size, device)
     except ValueError as error:
         if "has no device" not in str(error):
             raise
@@ -51,6 +63,11 @@ def gloo(device, request):
 
 
 @pytest.fixture(scope="session")
+def gloo2():
+    yield from _pool(2, "cpu")
+
+
+@pytest.fixture(scope="session")
 def gloo3():
     yield from _pool(3, "cpu")
 
@@ -71,8 +88,55 @@ def new_run(monkeypatch, tmp_path, ranks):
             "model": "smollm2-135m",
             "out_dir": tmp_path / "run",
             "repeats": 1,
-            "timeout": 180,
         }
         return spkit.Run("study", **(defaults | settings))
 
     return make
+
+
+@pytest.fixture
+def few_cases(monkeypatch):
+    """For tests of what calls a check, and not of the check itself."""
+    from spkit.checks.cases import decode_cases, prefill_cases
+
+    def short(*args):
+        return [case for case in prefill_cases(*args) if case.seq_len < 20][::8]
+
+    monkeypatch.setattr("spkit.checks.attention.prefill_cases", short)
+    monkeypatch.setattr("spkit.checks.attention.decode_cases", lambda ranks: decode_cases(ranks)[::4])
+    check_module = spkit.check_module
+    monkeypatch.setattr(spkit, "check_module", lambda *args, **given: check_module(*args, **given | {"seq_lens": 5}))
+
+
+@pytest.fixture
+def run_cells(monkeypatch, tmp_path, few_cases):
+    """Runs a notebook in this process on warm ranks, which saves starting a kernel and ranks, and returns its table.
+
+    Its last cell raises unless every method was right. Its figures are drawn, and rendered only if asked.
+    """
+    import nbformat
+
+    def run(path, ranks, parameters, render=False):
+        namespace, parameters = {"__name__": "__main__", "_ih": []}, parameters | {"out_dir": tmp_path / "out"}
+        monkeypatch.setattr("spkit.lab.parameters._namespace", lambda: namespace)
+        monkeypatch.setattr("spkit.lab.run.warm_ranks", lambda world_size, device: ranks)
+        if not render:
+            monkeypatch.setattr("spkit.lab.run.Run.figure", lambda *args: None)
+            monkeypatch.setattr("spkit.plots.style.Plot._repr_png_", lambda figure: b"")
+        for cell in nbformat.read(path, 4).cells:
+            if cell.cell_type == "code":
+                namespace["_ih"].append(cell.source)
+                _run_and_display(cell.source, namespace)
+                if "parameters" in cell.metadata.get("tags", ()):
+                    namespace |= {name: value for name, value in parameters.items() if name in namespace}
+        return spkit.load_results(tmp_path / "out")
+
+    return run
+
+
+def _run_and_display(source, namespace):
+    cell = ast.parse(source)
+    last = cell.body.pop().value if isinstance(cell.body[-1], ast.Expr) else ast.parse("None", mode="eval").body
+    exec(compile(cell, "<cell>", "exec"), namespace)
+    shown = eval(compile(ast.Expression(last), "<cell>", "eval"), namespace)
+    getattr(shown, "_repr_html_", partial(repr, shown))()

@@ -1,7 +1,11 @@
 """What several test files need."""
 
 import random
+import signal
+import socket
+import threading
 import time
+from contextlib import contextmanager
 from functools import partial
 from itertools import pairwise
 
@@ -15,6 +19,7 @@ import spkit
 from spkit.doctor import timing
 from spkit.ranks.devices import subgroup
 
+PATIENCE_S = 600  # for what must happen, however slow the machine is
 SUBGROUP = range(1, 4)  # without rank 0, so that a global rank cannot pass for a group's
 exactly = partial(torch.testing.assert_close, rtol=0, atol=0, check_device=False)
 close = partial(torch.testing.assert_close, check_device=False)
@@ -61,7 +66,7 @@ def shorten_timings():
     timing._ATTENTION_LENGTHS = [32]
 
 
-def eventually(condition, seconds=60):
+def eventually(condition, seconds=PATIENCE_S):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, "it never happened"
@@ -74,3 +79,35 @@ def has_ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def peek(events):
+    waiting = [events.get() for _ in range(events.qsize())]
+    for event in waiting:
+        events.put(event)
+    return waiting
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+@contextmanager
+def interrupted_once(marker):
+    """Ctrl-C for this thread, as soon as that file exists."""
+
+    thread = threading.get_ident()
+
+    def interrupt():
+        eventually(marker.exists)
+        signal.pthread_kill(thread, signal.SIGINT)
+
+    threading.Thread(target=interrupt, daemon=True).start()
+    with pytest.raises(KeyboardInterrupt):
+        yield
+
+
+def when_idle(ranks, seconds=1):
+    """A deadline that passes only once the ranks are just waiting, so that a slow machine does not trip it."""
+    return ranks.deadline(seconds, extensions=PATIENCE_S)

@@ -13,7 +13,13 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from support import SUBGROUP, on, refused, shorten_timings
+from support import (
+    SUBGROUP,
+    on,
+    refused,
+    shorten_timings,
+    when_idle,
+)
 
 import spkit
 from spkit import compat
@@ -243,7 +249,7 @@ def test_the_doctor_survives_bad_hardware_and_its_result_overrules_the_table(glo
         ("all_to_all", "float32", ""),
         ("broadcast", "int64", ""),
     ]
-    with gloo.deadline(6):
+    with when_idle(gloo):
         probes = list(doctor.survey(gloo, None, entries, flaky))
     assert (
         all(word in probe.fault for word, probe in zip(("stuck", "SIGABRT", "wrong values"), probes))

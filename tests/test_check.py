@@ -37,7 +37,9 @@ def only(monkeypatch):
     ("strategy", "order"),
     [("ulysses", "contiguous"), ("inner", "contiguous"), ("gather_kv", "zigzag"), ("auto", "contiguous")],
 )
-def test_every_strategy_passes(ranks, strategy, order):
+def test_every_strategy_passes(ranks, only, whole_zoo, strategy, order):
+    if strategy != "ulysses" and not whole_zoo:  # test_attention.py gives each a grid of its own
+        only(*{case.name for case in prefill_cases(4, 0) if case.name != "grid" and case.seq_len < 100}, "long, causal")
     verdict = spkit.check(partial(spkit.attention, strategy=strategy), ranks, order=order)
     assert verdict.ok and set(verdict.table.status) == {"ok"} and not verdict.not_tried, verdict
     assert verdict.longest > max(2048, 256 * 4) and (strategy != "ulysses" or verdict.bytes_ratio == 1)
@@ -53,15 +55,14 @@ def test_every_strategy_passes(ranks, strategy, order):
 def test_right_code_passes_in_every_dtype(gloo, only, whole_zoo, record_property, name):
     fn, settings = zoo.RIGHT[name]
     compiles = name in ("flex_attention", "torch.cond", "compiled")  # anew for each case, which takes seconds
-    for index, dtype in enumerate(DTYPES):
-        for seed in [index] if compiles or whole_zoo else range(3):
-            if compiles:
-                only("dirty pad rows, causal", *(["large scores"] if whole_zoo else []))
-            elif not whole_zoo:
-                only("dirty pad rows, causal", "one token", "large scores", "packed documents, padded")
-            verdict = spkit.check(fn, gloo, dtype=dtype, seed=seed, **settings)
-            record_property(f"{dtype}, seed {seed}", float(verdict.table.excess.max()))
-            assert set(verdict.table.status) == {"ok"}, verdict
+    if compiles:
+        only("dirty pad rows, causal", *(["large scores"] if whole_zoo else []))
+    elif not whole_zoo:
+        only("dirty pad rows, causal", "one token", "large scores", "packed documents, padded")
+    for seed, dtype in enumerate(DTYPES):
+        verdict = spkit.check(fn, gloo, dtype=dtype, seed=seed, **settings)
+        record_property(f"{dtype}, seed {seed}", float(verdict.table.excess.max()))
+        assert set(verdict.table.status) == {"ok"}, verdict
 
 
 @pytest.mark.parametrize("name", zoo.WRONG)

@@ -33,7 +33,7 @@ def test_right_modules_pass_in_every_dtype(gloo3, whole_zoo, record_property, na
 @pytest.mark.parametrize("name", zoo.WRONG)
 def test_wrong_modules_are_caught_and_located(gloo3, whole_zoo, name):
     entry = zoo.WRONG[name]
-    verdict = check(gloo3, entry, seq_lens=None if whole_zoo else [1, 2, 17])
+    verdict = check(gloo3, entry, seq_lens=None if whole_zoo else [1, entry.smallest, 17])
     assert (verdict.first_divergence, verdict.smallest_failing_len) == (entry.first_divergence, entry.smallest), verdict
     assert not verdict and verdict.failures[-1].first_divergence == entry.first_divergence, verdict
 

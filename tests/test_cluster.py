@@ -13,25 +13,13 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from support import eventually
+from support import PATIENCE_S, eventually, free_port, peek
 from torch.distributed import TCPStore
 
 import spkit
 from spkit.ranks.link import read_key
 
 HOSTS = ("192.0.2.1", "192.0.2.2")  # reserved for documentation, and only ever inside the two namespaces
-
-
-def peek(events):
-    waiting = [events.get() for _ in range(events.qsize())]
-    for event in waiting:
-        events.put(event)
-    return waiting
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 class TwoNodes:
@@ -46,7 +34,7 @@ class TwoNodes:
             "SPKIT_ADDRESS": f"{self.host}:{free_port()}",
             "SPKIT_KEY_FILE": str(folder / "key"),
             "SPKIT_SILENCE_TIMEOUT": "6",
-            "SPKIT_JOIN_TIMEOUT": "120",
+            "SPKIT_JOIN_TIMEOUT": str(PATIENCE_S),
             "GLOO_SOCKET_IFNAME": "wire" if self.separate else "lo",
             "OMP_NUM_THREADS": "1",
         }
@@ -109,7 +97,7 @@ def test_a_report_on_two_nodes_ends_cleanly(nodes):
     agents, out = [nodes.agent(0), nodes.agent(1)], nodes.folder / "out"
     settings = "-p seq_lens 5 -p dtype fp32 -p world_size 2,4".split()  # noqa: SIM905
     report = nodes.start(0, "-m", "spkit", "report", "02", "--out", out, *settings)
-    assert [process.wait(240) for process in (report, *agents)] == [0, 0, 0], nodes.log(report)
+    assert [process.wait(PATIENCE_S) for process in (report, *agents)] == [0, 0, 0], nodes.log(report)
     assert set(spkit.load_results(out).world_size) == {2, 4}
     assert [kind["node"] for kind in json.loads((out / "02_attention.json").read_text())["hardware"]] == [0, 1]
     assert not any(nodes.key.encode() in file.read_bytes() for file in [*out.iterdir(), *nodes.folder.glob("*.log")])
@@ -134,7 +122,7 @@ def link_bytes():
 def waits_at_3_and_5(q, k, v, **rest):
     if rest["seq_len"] in (3, 5):
         (folder / f"at{rest['seq_len']}").touch()
-        time.sleep(200)
+        time.sleep(9999)
     return spkit.attention(q, k, v, **rest)
 
 run = spkit.Run("study", seq_lens=[2, 3, 4, 5, 6], out_dir=folder, repeats=1)
@@ -150,10 +138,10 @@ def test_a_sweep_outlives_a_killed_node_and_a_cut_link(nodes):
     agents = [nodes.agent(0), nodes.agent(1, restarts=3)]
     driver, results = nodes.start(0, "-c", DRIVER, nodes.folder), nodes.folder / "study.csv"
 
-    eventually((nodes.folder / "at3").exists, 120)
+    eventually((nodes.folder / "at3").exists)
     for worker in psutil.Process(agents[1].pid).children():
         worker.kill()
-    eventually((nodes.folder / "at5").exists, 120)
+    eventually((nodes.folder / "at5").exists)
     if nodes.separate:
         subprocess.run(["ip", "-n", nodes.spaces[1], "link", "set", "wire", "down"], check=True)
     else:
@@ -164,7 +152,7 @@ def test_a_sweep_outlives_a_killed_node_and_a_cut_link(nodes):
     else:
         nodes.kill(agents[1], signal.SIGCONT)
 
-    assert [process.wait(180) for process in (driver, *agents)] == [0, 0, 0], nodes.log(driver)
+    assert [process.wait(PATIENCE_S) for process in (driver, *agents)] == [0, 0, 0], nodes.log(driver)
     table = spkit.load_results(results)
     assert list(table.status) == ["ok", "failed", "ok", "failed", "ok"]
     assert table.reason.str.match(r"Rank [23] on .* has gone")[1] and table.reason.str.match(r"Rank [23] .* silent")[3]
@@ -179,7 +167,7 @@ def lone_worker(tmp_path, monkeypatch):
     """Starts one worker by hand, on loopback, for a driver in this process."""
     (key := tmp_path / "key").touch(0o600)
     key.write_text(secrets.token_hex(32))
-    for name, value in {"ADDRESS": f"127.0.0.1:{free_port()}", "KEY_FILE": str(key), "JOIN_TIMEOUT": "60"}.items():
+    for name, value in {"ADDRESS": f"127.0.0.1:{free_port()}", "KEY_FILE": str(key), "JOIN_TIMEOUT": "600"}.items():
         monkeypatch.setenv(f"SPKIT_{name}", value)
     started = []
 
@@ -221,10 +209,10 @@ def test_workers_wait_out_a_pause_and_are_dismissed_after_a_last_call_that_hung(
         ranks.run(lambda: os.putenv("SPKIT_JOIN_TIMEOUT", "0.01"))  # so that, once restarted, it tries only once
         for _ in range(2):
             with ranks.deadline(0.2), pytest.raises(spkit.RankError, match="stuck"):
-                ranks.run(time.sleep, 99)
+                ranks.run(time.sleep, 9999)
             eventually(lambda: worker.poll() is not None or any(e.kind == "hello" for e in peek(ranks._pool.events)))
             assert worker.poll() is None
-    assert worker.wait(60) == 0
+    assert worker.wait(PATIENCE_S) == 0
 
 
 def test_joining_has_a_deadline(lone_worker, monkeypatch):

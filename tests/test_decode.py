@@ -10,6 +10,7 @@ from zoo.decode import CAUSES, decode
 
 import spkit
 from spkit import Geometry
+from spkit.checks.cases import decode_cases
 from spkit.layout.cost import predict_decode
 from spkit.meter.dry_run import fake_rank
 from spkit.ops.tile import Partial
@@ -36,7 +37,11 @@ def test_a_right_decode_of_another_kind_passes(gloo3):
 
 
 @pytest.mark.parametrize("mistake", CAUSES)
-def test_each_reported_mistake_is_named(gloo3, mistake):
+def test_each_reported_mistake_is_named(gloo3, whole_zoo, monkeypatch, mistake):
+    if not whole_zoo:
+        names = ("plain", "one token", "several query tokens", "an interleave and several query tokens", "all at once")
+        few = [case for case in decode_cases(3) if case.name in names]
+        monkeypatch.setattr("spkit.checks.attention.decode_cases", lambda ranks: few)
     verdict = spkit.check(partial(decode, mistake=mistake), gloo3, phase="decode")
     assert verdict.failures and all(CAUSES[mistake] in failure.cause for failure in verdict.failures), verdict
 

@@ -2,13 +2,11 @@
 
 import re
 import shutil
-import sys
 from pathlib import Path
 
 import pytest
 
 import spkit
-from spkit.checks.cases import prefill_cases
 
 ROOT = Path(__file__).parents[1]
 BLOCK = re.compile(r"^```python\n(.*?)^```(?:\n\n```text\n(.*?)^```)?", re.M | re.S)  # with what it prints
@@ -16,12 +14,18 @@ PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) 
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_snippets_run(page, gloo, tmp_path, monkeypatch, capsys):
+def test_the_snippets_run(page, gloo, few_cases, request, tmp_path, monkeypatch, capsys):
     for run in ("laptop", "cluster"):
         shutil.copytree(ROOT / "tests/data/format_1", tmp_path / "runs" / run)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("spkit.lab.run.warm_ranks", lambda world_size, device: gloo)
-    monkeypatch.setattr(sys.modules[spkit.check.__module__], "prefill_cases", lambda *args: prefill_cases(*args)[:3])
+
+    def shared_ranks(world_size, *args, **kwargs):
+        ranks = request.getfixturevalue({2: "gloo2", 3: "gloo3", 4: "gloo"}[world_size])
+        monkeypatch.setattr(ranks, "close", lambda: None)
+        return ranks
+
+    monkeypatch.setattr(spkit, "Ranks", shared_ranks)
     namespace = {"__name__": "__main__", "spkit": spkit}
     for block, printed in BLOCK.findall(page.read_text()):
         if block.startswith("# On each rank"):

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
+from support import PATIENCE_S
 
 pytestmark = pytest.mark.quick
 
@@ -108,4 +109,4 @@ def test_the_core_works_with_only_torch_and_numpy(tmp_path):
     ]
     assert {"pandas", "matplotlib", "psutil", "cloudpickle"} <= set(absent)
     command = [sys.executable, "-c", USES_THE_CORE, tmp_path / "store", " ".join(WORKBENCH), *absent]
-    subprocess.run(command, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=600)
+    subprocess.run(command, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=PATIENCE_S)

@@ -1,5 +1,6 @@
 """Every notebook at tiny sizes, through `spkit report` and through plain papermill."""
 
+import json
 import os
 import re
 import signal
@@ -12,13 +13,24 @@ import nbformat
 import papermill
 import psutil
 import pytest
-from support import eventually, has_ended
+import yaml
+from support import PATIENCE_S, eventually, has_ended
 
 import spkit
 from spkit.cli import main
 from spkit.cli.notebooks import find, shipped
 
-RELEASED = Path(__file__).parent / "data" / "released_notebooks"
+DATA = Path(__file__).parent / "data"
+RELEASED = sorted(DATA.glob("released_notebooks*/*.ipynb"))
+TINY = {"seq_lens": "3, 8", "world_size": 2, "dtype": "FP32", "planned_world_sizes": "2 8", "traced_world_sizes": 2}
+
+
+def name_of(path):
+    return f"{path.parent.name}/{path.stem}"
+
+
+def without_downloads(paths):
+    return [path for path in paths if path.stem != "05_real_model"]
 
 
 def papermill_command(notebook, folder, *more):
@@ -35,51 +47,74 @@ def test_notebooks_are_clean_and_list_every_parameter(path):
     assert {"seq_lens", "world_size", "model", "dtype", "device", "chip", "out_dir"} <= set(listed)
 
 
-def tiny_report(folder, device, *notebooks):
-    (folder / "tiny.yaml").write_text(
-        "seq_lens: 3, 8\nworld_size: 2\nplanned_world_sizes: 2 8\ntraced_world_sizes: 2\n"
-    )
-    arguments = ["-f", str(folder / "tiny.yaml"), "-p", "dtype", "FP32", "-p", "device", device]
-    return main(["report", *map(str, notebooks), "--out", str(folder), *arguments])
+@pytest.mark.parametrize("path", without_downloads(RELEASED), ids=name_of)
+def test_the_released_notebooks_still_run_unedited(path, run_cells, ranks, device):
+    quick = {"planned_seq_len": "1k", "packs": 2, "repeats": 1, "device": device}
+    if path.stem != "10_planner":
+        quick["model"] = spkit.Geometry(4, 2, 8, 8)
+    assert (run_cells(path, ranks, TINY | quick | {"seq_lens": 8}).status == "ok").any()
 
 
-def test_the_released_notebooks_still_run_unedited(tmp_path, device):
-    assert tiny_report(tmp_path, device, *(path for path in sorted(RELEASED.iterdir()) if "05" not in path.name)) == 0
+@pytest.mark.parametrize("path", without_downloads(shipped()), ids=name_of)
+def test_at_its_defaults_a_notebook_has_every_figure_and_catches_every_control(
+    path, run_cells, request, device, tmp_path
+):
+    ranks = request.getfixturevalue("eight" if path.stem == "03_ascend_310p" else "ranks")
+    table = run_cells(path, ranks, {"device": device}, render=True)
+    described = json.loads((tmp_path / "out" / f"{path.stem}.json").read_text())
+    assert sum("equals the meter at" in line for line in described["verdict"]["lines"]) == 1
+
+    figures = {file.stem for file in (DATA.parents[1] / "figures").glob(f"{path.stem}_*.png")}
+    assert set(described["figures"]) == figures
+    assert all((tmp_path / "out" / f"{name}.{kind}").stat().st_size for name in figures for kind in ("png", "pdf"))
+
+    controls = table[table.control]
+    caught = controls[controls.status == "wrong"]
+    assert set(caught.method) == set(controls.method) != set()
+    has_one_in_backward = (caught.row_error <= caught.row_tolerance).any()
+    assert has_one_in_backward == (path.stem not in ("07_your_own_study", "08_decode", "10_planner"))
 
 
 def test_the_report(tmp_path, device, capsys):
-    assert tiny_report(tmp_path, device) == 0
-    assert re.search(r"(emulated|measured) points: .*unsupported", capsys.readouterr().out)
+    """Two of spkit's notebooks, which share a kernel, and a user's copy of a released one."""
+    names, copy = ["04_strategies", "07_your_own_study", "08_decode"], DATA / "released_notebooks_4272921"
+    own_part = {"07_your_own_study": {"seq_lens": 5, "chunks": 2}}
+    (tmp_path / "tiny.yaml").write_text(yaml.dump(TINY | own_part | {"strategies": "gather_kv", "planned_seq_len": 64}))
+    arguments = ["--out", str(tmp_path), "-f", str(tmp_path / "tiny.yaml"), "-p", "device", device]
+    assert main(["report", "04", "your_own_study", str(copy / "08_decode.ipynb"), *arguments]) == 0
+    assert re.search(r"ok +07_your_own_study\n +1 measured point: 1 ok", capsys.readouterr().out)
+
     page, table = (tmp_path / "report.html").read_text(), spkit.load_results(tmp_path)
-    names = [path.stem for path in shipped() if path.stem != "05_real_model"]
     assert list(table.notebook.unique()) == names and set(table.source) >= {"measured", "traced", "predicted"}
+    assert set(table.seq_len[table.notebook == "08_decode"]) == {3, 8}
     links = set(re.findall(r'href="\./([^"]*)"', page))
     assert links == {path.name for pattern in ("*.ipynb", "*.csv", "*.pdf") for path in tmp_path.glob(pattern)}
     inside = re.findall(r'download="([^"]*)" href="data:text/csv;base64,([^"]*)"', page)
     assert len(inside) == len(names) and all(b64decode(data) == (tmp_path / name).read_bytes() for name, data in inside)
+    assert page.count("equals the meter at") == page.count(">passed<") == len(names)
+    assert page.count("data:image/png;base64,iVBOR") == len(list(tmp_path.glob("*.png"))) == 13
+    assert page.index("Verdicts") < page.index("<figure>") and "http" not in re.sub('base64,[^"]*', "", page)
 
-    controls = table[table.control & (table.status != "unsupported")]
-    assert set(controls.method) == set(controls.method[controls.status == "wrong"])
-    in_backward = controls[(controls.row_error <= controls.row_tolerance) & (controls.status == "wrong")]
-    assert set(in_backward.notebook) == set(names) - {"07_your_own_study", "08_decode", "10_planner"}
-    assert page.count("equals the meter at") == len(names)
-    assert (
-        page.count("data:image/png;base64,iVBOR")
-        == len(list(tmp_path.glob("*.png")))
-        == len(list(tmp_path.glob("*.pdf")))
-        > 20
-    )
-    assert (
-        page.count(">passed<") == len(names)
-        and page.index("Verdicts") < page.index("<figure>")
-        and "http" not in re.sub('base64,[^"]*', "", page)
-    )
+
+def test_which_notebooks_run_by_default_and_which_share_a_kernel(tmp_path, monkeypatch):
+    events = []
+
+    def execute(kernel, source, executed, parameters):
+        events.append(source.stem[:2])
+        if source.stem == "03_ascend_310p":
+            raise RuntimeError("the kernel died")
+
+    monkeypatch.setattr("spkit.cli.kernel.Kernel.execute", execute)
+    monkeypatch.setattr("spkit.cli.kernel.Kernel.stop", lambda kernel: events.append("|"))
+    assert main(["report", "--out", str(tmp_path)]) == 1
+    assert main(["report", "01", str(RELEASED[1]), "04", "05", "06", "07", "--out", str(tmp_path)]) == 0
+    assert " ".join(events) == "| 01 02 03 | 04 06 07 08 09 10 | | 01 | 02 | 04 | 05 | 06 07 |"
 
 
 @pytest.mark.parametrize(
-    ("notebook", "more_controls"), [("05", 1), (RELEASED / "05_real_model.ipynb", 0)], ids=["now", "released"]
+    "path", [path for path in (*shipped(), *RELEASED) if path.stem == "05_real_model"], ids=name_of
 )
-def test_the_real_model_notebook_on_tiny_models_under_a_310p(tmp_path, device, notebook, more_controls):
+def test_the_real_model_notebook_on_tiny_models_under_a_310p(path, run_cells, ranks, device, tmp_path):
     import tokenizers
     import transformers
     from test_hf import tiny
@@ -93,9 +128,8 @@ def test_the_real_model_notebook_on_tiny_models_under_a_310p(tmp_path, device, n
         transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / name)
     settings = {"model": tmp_path / "model", "encoder": tmp_path / "encoder", "text_file": text, "device": device}
     settings |= {"seq_lens": "5,99", "grad_seq_lens": 7, "strategies": "ulysses,auto", "chip": "310p"}
-    arguments = [str(word) for name, value in settings.items() for word in ("-p", name, value)]
-    assert main(["report", str(notebook), "--out", str(tmp_path / "out"), *arguments]) == 0
-    table = spkit.load_results(tmp_path / "out")
+    table = run_cells(path, ranks, settings, render=path in shipped())
+    more_controls = 0 if path.parent.name == "released_notebooks" else 1
     assert table.groupby(["control", "status"]).size().to_dict() == {
         (False, "ok"): 8,
         (False, "unsupported"): 4,
@@ -160,14 +194,14 @@ def test_a_users_own_notebook_gets_its_parameters_whatever_its_comments_and_path
 
 def test_ctrl_c_ends_a_report_in_one_line(tmp_path):
     waits = own_notebook(
-        tmp_path / "waits.ipynb", "out_dir = None", "open(out_dir + '/up', 'w')\nimport time\ntime.sleep(99)"
+        tmp_path / "waits.ipynb", "out_dir = None", "open(out_dir + '/up', 'w')\nimport time\ntime.sleep(9999)"
     )
     command = [sys.executable, "-m", "spkit", "report", waits, "01", "--out", tmp_path / "out"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as report:
         eventually((tmp_path / "out/up").exists)
         family = psutil.Process(report.pid).children(recursive=True)
         os.killpg(report.pid, signal.SIGINT)
-        said = report.communicate(timeout=60)[1]
+        said = report.communicate(timeout=PATIENCE_S)[1]
     assert report.returncode == 130 and "Traceback" not in said and "interrupted" in said.splitlines()[-1], said
     eventually(lambda: all(map(has_ended, family)))
     assert not list((tmp_path / "out").glob("01*"))
@@ -200,12 +234,12 @@ def test_a_killed_notebook_leaves_no_process_and_resumes(tmp_path):
     )
     results = tmp_path / "02_attention.csv"
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
-        eventually(lambda: results.exists() and results.read_text().count("\n") > 3, 120)
+        eventually(lambda: results.exists() and results.read_text().count("\n") > 3)
         kernel, *family = psutil.Process(first.pid).children(recursive=True)
         kernel.kill()
         first.kill()
     eventually(lambda: all(map(has_ended, family)))
     saved = results.read_text()
-    assert len(family) == 3 and 3 <= len(spkit.load_results(tmp_path)) < 28
+    assert len(family) == 3 and 3 <= len(spkit.load_results(tmp_path)) < 22
     subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
-    assert results.read_text().startswith(saved) and len(spkit.load_results(tmp_path)) == 28
+    assert results.read_text().startswith(saved) and len(spkit.load_results(tmp_path)) == 22

@@ -10,21 +10,19 @@ import sys
 import threading
 import time
 from contextlib import contextmanager, nullcontext
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import cloudpickle
-import nbformat
 import pytest
 import torch
 import torch.distributed as dist
-from support import refused, shorten_timings
+from support import interrupted_once, refused, shorten_timings
 from test_attention import every_strategy, verify
 from torch.utils import backend_registration
 
 import spkit
-from spkit.checks.cases import decode_cases, prefill_cases
+from spkit.checks.cases import prefill_cases
 from spkit.cli import main
 from spkit.cli.notebooks import shipped
 from spkit.doctor.findings import load_timings
@@ -57,7 +55,7 @@ def installed(chip, cards):
 @pytest.fixture(scope="module", params=["310p", "a2"])
 def npu(request, tmp_path_factory):
     with installed(request.param, cards := tmp_path_factory.mktemp("cards")):
-        ranks = spkit.Ranks(2, "auto", timeout=180)
+        ranks = spkit.Ranks(2, "auto")
     with ranks:
         ranks.cards = cards
         yield ranks
@@ -188,16 +186,6 @@ def test_the_shims(npu, route):
     assert npu.run(fn) == [([6, 2**54 + 1, -1], npu.chip == "a2")] * 2
 
 
-@pytest.fixture
-def few_cases(monkeypatch):
-    def few(*args):
-        return [case for case in prefill_cases(*args) if case.seq_len < 20][::8]
-
-    monkeypatch.setattr(sys.modules[spkit.check.__module__], "prefill_cases", few)
-    monkeypatch.setattr("spkit.checks.attention.decode_cases", lambda ranks: decode_cases(ranks)[::4])
-    monkeypatch.setattr(spkit, "check_module", partial(spkit.check_module, seq_lens=5))
-
-
 @pytest.mark.parametrize(("fn", "phase"), [("attention", "prefill"), ("decode_attention", "decode")])
 def test_check(npu, few_cases, fn, phase):
     verdict = spkit.check(getattr(spkit, fn), npu, dtype="float16", phase=phase)
@@ -250,27 +238,16 @@ def test_a_transformers_model_trains(npu):
 
 
 @pytest.mark.parametrize("path", shipped(), ids=lambda path: path.stem)
-def test_each_notebook(npu, path, few_cases, tmp_path, monkeypatch):
-    """Its cells run in this process, on the warm ranks, and its figures are drawn but not rendered."""
+def test_each_notebook(npu, path, run_cells, tmp_path):
     tiny = {"seq_lens": [5], "world_size": 2, "planned_world_sizes": [2], "traced_world_sizes": [2], "repeats": 1}
-    tiny |= {"planned_seq_len": 64, "packs": 2, "dtype": "fp32", "device": "npu", "out_dir": tmp_path / "out"}
+    tiny |= {"planned_seq_len": 64, "packs": 2, "dtype": "fp32", "device": "npu"}
     if path.stem != "10_planner":
         (config := tmp_path / "config.json").write_text(json.dumps(TINY_MODEL))
         tiny["model"] = str(config)
     if path.stem == "05_real_model":
         tiny |= tiny_checkpoint(tmp_path) | {"grad_seq_lens": [5], "strategies": ["auto"], "encoder": None}
-    namespace = {"__name__": "__main__", "_ih": []}
-    monkeypatch.setattr("spkit.lab.parameters._namespace", lambda: namespace)
-    monkeypatch.setattr("spkit.lab.run.warm_ranks", lambda world_size, device: npu)
-    monkeypatch.setattr("spkit.lab.run.Run.figure", lambda *args: None)
-    monkeypatch.setattr("spkit.plots.style.Plot._repr_png_", lambda figure: b"")
-    for cell in nbformat.read(path, 4).cells:
-        if cell.cell_type == "code":
-            namespace["_ih"].append(cell.source)
-            exec(cell.source, namespace)  # its last, run.finish, raises unless every method was right
-            if "parameters" in cell.metadata.get("tags", ()):
-                namespace |= {name: value for name, value in tiny.items() if name in namespace}
-    table = spkit.load_results(tmp_path / "out")
+
+    table = run_cells(path, npu, tiny)
     ran = table[(table.device == "npu") & (table.status == "ok") & table.source.isin(["measured", "emulated"])]
     assert len(ran) and ran.bytes_wire.isna().all()
 
@@ -297,11 +274,10 @@ def test_two_sets_of_ranks_share_an_a2s_cards(npu):
         assert npu.run(os.getenv, "HCCL_NPU_SOCKET_PORT_RANGE") == [None] * 2  # which it does not have
 
 
-def test_an_interrupt_and_a_killed_rank(npu):
+def test_an_interrupt_and_a_killed_rank(npu, tmp_path):
     npu.run(count)
-    threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        npu.run(lambda: count() if dist.get_rank() else time.sleep(99))
+    with interrupted_once(marker := tmp_path / "waiting"):
+        npu.run(lambda: count() if dist.get_rank() else marker.touch() or time.sleep(9999))
     assert npu.run(count) == [2, 2]
     with pytest.raises(spkit.RankError, match="Rank 1 was killed by SIGKILL"):
         npu.run(lambda: os.kill(os.getpid(), signal.SIGKILL) if dist.get_rank() else count())

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from support import SUBGROUP, eventually, has_ended
+from support import PATIENCE_S, SUBGROUP, eventually, has_ended, interrupted_once, peek, when_idle
 
 import spkit
 from spkit.ranks.devices import subgroup
@@ -50,8 +50,8 @@ FAULTS = {
     "exits": (lambda: os._exit(3), "died", "status 3"),
     "is killed": (lambda: os.kill(os.getpid(), signal.SIGKILL), "died", "SIGKILL"),
     "crashes": (lambda: ctypes.string_at(0), "died", r"SIGSEGV(?s:.*)string_at"),
-    "sleeps": (lambda: time.sleep(99), "stuck", r"time\.sleep\(99\)"),
-    "holds the GIL": (lambda: ctypes.PyDLL(None).sleep(99), "stuck", "does not answer"),
+    "sleeps": (lambda: time.sleep(9999), "stuck", r"time\.sleep\(9999\)"),
+    "holds the GIL": (lambda: ctypes.PyDLL(None).sleep(9999), "stuck", "does not answer"),
     "returns early": (lambda: "skip", "stuck", "returned without entering"),
 }
 
@@ -66,7 +66,7 @@ def _with_fault(name, members):
 def test_the_rank_at_fault_is_named_and_the_next_call_works(gloo, name, members):
     _, kind, match = FAULTS[name]
     gloo.run(_with_fault, "raises", range(1))  # so that importing this file is not on the clock
-    with gloo.deadline(1 if kind == "stuck" else 60), pytest.raises(spkit.RankError, match=match) as caught:
+    with when_idle(gloo, 1 if kind == "stuck" else PATIENCE_S), pytest.raises(spkit.RankError, match=match) as caught:
         gloo.run(_with_fault, name, members)
     assert (caught.value.rank, caught.value.kind) == (2, kind)
     assert gloo.run(count) == [4] * 4
@@ -84,17 +84,15 @@ def test_ranks_stay_warm_when_all_raise_together(ranks):
 def test_a_rank_killed_between_calls_is_replaced(gloo):
     victim = psutil.Process(gloo.run(os.getpid)[1])
     victim.kill()
-    eventually(lambda: not victim.is_running())
-    time.sleep(0.2)
+    eventually(lambda: any(event.kind == "exit" for event in peek(gloo._pool.events)))
     assert gloo.run(count) == [4] * 4
 
 
-def test_an_interrupt_stops_the_work(gloo):
+def test_an_interrupt_stops_the_work(gloo, tmp_path):
     processes = [psutil.Process(pid) for pid in gloo.run(os.getpid)]
-    threading.Timer(0.3, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
-    with pytest.raises(KeyboardInterrupt):
-        gloo.run(time.sleep, 99)
-    eventually(lambda: all(map(has_ended, processes)), 20)
+    with interrupted_once(marker := tmp_path / "working"):
+        gloo.run(lambda: marker.touch() or time.sleep(9999))
+    eventually(lambda: all(map(has_ended, processes)))
     assert gloo.run(count) == [4] * 4
 
 
@@ -115,9 +113,9 @@ def test_killing_the_kernel_leaves_nothing_and_spares_another_notebook(gloo, tmp
     script = (
         "import ctypes, spkit, subprocess\n"
         "ranks = spkit.Ranks(2)\n"
-        "ranks.run(lambda: subprocess.Popen(['sleep', '99']).pid)\n"
+        "ranks.run(lambda: subprocess.Popen(['sleep', '9999']).pid)\n"
         "print(flush=True)\n"
-        "ranks.run(lambda: ctypes.PyDLL(None).sleep(99))\n"
+        "ranks.run(lambda: ctypes.PyDLL(None).sleep(9999))\n"
     )
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
     with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, env=environment) as kernel:
@@ -125,7 +123,7 @@ def test_killing_the_kernel_leaves_nothing_and_spares_another_notebook(gloo, tmp
         family = psutil.Process(kernel.pid).children(recursive=True)
         assert len(family) == 5 and gloo.run(count) == [4] * 4
         kernel.kill()
-    eventually(lambda: all(map(has_ended, family)), 20)
+    eventually(lambda: all(map(has_ended, family)))
     assert not list(tmp_path.glob("spkit-*")) and gloo.run(count) == [4] * 4
 
 
@@ -164,7 +162,7 @@ def test_ranks_close_while_a_fork_of_the_kernel_lives():
         "ranks = spkit.Ranks(1)\n"
         "with multiprocessing.get_context('fork').Pool(1): ranks.close()\n"
     )
-    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=PATIENCE_S)
 
 
 def test_a_class_from_a_cell_can_be_compiled(gloo):
@@ -188,7 +186,7 @@ def test_a_deadline_is_extended_for_ranks_that_compute_and_not_for_ranks_that_wa
             pass
 
     gloo.run(int)
-    with gloo.deadline(1, extensions=9):
+    with when_idle(gloo):
         assert gloo.run(compute, 2) == [None] * 4
         with pytest.raises(spkit.RankError, match="deadline of 1 s"):
             gloo.run(time.sleep, 60)

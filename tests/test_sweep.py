@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
+from support import when_idle
 
 import spkit
 from spkit import plots, studies
@@ -95,13 +96,14 @@ def test_every_study_on_an_emulated_310p(new_run, gloo8):
 def test_a_sweep_outlives_its_faults_and_resumes(new_run, gloo):
     def fragile(q, k, v, *, seq_len, group, causal):
         if dist.get_rank() == 1 and seq_len < 5:
-            [lambda: os._exit(9), lambda: time.sleep(99), lambda: torch.empty(2**50)][seq_len - 2]()
+            [lambda: os._exit(9), lambda: time.sleep(9999), lambda: torch.empty(2**50)][seq_len - 2]()
         assert seq_len != 6, "no sixes"
         return spkit.attention(q, k, v, seq_len=seq_len, group=group)
 
     settings = {"on": gloo, "seq_lens": [2, 3, 4, 5, 6]}
-    method, run = replace(studies.attention.method(fragile), editable=False), new_run(timeout=20, **settings)
-    table = run.sweep([method])
+    method, run = replace(studies.attention.method(fragile), editable=False), new_run(timeout=1, **settings)
+    with when_idle(gloo):
+        table = run.sweep([method])
     assert list(table.status) == ["failed"] * 3 + ["ok", "unsupported"]
     for reason, cause in zip(
         table.reason, ("1 exited with status 9", "1 was stuck", "allocate memory", "", "no sixes")

@@ -13,8 +13,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from support import eventually, has_ended
-from test_cluster import free_port
+from support import PATIENCE_S, eventually, free_port, has_ended
 from torch.distributed import all_reduce as imported_earlier
 
 from spkit.ascend import CHIPS, assume, shims
@@ -53,7 +52,7 @@ HANGS = """\
 import time, torch, torch.distributed as dist
 dist.init_process_group("gloo")
 dist.all_reduce(torch.ones(1))
-time.sleep(99) if dist.get_rank() else dist.broadcast(torch.ones(3), 1)
+time.sleep(9999) if dist.get_rank() else dist.broadcast(torch.ones(3), 1)
 """
 MIB = 2**20
 
@@ -63,7 +62,7 @@ def test_ddp_fsdp_and_dtensor_under_torchrun(tmp_path):
     torchrun = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     command = [sys.executable, *f"{torchrun} -m spkit trace --chip 310p --out out train.py --out mine".split()]
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=300)
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, timeout=PATIENCE_S)
     assert done.returncode == 1 and "calls agree" in done.stdout and "stops short" not in done.stdout, done
 
     table = pd.read_csv(tmp_path / "out" / "calls.csv", keep_default_na=False)
@@ -107,12 +106,12 @@ def test_a_hang_that_is_interrupted_after_a_rank_was_killed(tmp_path):
     )
     with first, second:
         try:
-            eventually(lambda: (path := tmp_path / "rank0.jsonl").exists() and "broadcast" in path.read_text(), 200)
+            eventually(lambda: (path := tmp_path / "rank0.jsonl").exists() and "broadcast" in path.read_text())
             scripts = [psutil.Process(parent.pid).children()[0] for parent in (first, second)]
             scripts[0].suspend()  # so that it stays stuck when its peer goes
             second.kill()
             first.send_signal(signal.SIGINT)
-            shown = first.communicate(timeout=200)[0]
+            shown = first.communicate(timeout=PATIENCE_S)[0]
         finally:
             first.kill()
             second.kill()

@@ -206,11 +206,10 @@ def _prepare(under_test: ModuleUnderTest, layout: Layout, dtype: str, seed: int,
 
 def _follow(under_test: ModuleUnderTest, layout: Layout, runner: Runner) -> Depths:
     """The verdict is in by now. If the module cannot be tapped, it is only the fault's place that is lost."""
-    emulated = is_emulated(runner.chip, runner.ranks)
+    ranks, chip = runner.ranks, runner.chip
+    emulated = is_emulated(chip, ranks)
     try:
-        return runner.ranks.run(_follow_on_rank, under_test, layout, runner.dtype, runner.seed, runner.chip, emulated)[
-            0
-        ]
+        return ranks.run(_follow_on_rank, under_test, layout, runner.dtype, runner.seed, chip, emulated)[0]
     except RankError as error:
         note = f"With hooks on its submodules, rank {error.rank} {error.summary}"
         return Depths([{"name": "", "kind": "submodule", "status": "not lined up", "note": note}], None)

@@ -37,12 +37,13 @@ def lock(path: Path) -> FileLock:
     held = FileLock(path.resolve(), blocking=False, thread_local=False)
     with writing(path.parent):
         path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            held.acquire()
-        except Timeout:
-            raise ValueError(
-                f"Another run is writing to {path.parent}. Wait for it, or choose another folder."
-            ) from None
+        path.touch()
+    try:
+        held.acquire()
+    except Timeout:
+        raise ValueError(f"Another run is writing to {path.parent}. Wait for it, or choose another folder.") from None
+    except (OSError, NotImplementedError):  # some network file systems have no locks
+        pass
     _locks[path.resolve()] = held
     return held
 

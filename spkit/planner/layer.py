@@ -99,7 +99,7 @@ def layer_questions(
         *(settings[name] for name in ("world_size", "dtype", "causal")),
         several(choice(ALL_ORDERS))("order", order),
         settings["documents"],
-        several(parameters.integer)("--seq-len", seq_len),
+        several(integer)("--seq-len", seq_len),
     ]
     for each, world_size, dtype, causal, order_name, documents, length in product(*axes):
         bounds = pack(documents, length, settings["seed"])

@@ -30,9 +30,8 @@ from spkit.ranks.devices import largest
 _PARAMETER_OF = {"batch": "", "window": "window", "documents": "cu_seqlens"}  # of a user's function, by axis
 _LONGEST_UNFUSED = 1024  # tokens
 
-AttentionCall = Callable[
-    [Tensor, Tensor, Tensor, Point, dict[str, Any]], Tensor
-]  # last, the keywords of `spkit.attention`
+# q, k, v, the point, and the keywords of `spkit.attention`
+AttentionCall = Callable[[Tensor, Tensor, Tensor, Point, dict[str, Any]], Tensor]
 
 
 @lru_cache(maxsize=2)
