@@ -7,6 +7,8 @@ import pytest
 from hypothesis import settings
 
 import spkit
+from spkit.ranks.hosts import Local
+from spkit.ranks.ranks import Ranks
 
 # The ranks need the cores, and a second thread here would only spin.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
@@ -17,7 +19,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", choices=["cpu", "npu", "cuda"], help="where the shared ranks run")
-    parser.addoption("--whole-zoo", action="store_true", help="give the zoo every case and length")
+    parser.addoption("--whole-zoo", action="store_true", help="every case and length for the zoo and the notebooks")
 
 
 def pytest_collection_finish():
@@ -34,9 +36,12 @@ def device(request):
     return request.config.getoption("--device")
 
 
-def _pool(world_size, device):
+def _pool(world_size, device, *modules):
+    """Its fork server loads what the tests need, which would otherwise take each rank seconds after each restart."""
     try:
-        ranks = spkit.Ranks(world_size, device)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Local, "preloaded", (*Local.preloaded, "pytest", "spkit.checks.module", *modules))
+            ranks = Ranks(world_size, device)
     except ValueError as error:
         if "has no device" not in str(error):
             raise
@@ -48,7 +53,7 @@ def _pool(world_size, device):
 @pytest.fixture(scope="session")
 def ranks(device):
     """Four real ranks, shared by all tests."""
-    yield from _pool(4, device)
+    yield from _pool(4, device, "hypothesis", "transformers.models.llama.modeling_llama")
 
 
 @pytest.fixture(scope="session")
@@ -112,17 +117,16 @@ def few_cases(monkeypatch):
 def run_cells(monkeypatch, tmp_path, few_cases):
     """Runs a notebook in this process on warm ranks, which saves starting a kernel and ranks, and returns its table.
 
-    Its last cell raises unless every method was right. Its figures are drawn, and rendered only if asked.
+    Its last cell raises unless every method was right. Its figures are made, and drawn only if asked.
     """
     import nbformat
 
-    def run(path, ranks, parameters, render=False):
+    def run(path, ranks, parameters, draw=False):
         namespace, parameters = {"__name__": "__main__", "_ih": []}, parameters | {"out_dir": tmp_path / "out"}
         monkeypatch.setattr("spkit.lab.parameters._namespace", lambda: namespace)
         monkeypatch.setattr("spkit.lab.run.warm_ranks", lambda world_size, device: ranks)
-        if not render:
-            monkeypatch.setattr("spkit.lab.run.Run.figure", lambda *args: None)
-            monkeypatch.setattr("spkit.plots.style.Plot._repr_png_", lambda figure: b"")
+        monkeypatch.setattr("spkit.lab.run.Run.figure", _save_thumbnail if draw else lambda *args: None)
+        monkeypatch.setattr("spkit.plots.style.Plot._repr_png_", lambda figure: b"")
         for cell in nbformat.read(path, 4).cells:
             if cell.cell_type == "code":
                 namespace["_ih"].append(cell.source)
@@ -132,6 +136,11 @@ def run_cells(monkeypatch, tmp_path, few_cases):
         return spkit.load_results(tmp_path / "out")
 
     return run
+
+
+def _save_thumbnail(run, name, figure, caption):
+    figure.set_layout_engine("none")
+    figure.savefig(run.folder / f"{run.name}_{name}.png", dpi=30)
 
 
 def _run_and_display(source, namespace):

@@ -162,6 +162,7 @@ def _differential(rank, group, route):
     assert objects == [{"from": size - 1}] and floats.tolist() == [[size, 1, 1]] * 2
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("route", ["gather", "lean"])
 @pytest.mark.parametrize("members", [range(2, 4), SUBGROUP, range(8)])
 def test_shims_match_native_gloo(gloo8, members, route):

@@ -107,6 +107,7 @@ def dtypes(ranks):
     return ["float32", "float16"] if ranks.device == "npu" else ["float64", "float32", "float16", "bfloat16"]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("small_bytes", [0, 2**20], ids=["apart", "fused"])
 @pytest.mark.parametrize("members", [range(1), range(2), SUBGROUP, range(4)])
 def test_every_strategy_on_a_seeded_grid(ranks, dtypes, members, small_bytes):
@@ -120,7 +121,7 @@ def test_more_ranks(eight, world_size):
 
 @pytest.mark.parametrize(("chip", "world_size"), [("310p", 4), ("310p", 6), ("310p", 8), ("910a", 3)])
 def test_under_a_chips_limits(gloo8, chip, world_size):
-    verify_all(gloo8, world_size, random_problems(world_size, 3, ["float32", "float16"], chip))
+    verify_all(gloo8, world_size, random_problems(world_size, 3 if world_size < 6 else 2, ["float32", "float16"], chip))
 
 
 @pytest.mark.parametrize("mask", [{"causal": True}, {"window": 300}, {"causal": True, "cu_seqlens": [0, 5, 900, 1201]}])

@@ -57,9 +57,9 @@ def test_right_code_passes_in_every_dtype(gloo, only, whole_zoo, record_property
     compiles = name in ("flex_attention", "torch.cond", "compiled")  # anew for each case, which takes seconds
     if compiles:
         only("dirty pad rows, causal", *(["large scores"] if whole_zoo else []))
-    elif not whole_zoo:
-        only("dirty pad rows, causal", "one token", "large scores", "packed documents, padded")
-    for seed, dtype in enumerate(DTYPES):
+    for seed, dtype in enumerate(DTYPES if whole_zoo or not compiles else ["bfloat16"]):
+        if not whole_zoo and not compiles:
+            only("large scores", ["one token", "packed documents, padded", "dirty pad rows, causal"][min(seed, 2)])
         verdict = spkit.check(fn, gloo, dtype=dtype, seed=seed, **settings)
         record_property(f"{dtype}, seed {seed}", float(verdict.table.excess.max()))
         assert set(verdict.table.status) == {"ok"}, verdict
@@ -85,6 +85,7 @@ def test_the_zoo_is_as_large_as_the_docs_say():
     assert (len(zoo.WRONG), len(modules.WRONG), len(zoo.RIGHT), len(modules.RIGHT)) == (41, 18, 12, 6)
 
 
+@pytest.mark.quick
 def test_a_failure_gives_the_smallest_input_and_both_values(gloo, only):
     only("pad keys take no weight")
     verdict = spkit.check(zoo.pad_keys, gloo)
@@ -93,6 +94,7 @@ def test_a_failure_gives_the_smallest_input_and_both_values(gloo, only):
     assert "Expected [1.0], got [0.25]" in verdict._repr_html_() and "row 0 on rank 0" in failure.message
 
 
+@pytest.mark.quick
 def test_one_fault_gets_one_cause(gloo, only):
     only("plain", "fewer K/V heads than ranks", "two heads a rank", "dirty pad rows")
     assert repr(spkit.check(zoo.always_causal, gloo)).count("Likely cause") == 1
@@ -151,6 +153,7 @@ def test_cases_like_those_that_hung_are_left_out_in_the_end(gloo, only, monkeypa
     assert list(verdict.table.status) == ["ok", "hung", "ok"] and "1 case like those that hung" in verdict.not_tried
 
 
+@pytest.mark.quick
 def test_a_refusal_before_communication_is_no_failure_unless_nothing_runs(gloo, only):
     def xtuner(q, k, v, *, seq_len, group, causal):
         with compat.forward_context(group=group, num_tokens=seq_len):

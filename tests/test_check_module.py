@@ -23,7 +23,7 @@ def unchanged(module, layout, group):
 def test_right_modules_pass_in_every_dtype(gloo3, whole_zoo, record_property, name):
     for index, dtype in enumerate(["float32", "bfloat16", "float16", "float64"]):
         for seed in [index, index + 4] if whole_zoo else [index]:
-            lengths = None if whole_zoo else [[1, 17], [2], [4], [6]][index]
+            lengths = None if whole_zoo else [17, 1, 4, 6][index]
             verdict = check(gloo3, zoo.RIGHT[name], dtype=dtype, seed=seed, seq_lens=lengths)
             record_property(f"{dtype}, seed {seed}", float(verdict.cases.excess.max()))
             assert set(verdict.cases.status) == {"ok"} and set(verdict.table.status) == {"agrees"}, verdict
@@ -33,7 +33,7 @@ def test_right_modules_pass_in_every_dtype(gloo3, whole_zoo, record_property, na
 @pytest.mark.parametrize("name", zoo.WRONG)
 def test_wrong_modules_are_caught_and_located(gloo3, whole_zoo, name):
     entry = zoo.WRONG[name]
-    verdict = check(gloo3, entry, seq_lens=None if whole_zoo else [1, entry.smallest, 17])
+    verdict = check(gloo3, entry, seq_lens=None if whole_zoo else [1, entry.smallest if entry.smallest > 1 else 17])
     assert (verdict.first_divergence, verdict.smallest_failing_len) == (entry.first_divergence, entry.smallest), verdict
     assert not verdict and verdict.failures[-1].first_divergence == entry.first_divergence, verdict
 

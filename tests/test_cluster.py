@@ -93,16 +93,6 @@ def nodes(tmp_path):
     nodes.close()
 
 
-def test_a_report_on_two_nodes_ends_cleanly(nodes):
-    agents, out = [nodes.agent(0), nodes.agent(1)], nodes.folder / "out"
-    settings = "-p seq_lens 5 -p dtype fp32 -p world_size 2,4".split()  # noqa: SIM905
-    report = nodes.start(0, "-m", "spkit", "report", "02", "--out", out, *settings)
-    assert [process.wait(PATIENCE_S) for process in (report, *agents)] == [0, 0, 0], nodes.log(report)
-    assert set(spkit.load_results(out).world_size) == {2, 4}
-    assert [kind["node"] for kind in json.loads((out / "02_attention.json").read_text())["hardware"]] == [0, 1]
-    assert not any(nodes.key.encode() in file.read_bytes() for file in [*out.iterdir(), *nodes.folder.glob("*.log")])
-
-
 DRIVER = """
 import json, pathlib, sys, time
 import spkit, torch, torch.distributed as dist
@@ -134,9 +124,9 @@ run.sweep([studies.attention.method(waits_at_3_and_5)])
 """
 
 
-def test_a_sweep_outlives_a_killed_node_and_a_cut_link(nodes):
+def test_a_sweep_outlives_a_killed_node_and_a_cut_link_and_then_a_report_ends_cleanly(nodes):
     agents = [nodes.agent(0), nodes.agent(1, restarts=3)]
-    driver, results = nodes.start(0, "-c", DRIVER, nodes.folder), nodes.folder / "study.csv"
+    driver, results = nodes.start(0, "-c", DRIVER, nodes.folder, SPKIT_KEEP_WORKERS="1"), nodes.folder / "study.csv"
 
     eventually((nodes.folder / "at3").exists)
     for worker in psutil.Process(agents[1].pid).children():
@@ -152,7 +142,7 @@ def test_a_sweep_outlives_a_killed_node_and_a_cut_link(nodes):
     else:
         nodes.kill(agents[1], signal.SIGCONT)
 
-    assert [process.wait(PATIENCE_S) for process in (driver, *agents)] == [0, 0, 0], nodes.log(driver)
+    assert driver.wait(PATIENCE_S) == 0, nodes.log(driver)
     table = spkit.load_results(results)
     assert list(table.status) == ["ok", "failed", "ok", "failed", "ok"]
     assert table.reason.str.match(r"Rank [23] on .* has gone")[1] and table.reason.str.match(r"Rank [23] .* silent")[3]
@@ -160,6 +150,13 @@ def test_a_sweep_outlives_a_killed_node_and_a_cut_link(nodes):
         interface, metered = json.loads((nodes.folder / "link.json").read_text())
         print(f"The interface counted {interface:,} bytes, and the meter {metered:,}.")
         assert metered == 2**24 and interface == pytest.approx(metered, rel=0.01)
+
+    out, settings = nodes.folder / "out", ["-p", "seq_lens", 5, "-p", "chunks", 2, "-p", "world_size", "2,4"]
+    report = nodes.start(0, "-m", "spkit", "report", "07", "--out", out, *settings)
+    assert [process.wait(PATIENCE_S) for process in (report, *agents)] == [0, 0, 0], nodes.log(report)
+    assert set(spkit.load_results(out).world_size) == {2, 4}
+    assert [kind["node"] for kind in json.loads((out / "07_your_own_study.json").read_text())["hardware"]] == [0, 1]
+    assert not any(nodes.key.encode() in file.read_bytes() for file in [*out.iterdir(), *nodes.folder.glob("*.log")])
 
 
 @pytest.fixture

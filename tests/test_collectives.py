@@ -10,6 +10,8 @@ from support import SUBGROUP, draw, exactly, on, refused
 import spkit
 from spkit.meter.wire import bytes_written
 
+pytestmark = pytest.mark.quick
+
 
 def _both_ways(rank, group, order):
     size = dist.get_world_size(group)

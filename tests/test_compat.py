@@ -16,6 +16,7 @@ from spkit.compat import pre_process_for_sequence_parallel_attn as pre_process
 from spkit.compat.context import current
 from spkit.oracle.attention_case import AttentionCase
 
+pytestmark = pytest.mark.quick
 PREFILL = SimpleNamespace(is_only_prefill=True)
 SHAPES = [(1, 2), (2, 2), (3,), (4, 2), (7, 2, 3)]
 

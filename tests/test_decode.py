@@ -24,6 +24,7 @@ def test_results_merge_by_their_denominators():
     close(outs[0], torch.tensor([8.0]))
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_spkit_passes_its_own_check_and_sends_the_predicted_bytes(ranks, dtype):
     verdict = spkit.check(spkit.decode_attention, ranks, phase="decode", dtype=dtype)

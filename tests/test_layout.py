@@ -16,6 +16,7 @@ from spkit.layout.mask import Mask
 from spkit.layout.padding import ALL_ORDERS
 from spkit.layout.plan import split_heads
 
+pytestmark = pytest.mark.quick
 orders = st.sampled_from(["contiguous", "zigzag"])
 
 

@@ -12,6 +12,7 @@ from spkit.meter.meter import Call
 from spkit.meter.watch import UnknownCollective
 from spkit.meter.wire import bytes_written
 
+pytestmark = pytest.mark.quick
 N = 4 * 12 * 2**15  # bytes of the tensor that each call gets
 
 

@@ -11,6 +11,7 @@ from transformers.cache_utils import DynamicCache
 from spkit import Geometry
 from spkit.models import MODELS, PRESETS, find_model, load_model
 
+pytestmark = pytest.mark.quick
 PLAIN = {"num_hidden_layers": 6, "hidden_size": 512, "num_attention_heads": 8, "intermediate_size": 64}
 SMALL_VOCABULARY = {"vocab_size": 1000, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 ARCHITECTURES = {

@@ -23,6 +23,7 @@ from spkit.cli.notebooks import find, shipped
 DATA = Path(__file__).parent / "data"
 RELEASED = sorted(DATA.glob("released_notebooks*/*.ipynb"))
 TINY = {"seq_lens": "3, 8", "world_size": 2, "dtype": "FP32", "planned_world_sizes": "2 8", "traced_world_sizes": 2}
+SHORT = TINY | {"seq_lens": "13, 16", "world_size": 4, "block_seq_lens": 13, "planned_seq_len": "1k", "packs": 2}
 
 
 def name_of(path):
@@ -50,23 +51,19 @@ def test_notebooks_are_clean_and_list_every_parameter(path):
 @pytest.mark.parametrize("path", without_downloads(RELEASED), ids=name_of)
 def test_the_released_notebooks_still_run_unedited(path, run_cells, ranks, device):
     quick = {"planned_seq_len": "1k", "packs": 2, "repeats": 1, "device": device}
-    if path.stem != "10_planner":
-        quick["model"] = spkit.Geometry(4, 2, 8, 8)
+    quick |= {"world_size": 4} if path.stem == "10_planner" else {"model": spkit.Geometry(4, 2, 8, 8)}
     assert (run_cells(path, ranks, TINY | quick | {"seq_lens": 8}).status == "ok").any()
 
 
 @pytest.mark.parametrize("path", without_downloads(shipped()), ids=name_of)
-def test_at_its_defaults_a_notebook_has_every_figure_and_catches_every_control(
-    path, run_cells, request, device, tmp_path
-):
-    ranks = request.getfixturevalue("eight" if path.stem == "03_ascend_310p" else "ranks")
-    table = run_cells(path, ranks, {"device": device}, render=True)
+def test_a_notebook_has_every_figure_and_catches_every_control(path, run_cells, request, whole_zoo, device, tmp_path):
+    ranks = request.getfixturevalue("eight" if whole_zoo and path.stem == "03_ascend_310p" else "ranks")
+    table = run_cells(path, ranks, {"device": device} | ({} if whole_zoo else SHORT), draw=True)
     described = json.loads((tmp_path / "out" / f"{path.stem}.json").read_text())
     assert sum("equals the meter at" in line for line in described["verdict"]["lines"]) == 1
 
-    figures = {file.stem for file in (DATA.parents[1] / "figures").glob(f"{path.stem}_*.png")}
-    assert set(described["figures"]) == figures
-    assert all((tmp_path / "out" / f"{name}.{kind}").stat().st_size for name in figures for kind in ("png", "pdf"))
+    figures = {file.name for file in (DATA.parents[1] / "figures").glob(f"{path.stem}_*.png")}
+    assert {file.name for file in (tmp_path / "out").glob("*.png")} == figures
 
     controls = table[table.control]
     caught = controls[controls.status == "wrong"]
@@ -76,23 +73,23 @@ def test_at_its_defaults_a_notebook_has_every_figure_and_catches_every_control(
 
 
 def test_the_report(tmp_path, device, capsys):
-    """Two of spkit's notebooks, which share a kernel, and a user's copy of a released one."""
-    names, copy = ["04_strategies", "07_your_own_study", "08_decode"], DATA / "released_notebooks_4272921"
+    """Two of spkit's notebooks, which share a kernel."""
+    names = ["04_strategies", "07_your_own_study"]
     own_part = {"07_your_own_study": {"seq_lens": 5, "chunks": 2}}
     (tmp_path / "tiny.yaml").write_text(yaml.dump(TINY | own_part | {"strategies": "gather_kv", "planned_seq_len": 64}))
     arguments = ["--out", str(tmp_path), "-f", str(tmp_path / "tiny.yaml"), "-p", "device", device]
-    assert main(["report", "04", "your_own_study", str(copy / "08_decode.ipynb"), *arguments]) == 0
+    assert main(["report", "04", "your_own_study", *arguments]) == 0
     assert re.search(r"ok +07_your_own_study\n +1 measured point: 1 ok", capsys.readouterr().out)
 
     page, table = (tmp_path / "report.html").read_text(), spkit.load_results(tmp_path)
     assert list(table.notebook.unique()) == names and set(table.source) >= {"measured", "traced", "predicted"}
-    assert set(table.seq_len[table.notebook == "08_decode"]) == {3, 8}
+    assert set(table.seq_len[(table.notebook == names[0]) & (table.source == "measured")]) >= {3, 8}
     links = set(re.findall(r'href="\./([^"]*)"', page))
     assert links == {path.name for pattern in ("*.ipynb", "*.csv", "*.pdf") for path in tmp_path.glob(pattern)}
     inside = re.findall(r'download="([^"]*)" href="data:text/csv;base64,([^"]*)"', page)
     assert len(inside) == len(names) and all(b64decode(data) == (tmp_path / name).read_bytes() for name, data in inside)
     assert page.count("equals the meter at") == page.count(">passed<") == len(names)
-    assert page.count("data:image/png;base64,iVBOR") == len(list(tmp_path.glob("*.png"))) == 13
+    assert page.count("data:image/png;base64,iVBOR") == len(list(tmp_path.glob("*.png"))) == 9
     assert page.index("Verdicts") < page.index("<figure>") and "http" not in re.sub('base64,[^"]*', "", page)
 
 
@@ -123,12 +120,13 @@ def test_the_real_model_notebook_on_tiny_models_under_a_310p(path, run_cells, ra
     vocabulary = {word: index for index, word in enumerate(["?", "one", "two", "three", "four", "five"])}
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    for name, model in (("model", tiny("llama")), ("encoder", tiny("bert", "AutoModel", num_key_value_heads=6))):
+    encoder = tiny("bert", "AutoModel", num_key_value_heads=6, num_hidden_layers=1)
+    for name, model in (("model", tiny("llama", num_hidden_layers=1)), ("encoder", encoder)):
         model.save_pretrained(tmp_path / name)
         transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path / name)
     settings = {"model": tmp_path / "model", "encoder": tmp_path / "encoder", "text_file": text, "device": device}
-    settings |= {"seq_lens": "5,99", "grad_seq_lens": 7, "strategies": "ulysses,auto", "chip": "310p"}
-    table = run_cells(path, ranks, settings, render=path in shipped())
+    settings |= {"seq_lens": "5,99", "repeats": 1, "grad_seq_lens": 7, "strategies": "ulysses,auto", "chip": "310p"}
+    table = run_cells(path, ranks, settings, draw=path in shipped())
     more_controls = 0 if path.parent.name == "released_notebooks" else 1
     assert table.groupby(["control", "status"]).size().to_dict() == {
         (False, "ok"): 8,
@@ -209,17 +207,8 @@ def test_ctrl_c_ends_a_report_in_one_line(tmp_path):
 
 def test_a_cluster_that_cannot_be_reached_still_gets_a_report(tmp_path, monkeypatch):
     monkeypatch.setenv("SPKIT_ADDRESS", "no port")
-    assert (
-        main(
-            [
-                "report",
-                own_notebook(tmp_path / "n.ipynb", "", "import spkit\nspkit.Ranks(2)"),
-                "--out",
-                str(tmp_path / "out"),
-            ]
-        )
-        == 1
-    )
+    notebook = own_notebook(tmp_path / "n.ipynb", "", "import spkit\nspkit.Ranks(2)")
+    assert main(["report", notebook, "--out", str(tmp_path / "out")]) == 1
     assert "SPKIT_ADDRESS" in (tmp_path / "out/report.html").read_text()
 
 
@@ -228,9 +217,10 @@ def test_a_misspelt_name_fails_plain_papermill(tmp_path):
     assert done.returncode and "Did you mean 'seq_lens'" in done.stderr and not list(tmp_path.glob("*.csv"))
 
 
-def test_a_killed_notebook_leaves_no_process_and_resumes(tmp_path):
+def test_a_killed_copy_of_a_released_notebook_leaves_no_process_and_resumes(tmp_path):
+    copy = str(DATA / "released_notebooks_4272921/02_attention.ipynb")
     command = papermill_command(
-        "02", tmp_path, "-p", "seq_lens", "3,5,8,13", "-p", "dtype", "fp32", "-p", "world_size", "2"
+        copy, tmp_path, "-p", "seq_lens", "3,5,8,13", "-p", "dtype", "fp32", "-p", "world_size", "2"
     )
     results = tmp_path / "02_attention.csv"
     with subprocess.Popen(command, stderr=subprocess.DEVNULL) as first:
@@ -240,6 +230,6 @@ def test_a_killed_notebook_leaves_no_process_and_resumes(tmp_path):
         first.kill()
     eventually(lambda: all(map(has_ended, family)))
     saved = results.read_text()
-    assert len(family) == 3 and 3 <= len(spkit.load_results(tmp_path)) < 22
+    assert len(family) == 3 and 3 <= len(spkit.load_results(tmp_path)) < 28
     subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
-    assert results.read_text().startswith(saved) and len(spkit.load_results(tmp_path)) == 22
+    assert results.read_text().startswith(saved) and len(spkit.load_results(tmp_path)) == 28

@@ -61,6 +61,17 @@ def npu(request, tmp_path_factory):
         yield ranks
 
 
+@pytest.fixture
+def only_on(npu, whole_zoo):
+    """For slow tests, in which the chips differ only by what the quick ones try on both."""
+
+    def choose(chip):
+        if npu.chip != chip and not whole_zoo:
+            pytest.skip("it runs on the other chip, and on both with --whole-zoo")
+
+    return choose
+
+
 def count():
     dist.all_reduce(total := torch.ones(1, dtype=torch.int64, device="npu"))  # by a shim on the 310P
     return total
@@ -231,14 +242,16 @@ def test_check_module(npu, few_cases):
         assert (verdict.ok, verdict.first_divergence) == (parallelize is gathering, first_divergence), verdict
 
 
-def test_a_transformers_model_trains(npu):
+def test_a_transformers_model_trains(npu, only_on):
+    only_on("a2")
     from test_hf import _training_step
 
     npu.run(lambda: _training_step(dist.get_rank(), None, "llama", {"num_hidden_layers": 1}, "auto", "zigzag"))
 
 
 @pytest.mark.parametrize("path", shipped(), ids=lambda path: path.stem)
-def test_each_notebook(npu, path, run_cells, tmp_path):
+def test_each_notebook(npu, only_on, path, run_cells, tmp_path):
+    only_on("310p" if path.stem[:2] in ("01", "02", "03", "08", "10") else "a2")
     tiny = {"seq_lens": [5], "world_size": 2, "planned_world_sizes": [2], "traced_world_sizes": [2], "repeats": 1}
     tiny |= {"planned_seq_len": 64, "packs": 2, "dtype": "fp32", "device": "npu"}
     if path.stem != "10_planner":
@@ -274,7 +287,8 @@ def test_two_sets_of_ranks_share_an_a2s_cards(npu):
         assert npu.run(os.getenv, "HCCL_NPU_SOCKET_PORT_RANGE") == [None] * 2  # which it does not have
 
 
-def test_an_interrupt_and_a_killed_rank(npu, tmp_path):
+def test_an_interrupt_and_a_killed_rank(npu, only_on, tmp_path):
+    only_on("310p")
     npu.run(count)
     with interrupted_once(marker := tmp_path / "waiting"):
         npu.run(lambda: count() if dist.get_rank() else marker.touch() or time.sleep(9999))

@@ -13,6 +13,7 @@ from spkit.oracle.attention_case import sampled_rows
 from spkit.oracle.comparison import OUTPUT, Part
 from spkit.oracle.tolerance import expect
 
+pytestmark = pytest.mark.quick
 ONE_HEAD = Geometry(1, 1, 64, 64)
 
 

@@ -12,6 +12,8 @@ from spkit.cli.values import checked, read_file, read_pairs
 from spkit.lab.parameters import parse
 from spkit.models import find_model
 
+pytestmark = pytest.mark.quick
+
 
 def read(name, value):
     return parse({name: value})[name]

@@ -20,6 +20,7 @@ from spkit.planner.work import Split, Workload
 from spkit.studies import whole_model
 from spkit.studies.whole_model import TINY
 
+pytestmark = pytest.mark.quick
 MIB, GIB = 2**20, 2**30
 QUESTION = (
     "plan --model qwen3-32b --nodes 2x8 --link-gb-s 200,20 --tp auto --memory 64G --tflops 150 --seq-len 32k,256k"

@@ -19,6 +19,7 @@ from spkit.cli import _parser
 from spkit.cli.notebooks import find
 from spkit.lab.columns import cell_text
 
+pytestmark = pytest.mark.quick
 DATA = Path(__file__).parent / "data"
 RELEASED = json.loads((DATA / "released_interface.json").read_text())
 NOTEBOOKS = sorted(DATA.glob("released_notebooks*/*.ipynb"))

@@ -17,6 +17,7 @@ from spkit.lab.columns import COLUMNS, cell_text
 from spkit.lab.results import read_rows
 from spkit.lab.store import Store
 
+pytestmark = pytest.mark.quick
 RELEASED = Path(__file__).parent / "data" / "format_1"
 DESCRIPTION = {"versions": {"spkit": "1"}, "settings": {"seq_lens": [1, 2]}}
 

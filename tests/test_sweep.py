@@ -25,6 +25,7 @@ def only_backward_is_wrong(table, method):
     return (rows.row_error <= rows.row_tolerance).all() and (rows.grad_row_error > rows.grad_row_tolerance).all()
 
 
+@pytest.mark.quick
 def test_attention_is_right_its_controls_are_caught_and_the_three_counts_agree(new_run):
     run = new_run(seq_lens=[1, 5, 8, 401])
     table = run.sweep(studies.attention.methods(["ulysses", "inner"]) + studies.attention.CONTROLS)

@@ -33,6 +33,9 @@ class Kernel:
                 _literally(source), _literally(executed), parameters, kernel_name="spkit", language="python",
                 km=self._manager, progress_bar={"desc": source.stem, "unit": "cell"},
             )  # fmt: skip
+        except KeyboardInterrupt:
+            logging.getLogger("asyncio").setLevel(logging.CRITICAL)  # the abandoned cell would log its kernel's end
+            raise
         finally:
             self._manager.close_client()
 

@@ -1,10 +1,10 @@
-"""The parent of local ranks: `python -m spkit.ranks.fork_server FOLDER DEVICE`.
+"""The parent of local ranks: `python -m spkit.ranks.fork_server FOLDER DEVICE MODULE...`.
 
 It starts and kills ranks on orders from standard input, and reports their exits on standard output. When the
 kernel ends, however it does, this kills them all and removes its folder.
 
-CPU ranks are forked, so torch is imported once and a restart takes a fraction of a second. A process that may touch an
-accelerator must not be a fork, so those ranks start afresh.
+CPU ranks are forked, so the modules are imported once and a restart takes a fraction of a second. A process that may
+touch an accelerator must not be a fork, so those ranks start afresh.
 """
 
 import gc
@@ -24,7 +24,7 @@ from typing import NoReturn
 from spkit.errors import explaining_missing_cann
 
 
-def main(folder: Path, device: str) -> None:
+def main(folder: Path, device: str, modules: list[str]) -> None:
     kernel, reports = os.getppid(), os.dup(1)
     os.dup2(2, 1)  # whatever an import prints goes to the log
     children: dict[int, int] = {}
@@ -34,8 +34,7 @@ def main(folder: Path, device: str) -> None:
             import torch
         on_cpu = device == "cpu" or (device == "auto" and not torch.version.cuda and not find_spec("torch_npu"))
         if on_cpu:
-            import_module("spkit.ranks.worker")
-            for name in ("torch._dynamo", "pandas"):  # or each new rank would load them, within a point's deadline
+            for name in modules:
                 import_module(name)
         gc.freeze()  # and no rank need look through them, which would copy their pages
         gc.enable()
@@ -92,5 +91,5 @@ def _kill(children: dict[int, int]) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), sys.argv[2])
+    main(Path(sys.argv[1]), sys.argv[2], sys.argv[3:])
     os._exit(0)  # to unload torch would keep the kernel waiting

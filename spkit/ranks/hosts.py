@@ -33,6 +33,7 @@ class Local:
     """Subprocesses, a file store, and nothing listening beyond loopback."""
 
     address = ("127.0.0.1", 0)
+    preloaded = ("spkit.ranks.worker", "torch._dynamo", "pandas")  # or each new rank would load them, on the clock
     silence_s = None  # the fork server knows whether a process lives, and a busy machine must not pass for a dead one
 
     def __init__(self, world_size: int, device: str) -> None:
@@ -62,7 +63,7 @@ class Local:
         environment |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         log = tempfile.TemporaryFile()  # noqa: SIM115  (`follow` closes it)
         self._fork_server = subprocess.Popen(
-            [sys.executable, "-m", "spkit.ranks.fork_server", str(self._folder), self.device],
+            [sys.executable, "-m", "spkit.ranks.fork_server", str(self._folder), self.device, *self.preloaded],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,
