@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import sys
+from itertools import pairwise
 
 import pandas as pd
 import psutil
@@ -222,14 +223,15 @@ def test_a_ranks_memory_does_not_grow_with_the_steps(tmp_path):
     blocks = []
 
     def script(rank):
-        for _ in range(2):
-            for _ in range(500):
+        for _ in range(4):
+            for _ in range(250):
                 dist.all_reduce(torch.ones(1))
             gc.collect()
             blocks.append(sys.getallocatedblocks())
 
     assert [total.calls for total in record(tmp_path, script, 1).by_line.values()] == [1000]
-    assert blocks[1] - blocks[0] < 250  # whatever was kept of a call would take a block or more
+    # Whatever was kept of a call would take a block or more, in every round. Other tests' threads disturb only some.
+    assert min(after - before for before, after in pairwise(blocks)) < 125
 
 
 def test_an_earlier_runs_file_and_a_cut_line_are_not_taken_for_records(tmp_path, capsys):
