@@ -17,10 +17,11 @@ from spkit.layout.interleave import Interleave
 from spkit.layout.problem import float_dtype
 from spkit.models import Geometry
 from spkit.ops.arguments import keys_and_values, require_alike, with_positive_scale
+from spkit.ops.blocks import Block, Visible, blocks_for
 from spkit.ops.collectives import reduce_scatter
 from spkit.ops.groups import Group, chip_of, name_of, named, rank_and_size, stack_ranks
 from spkit.ops.kernels import Kernel, Matmuls, kernel_for
-from spkit.ops.tile import Block, Partial, TileAttention, Visible, blocks_for
+from spkit.ops.tile import Partial, TileAttention
 from spkit.ops.ulysses import swap_parts
 
 

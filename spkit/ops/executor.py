@@ -30,7 +30,7 @@ class Executor:
 
     def attend(self, q: Tensor, kv: Sequence[Tensor], scale: float, group: Group) -> Tensor:
         schedule = self.schedule
-        if schedule.has_whole_rows and _is_transformed():
+        if schedule.suits_torch or (schedule.has_whole_rows and _is_transformed()):
             return self.attend_by(_torchs_kernel(schedule, scale), q, kv, group)
         q, *kv = self._real_rows(q, *kv)
         q, *tile_kv = _send(schedule.spread, group, q, *kv)

@@ -4,8 +4,10 @@ Tensors are [batch, heads, rows, dim], and the LSE has no last dimension. K/V he
 Backward is given the output and LSE over *all* of a query's keys, and returns this block's part of each gradient.
 """
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -20,10 +22,18 @@ from spkit.ops.groups import sum_dtype
 
 aten = torch.ops.aten
 
+_MATMUL_BYTES = 64 * 2**20  # of one call's scores and widened inputs. With their gradients, it holds under 256 MiB.
+_REPEATED_BYTES = 2**30  # of K and V, where a kernel wants a copy of them for each query head
+_NPU_MOST_TOKENS, _NPU_MOST_HEADS, _NPU_WIDEST_HEAD = 2**20, 256, 768  # by the reference of npu_fusion_attention
+
 
 def no_weight(dtype: torch.dtype) -> float:
     """A score or LSE that counts for nothing. It is finite, since the 310P and 910A have no infinities."""
     return torch.finfo(dtype).min / 2
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return nullcontext() if x.is_meta else torch.autocast(x.device.type, enabled=False)
 
 
 class KernelInputs(NamedTuple):
@@ -35,11 +45,26 @@ class KernelInputs(NamedTuple):
     hidden: Tensor | None  # [rows, keys]
 
 
+class CallSize(NamedTuple):
+    rows: int
+    keys: int
+    heads: int  # of the queries
+    per_kv_head: int  # of those heads
+    batch: int
+    head_dim: int
+    v_dim: int
+    dtype: torch.dtype
+
+
 @dataclass(frozen=True)  # so that two of a kind are equal
 class Kernel(ABC):
     is_fused = True  # it never builds the score matrix, and takes `causal`
     fewest_rows = 256  # that are worth a call of their own
-    wasteful_triangles = range(0)  # the heights at which it computes much of what a causal mask hides
+    halved_triangles = range(0)  # the heights at which a causal block is better cut in two
+
+    def most_of(self, size: CallSize) -> CallSize:
+        """With as many of the rows, keys and heads as one call should have."""
+        return size
 
     @abstractmethod
     def forward(self, call: KernelInputs) -> tuple[Tensor, Tensor]: ...
@@ -49,14 +74,20 @@ class Kernel(ABC):
 
 
 def kernel_for(geometry: Geometry, dtype: str, device: torch.device, chip: Chip | None) -> Kernel:
-    head_dim = geometry.head_dim
-    if head_dim != geometry.v_dim or (chip and not (chip.fused_attention and head_dim <= 512)):
+    head_dim, v_dim = geometry.head_dim, geometry.v_dim
+    if chip and not (chip.fused_attention and v_dim <= head_dim <= _NPU_WIDEST_HEAD):
         return Matmuls()
-    if device.type == "cpu":
+    if device.type == "cpu" and head_dim == v_dim:
         return CpuFlash()
-    if device.type == "cuda" and dtype != "float64" and head_dim % 8 == 0:
+    if device.type == "cuda" and dtype != "float64" and head_dim % 8 == 0 and v_dim % 8 == 0:
         return CudaFused()
-    return NpuFusion() if device.type == "npu" and chip and geometry.heads <= 256 else Matmuls()
+    return NpuFusion() if device.type == "npu" and chip else Matmuls()
+
+
+def has_flash_attention(dtype: torch.dtype, head_dim: int, v_dim: int, device: torch.device) -> bool:
+    """CUDA's, which takes no mask but the causal one."""
+    fits = device.type == "cuda" and dtype.itemsize == 2 and head_dim == v_dim <= 192 and head_dim % 8 == 0
+    return fits and torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 class Matmuls(Kernel):
@@ -65,8 +96,18 @@ class Matmuls(Kernel):
     is_fused = False
     fewest_rows = 64
 
+    def most_of(self, size: CallSize) -> CallSize:
+        """Many keys come before many heads, since each further block of keys rounds the LSE once more."""
+        values, channels = _MATMUL_BYTES // (size.batch * sum_dtype(size.dtype).itemsize), size.head_dim + size.v_dim
+        keys = min(size.keys, max(values // (2 * (size.rows + channels)), self.fewest_rows))
+        of_head, of_kv_head = size.rows * (keys + channels), keys * channels
+        heads = values // (of_kv_head + size.per_kv_head * of_head) * size.per_kv_head
+        if not heads:
+            heads = max((values - of_kv_head) // of_head, 1)
+        return size._replace(keys=keys, heads=min(heads, size.heads))
+
     def forward(self, call: KernelInputs) -> tuple[Tensor, Tensor]:
-        with torch.autocast(call.q.device.type, enabled=False):
+        with without_autocast(call.q):
             q, k, v = self._wide(call)
             scores = self._scores(q, k, call)
             largest = scores.amax(-1, keepdim=True)
@@ -76,12 +117,20 @@ class Matmuls(Kernel):
         return out.view(*call.q.shape[:3], -1), lse.view(call.q.shape[:3])
 
     def backward(self, call: KernelInputs, out: Tensor, lse: Tensor, grad: Tensor) -> Sequence[Tensor]:
-        with torch.autocast(call.q.device.type, enabled=False):
+        """The 310P and 910A multiply fp32 in fp16, where small gradients underflow. So each goes in at a size of 1."""
+        with without_autocast(call.q):
             q, k, v = self._wide(call)
             out, lse, grad = (x.to(q.dtype).reshape(*q.shape[:3], -1) for x in (out, lse, grad))
+            grad_size = _size(grad)
+            grad = grad / grad_size
             weights = self._scores(q, k, call).sub_(lse).exp_()
-            score_grads = (grad @ v.mT).sub_((grad * out).sum(-1, keepdim=True)).mul_(weights).mul_(call.scale)
-            return (score_grads @ k).view(call.q.shape), score_grads.mT @ q, weights.mT @ grad
+            score_grads = (grad @ v.mT).sub_((grad * out).sum(-1, keepdim=True)).mul_(weights)
+
+            weight_size, score_size = _size(weights), _size(score_grads)
+            dv = (weights.div_(weight_size).mT @ grad).mul_(weight_size * grad_size)
+            score_grads.div_(score_size)
+            factor = score_size * grad_size * call.scale
+            return (score_grads @ k).mul_(factor).view(call.q.shape), (score_grads.mT @ q).mul_(factor), dv
 
     @staticmethod
     def _wide(call: KernelInputs) -> tuple[Tensor, Tensor, Tensor]:
@@ -100,7 +149,7 @@ class CpuFlash(Kernel):
     """In fp32 at least. Most CPUs have no half-precision matmul, which makes torch's backward ten times slower."""
 
     fewest_rows = 64
-    wasteful_triangles = range(192, 2048)  # it takes keys 512 at a time
+    halved_triangles = range(192, 2048)  # it takes keys 512 at a time, and so computes much that is hidden
     _TAKES_GROUPS = torch.__version__ >= "2.9"
 
     def forward(self, call: KernelInputs) -> tuple[Tensor, Tensor]:
@@ -120,7 +169,13 @@ class CpuFlash(Kernel):
 
 
 class CudaFused(Kernel):
-    """FlashAttention where it applies, and otherwise the memory-efficient kernel, which takes fp32 and a mask."""
+    """FlashAttention where it applies, and otherwise the memory-efficient kernel: for fp32, a mask, or dv ≠ d."""
+
+    def most_of(self, size: CallSize) -> CallSize:
+        if size.head_dim == size.v_dim or size.per_kv_head == 1:
+            return size
+        copy_bytes = size.batch * size.keys * (size.head_dim + size.v_dim) * size.dtype.itemsize
+        return size._replace(heads=min(max(_REPEATED_BYTES // copy_bytes, 1), size.heads))  # a latent has 128 heads
 
     def forward(self, call: KernelInputs) -> tuple[Tensor, Tensor]:
         if self._takes_flash(call):
@@ -147,8 +202,7 @@ class CudaFused(Kernel):
 
     @staticmethod
     def _takes_flash(call: KernelInputs) -> bool:
-        fits = call.q.dtype != torch.float32 and call.hidden is None and call.q.size(3) <= 192
-        return fits and torch.cuda.get_device_capability(call.q.device) >= (8, 0)
+        return call.hidden is None and has_flash_attention(call.q.dtype, call.q.size(3), call.v.size(3), call.q.device)
 
     @staticmethod
     def _aligned_bias(call: KernelInputs) -> Tensor | None:
@@ -163,6 +217,12 @@ class NpuFusion(Kernel):
 
     It loses precision on a row that is all mask, which no block has.
     """
+
+    halved_triangles = range(_NPU_MOST_TOKENS + 1, sys.maxsize)
+
+    def most_of(self, size: CallSize) -> CallSize:
+        rows, keys = min(size.rows, _NPU_MOST_TOKENS), min(size.keys, _NPU_MOST_TOKENS)
+        return size._replace(rows=rows, keys=keys, heads=min(size.heads, _NPU_MOST_HEADS))
 
     def forward(self, call: KernelInputs) -> tuple[Tensor, Tensor]:
         import torch_npu
@@ -192,6 +252,12 @@ class NpuFusion(Kernel):
 def _compressed_causal_mask(device: torch.device) -> Tensor:
     """`npu_fusion_attention` takes this very triangle for a causal mask of any size."""
     return torch.ones(2048, 2048, dtype=torch.bool, device="cpu").triu(1).to(device)
+
+
+def _size(x: Tensor) -> Tensor:
+    """For each matrix of x, the power of two at or below its largest magnitude. To divide by that is exact."""
+    largest = x.amax((-2, -1), keepdim=True).maximum(-x.amin((-2, -1), keepdim=True))
+    return largest.clamp(min=torch.finfo(x.dtype).tiny).log2().floor().exp2()
 
 
 def _bias(hidden: Tensor | None, dtype: torch.dtype) -> Tensor | None:

@@ -16,9 +16,9 @@ from spkit.layout.plan import Plan, Share
 from spkit.layout.problem import Problem
 from spkit.layout.spans import Spans, count, intersection
 from spkit.ops import transport
+from spkit.ops.blocks import Block, Visible, blocks_for, visible_keys
 from spkit.ops.groups import Group
-from spkit.ops.kernels import kernel_for
-from spkit.ops.tile import Block, Visible, blocks_for, visible_keys
+from spkit.ops.kernels import has_flash_attention, kernel_for
 from spkit.ops.transport import Buffer, Piece, RankInGroup, Route, Transfer
 
 
@@ -128,6 +128,19 @@ class Schedule:
     def has_whole_rows(self) -> bool:
         """Whether each query meets all its keys in one step on one rank, so that no results need to be merged."""
         return self.plan.steps == 1 and self.plan.key_ranks == 1
+
+    @cached_property
+    def suits_torch(self) -> bool:
+        """Whether one call without a mask tensor covers the tile, and torch is sure to have a fused kernel for it.
+
+        Its own choice may then be cuDNN's, which is faster than those that return an LSE.
+        """
+        geometry, dtype = self.problem.geometry, getattr(torch, self.problem.dtype)
+        if not (self.has_whole_rows and has_flash_attention(dtype, geometry.head_dim, geometry.v_dim, self._me.device)):
+            return False
+        rows, keys = (slice(0, tiles[self.rank].row_count) for tiles in (self.plan.queries, self.plan.keys))
+        are_whole = [block.rows == rows and block.keys == keys and not block.visible for block in self.blocks[0]]
+        return bool(are_whole) and all(are_whole)
 
     def visible(self, step: int) -> Visible:
         plan = self.plan

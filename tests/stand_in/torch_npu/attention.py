@@ -10,7 +10,7 @@ def _scores(query, key, value, head_num, input_layout, atten_mask, scale, sparse
     assert npu.CHIP != "310p", "The 310P has no fused attention."
     assert input_layout == "BNSD" and head_num == query.size(1) <= 256 and head_num % key.size(1) == 0
     assert all(is_npu(x) and x.numel() and x.dtype == query.dtype for x in (query, key, value))
-    assert value.size(3) <= key.size(3) == query.size(3) <= 768
+    assert value.size(3) <= key.size(3) == query.size(3) <= 768 and max(query.size(2), key.size(2)) <= 2**20
     scores = scale * _heads(query, head_num) @ _heads(key, head_num).mT
     if atten_mask is None:
         return scores

@@ -10,6 +10,7 @@ from torch_npu import npu
 aten = torch.ops.aten
 NPU, CPU = torch.device("npu", 0), torch.device("cpu")
 _CPU_KEY = torch.DispatchKeySet(torch.DispatchKey.CPU)
+_MATMULS = ("mm", "bmm", "addmm", "baddbmm")  # whose last two arguments are multiplied
 _TAKE_CPU_INDICES = ("index", "index_put_", "_index_put_impl_")
 
 
@@ -76,6 +77,8 @@ def _run_on_host(op, *args, **kwargs):
     for position in _tensor_positions(op):  # a number that torch had wrapped as a tensor comes to Python unwrapped
         if isinstance(args[position], int | float):
             host_args[position] = torch.tensor(args[position], device=CPU)
+    if npu.CHIP == "310p" and op._opname in _MATMULS and host_args[-1].dtype == torch.float32:
+        host_args[-2:] = (x.clamp(-65504, 65504).half().float() for x in host_args[-2:])  # it multiplies in fp16
     return up(op(*host_args, **host_kwargs))
 
 

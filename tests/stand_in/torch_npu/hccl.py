@@ -17,13 +17,15 @@ from torch_npu.device import is_npu, on_host
 NPU = torch.device("npu")
 _backends = {}  # by the name of a CPU group that has the backend beneath it. This also keeps the Python objects alive.
 _ports = []
+_MOST_310P_RANKS = {"allgather": 32, "allgather_uneven": 4, "alltoall": 4}
+_coalescing = []  # within a coalesced batch, the list of its sends and receives so far
 
 
 def _refuse(kind, tensors, size, op="SUM"):
     """By the HCCL API reference."""
     dtype, old = tensors[0].dtype, npu.CHIP == "310p"
-    refused = old and kind not in ("allgather", "alltoall", "allreduce", "reduce_scatter")
-    refused |= old and kind == "alltoall" and size > 4
+    refused = old and kind not in (*_MOST_310P_RANKS, "allreduce", "reduce_scatter")
+    refused |= old and size > _MOST_310P_RANKS.get(kind, size)
     if "reduce" in kind:
         refused |= kind == "reduce_scatter" and dtype in (torch.bool, torch.uint8)
         refused |= op == "PRODUCT" and dtype in (torch.int16, torch.bfloat16)
@@ -48,10 +50,9 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
     def __init__(self, store, rank, size, timeout):
         _take_port()
         super().__init__(store, rank, size, timeout)
-        self.on_host = dist.ProcessGroup(store, rank, size)  # c10d's operators on CPU tensors reach this gloo by it
-        self.on_host._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, self)
-        self.on_host._set_group_name(str(len(_backends)))
-        _backends[self.on_host.group_name] = self
+        self.on_host = _host_group(self, store)
+        # HCCL's number for the group does not count sends and receives, and gloo's does. So they have another gloo.
+        self.for_pairs = _host_group(_gloo(dist.PrefixStore("pairs", store), rank, size, timeout), store)
 
     def allgather(self, output_tensors, input_tensors):
         with no_dispatch():
@@ -70,16 +71,34 @@ class ProcessGroupHCCL(dist.ProcessGroupGloo):
 _gloo, _unbox = dist.ProcessGroupGloo, dist.Work.unbox
 
 
+def _host_group(backend, store):
+    """c10d's operators on CPU tensors reach that gloo by it."""
+    group = dist.ProcessGroup(store, backend.rank(), backend.size())
+    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.GLOO, backend)
+    group._set_group_name(str(len(_backends)))
+    _backends[group.group_name] = backend
+    return group
+
+
 def _gather_pieces(backend, pieces, mine):
     """An all-gather of any sizes and dtype, as bytes padded to the longest."""
-    is_uneven_with_a_gap = len({x.numel() for x in pieces}) > 1 and not all(x.numel() for x in pieces)
-    _refuse("broadcast" if is_uneven_with_a_gap else "allgather", [mine, *pieces], backend.size())
+    sizes = {x.numel() for x in pieces}
+    kind = "allgather" if len(sizes) == 1 else "broadcast" if 0 in sizes else "allgather_uneven"
+    _refuse(kind, [mine, *pieces], backend.size())
+    if not mine.is_contiguous():
+        raise RuntimeError("Tensors must be contiguous")
+    if not all(map(_is_dense, pieces)):
+        raise RuntimeError("Tensors must be non-overlapping and dense")
     rows = torch.zeros(len(pieces), max(x.nbytes for x in pieces), dtype=torch.uint8, device="cpu")
     rows[backend.rank(), : mine.nbytes] = on_host(mine).flatten().view(torch.uint8)
     (work := _gloo.allgather(backend, [list(rows)], [rows[backend.rank()].clone()])).wait()
     for piece, row in zip(pieces, rows):
         on_host(piece).copy_(row[: piece.nbytes].clone().view(piece.dtype).view(piece.shape))
     return work
+
+
+def _is_dense(x):
+    return x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
 
 
 def _c10d_kernel(op, kind, *args, **kwargs):
@@ -96,10 +115,15 @@ def _c10d_kernel(op, kind, *args, **kwargs):
     if not all(x.is_contiguous() for x in tensors):
         raise RuntimeError("Tensors must be contiguous")
     # gloo has no int16, but for send and recv.
-    widen = tensors[0].dtype == torch.int16 and kind not in ("send", "recv")
+    is_pair = kind in ("send", "recv")
+    widen = tensors[0].dtype == torch.int16 and not is_pair
     hosts = {id(x): on_host(x).int() if widen else on_host(x) for x in tensors}
     arguments = tree_map_only(torch.Tensor, lambda x: hosts[id(x)], arguments)
-    result = op(**arguments | {"process_group": backend.on_host.boxed()})
+    start = partial(op, **arguments | {"process_group": (backend.for_pairs if is_pair else backend.on_host).boxed()})
+    if is_pair and _coalescing:  # nothing moves until the batch ends
+        _coalescing[0].append(start)
+        return _done()
+    result = start()
     if widen:
         _unbox(tree_leaves(result)[-1]).wait()
         for x in tensors:
@@ -185,9 +209,27 @@ def _gather(tensor, gather_list=None, dst=0, group=None, native=dist.gather):
     _backend_of(group).allgather([gather_list or [tensor.new_empty(size) for size in sizes]], [tensor]).wait()
 
 
+def _coalesced(operations):
+    """As from CANN 9 on: each goes by torch's own operator, and the batch has one handle to wait on."""
+    _coalescing.append(starts := [])
+    try:
+        for each in operations:
+            peer = {"group_dst" if each.op is dist.isend else "group_src": each.group_peer}
+            each.op(each.tensor, group=each.group, tag=each.tag, **peer)
+    finally:
+        _coalescing.clear()
+    with no_dispatch():
+        works = [_unbox(start()) for start in starts]
+    for work in works:
+        work.wait()
+    return [_unbox(_done())]
+
+
 def _batch_isend_irecv(operations, native=dist.batch_isend_irecv):
     if not is_npu(operations[0].tensor):
         return native(operations)
+    if npu.cann >= 9 and npu.CHIP == "a2":
+        return _coalesced(operations)
     names, tensors, peers = zip(*((each.op.__name__, each.tensor, each.group_peer) for each in operations))
     return [_backend_of(operations[0].group).batch_isend_irecv(list(names), list(tensors), list(peers))]
 

@@ -1,9 +1,9 @@
 """`torch.npu`"""
 
-import gc
 import os
 import sys
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
@@ -12,6 +12,7 @@ CHIP = os.environ["STAND_IN_CHIP"]
 _NAME, _SOC_VERSION = {"310p": ("Ascend310P3", 202), "a2": ("Ascend910B3", 223), "950": ("Ascend950PR", 260)}[CHIP]
 
 card = None
+cann = 9  # the release, which decides how a batch of sends goes. A test sets it.
 jit_compile = CHIP == "310p"
 queue_has_ended = False  # as after an asynchronous error. A test sets it.
 
@@ -35,6 +36,10 @@ def device_count():
 
 def get_device_name(index=None):
     return _NAME
+
+
+def get_device_properties(index=None):
+    return SimpleNamespace(total_memory=(21 if CHIP == "310p" else 61) * 2**30)
 
 
 def get_soc_version():
@@ -62,5 +67,4 @@ synchronize = manual_seed_all = reset_peak_memory_stats = max_memory_allocated =
 # The random numbers are the CPU's.
 get_rng_state, set_rng_state = (lambda *args: torch.get_rng_state()), _nothing
 
-gc.set_threshold(200_000)  # collections take a quarter of a rank's start, and the tests start many
 _setup_privateuseone_for_python_backend("npu", sys.modules[__name__])
