@@ -34,6 +34,7 @@ bench: $(READY) .peers/.ready
 	$(BIN)/python benchmarks/race.py --out runs/race.csv $(ARGS)
 	benchmarks/slow_link.sh $(BIN)/python benchmarks/race.py --out runs/race.csv $(ARGS)
 	$(BIN)/python benchmarks/race_table.py runs/race.csv --figure runs/race.png
+	$(BIN)/python benchmarks/long.py
 	$(BIN)/python benchmarks/layouts.py
 	$(BIN)/python benchmarks/estimates.py
 

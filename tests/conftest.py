@@ -2,6 +2,7 @@ import ast
 import gc
 import os
 from functools import partial
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -12,6 +13,10 @@ from spkit.ranks.ranks import Ranks
 
 # The ranks need the cores, and a second thread here would only spin.
 os.environ["OMP_NUM_THREADS"] = os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# Scripts and the stand-in's ranks use gloo too, and so take turns as CPU ranks do. Freed memory is kept for reuse.
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+os.environ["MALLOC_MMAP_THRESHOLD_"], os.environ["MALLOC_TRIM_THRESHOLD_"] = str(2**25), str(2**28)
+pytest.MonkeyPatch().setenv("PYTHONPATH", str(Path(__file__).parent / "startup"), prepend=os.pathsep)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=150)
 settings.load_profile("seeded")
@@ -24,6 +29,11 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     gc.freeze()  # or each collection would go through all of torch and transformers
+
+
+@pytest.fixture(autouse=True)
+def no_more_laps_than_asked(monkeypatch):
+    monkeypatch.setattr("spkit.lab.sweep._LEAST_TIMED_S", 0)
 
 
 @pytest.fixture(scope="session")

@@ -9,7 +9,7 @@ import signal
 import sys
 import threading
 import time
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -27,8 +27,13 @@ from spkit.cli import main
 from spkit.cli.notebooks import shipped
 from spkit.doctor.findings import load_timings
 from spkit.layout.chips import can, find_chip
+from spkit.layout.mask import Mask
 from spkit.meter.internals import collectives_entered
+from spkit.meter.replay import Recording
 from spkit.meter.watch import UnknownCollective
+from spkit.ops.blocks import blocks_for, visible_keys
+from spkit.ops.kernels import Matmuls
+from spkit.ops.tile import TileAttention
 from spkit.oracle.attention_case import AttentionCase
 from spkit.ranks import devices
 
@@ -87,6 +92,71 @@ def test_the_stand_in_is_as_awkward_as_an_npu(npu):
         return x.double().dtype, threads[0] is threading.main_thread()
 
     assert npu.run(fn) == [(torch.float32, False)] * 2
+
+
+def test_the_stand_in_refuses_what_torch_npu_does(npu):
+    def fn():
+        from torch_npu import hccl
+
+        def takes(kind, ranks):
+            with suppress(RuntimeError):
+                return not hccl._refuse(kind, [x], ranks)
+            return False
+
+        x = torch.ones(2, 3, device="npu")
+        with pytest.raises(RuntimeError, match="must be contiguous"):
+            dist.all_gather([x.T.clone(), x.T.clone()], x.T)
+        limits = (("allgather", 32), ("allgather_uneven", 4))
+        return [takes(kind, most + more) for kind, most in limits for more in (0, 1)]
+
+    assert npu.run(fn)[0] == [True, npu.chip == "a2"] * 2
+
+
+def test_small_gradients_survive_a_chip_that_multiplies_in_fp16(npu):
+    """The last rows of a sequence of 32,768 tokens, whose weights are about 1/S."""
+
+    def fn(upstream_size):
+        generator, mask = torch.Generator().manual_seed(0), Mask.of(32768)
+        q, k, v, upstream = (torch.randn(1, rows, 1, 32, generator=generator) for rows in (64, 32768, 32768, 64))
+        wide = [x.double().requires_grad_() for x in (q, k, v)]
+        exact = torch.nn.functional.scaled_dot_product_attention(*(x.transpose(1, 2) for x in wide)).transpose(1, 2)
+        right = torch.autograd.grad(exact, wide, upstream_size * upstream.double())
+
+        tile = TileAttention(Matmuls(), 32**-0.5, 32)
+        blocks = blocks_for(visible_keys((range(64),), (range(32768),), mask), [1], tile.kernel)
+        q, *kv, upstream = (x.to("npu") for x in (q, k, v, upstream_size * upstream))
+        dq, dkv = tile.backward(q, kv, blocks, tile.forward(q, kv, blocks), upstream)
+        return max(float((got.cpu() - x).norm() / x.norm()) for got, x in zip((dq, *dkv), right))
+
+    for upstream_size in (1e-3, 1e-7):
+        error = npu.run(fn, upstream_size)[0]
+        assert 1e-4 < error < 1e-3 if npu.chip == "310p" else error < 1e-5  # fp16's own rounding is 3e-4
+
+
+def test_a_long_sequence_and_narrow_values_are_judged(npu):
+    problem = spkit.Problem.of(spkit.Geometry(2, 1, 16, 8), 600, 2, causal=True, chip=npu.chip)
+    npu.run(lambda: verify(dist.get_rank(), None, AttentionCase(problem, most_scores=0), {"strategy": "ring"}))
+
+
+@pytest.mark.parametrize("cann", [8, 9])
+def test_a_batch_of_sends_is_metered_and_replayed_on_either_path(npu, cann):
+    def fn():
+        torch.npu.cann, rank = cann, dist.get_rank()
+        mine, theirs = torch.full((5,), float(rank), device="npu"), torch.empty(5, device="npu")
+        numbered = collectives_entered(dist.group.WORLD)
+        with spkit.Meter() as meter:
+            with Recording() as recording:
+                pair = [dist.P2POp(dist.isend, mine, 1 - rank), dist.P2POp(dist.irecv, theirs, 1 - rank)]
+                dist.batch_isend_irecv(pair)[0].wait()
+            recording.replay()()
+        numbered = collectives_entered(dist.group.WORLD) - numbered
+        return theirs[0].item(), [call.bytes_sent for call in meter.calls], meter.complete, bool(numbered)
+
+    if npu.chip == "310p":
+        with pytest.raises(spkit.RankError, match="HCCL function error: send"):
+            npu.run(fn)
+    else:
+        assert npu.run(fn) == [(other, [20, 0, 20, 0], True, cann == 8) for other in (1, 0)]
 
 
 def test_ranks_bind_their_cards(npu):
@@ -253,7 +323,7 @@ def test_a_transformers_model_trains(npu, only_on):
 def test_each_notebook(npu, only_on, path, run_cells, tmp_path):
     only_on("310p" if path.stem[:2] in ("01", "02", "03", "08", "10") else "a2")
     tiny = {"seq_lens": [5], "world_size": 2, "planned_world_sizes": [2], "traced_world_sizes": [2], "repeats": 1}
-    tiny |= {"planned_seq_len": 64, "packs": 2, "dtype": "fp32", "device": "npu"}
+    tiny |= {"planned_seq_len": 64, "planned_seq_lens": 64, "packs": 2, "dtype": "fp32", "device": "npu"}
     if path.stem != "10_planner":
         (config := tmp_path / "config.json").write_text(json.dumps(TINY_MODEL))
         tiny["model"] = str(config)

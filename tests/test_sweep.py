@@ -8,11 +8,14 @@ import pandas as pd
 import pytest
 import torch
 import torch.distributed as dist
-from support import when_idle
+from support import SUBGROUP, on, when_idle
+from torch.distributed import _functional_collectives as funcol
 
 import spkit
 from spkit import plots, studies
+from spkit.lab import memory
 from spkit.meter.memory import TensorMemory
+from spkit.meter.replay import Recording
 
 
 def caught(table):
@@ -32,6 +35,7 @@ def test_attention_is_right_its_controls_are_caught_and_the_three_counts_agree(n
     real = table[~table.control]
     assert set(real.status) == {"ok"} and real.bytes_predicted.equals(real.bytes_metered) and (real.time_ms > 0).all()
     assert real.grad_error.notna().all() and (real.bytes_backward > 0).all()
+    assert real.bytes_backward_predicted.equals(real.bytes_backward) and table[table.control].exchange_ms.isna().all()
     assert caught(table) == {
         "zero-padded keys": [1, 5, 401],
         "dropped tail": [1, 5, 401],
@@ -41,6 +45,7 @@ def test_attention_is_right_its_controls_are_caught_and_the_three_counts_agree(n
     assert only_backward_is_wrong(table, "averaged K/V gradients")
     for row in real[real.seq_len == 401].itertuples():
         assert row.busbw_gb_s == pytest.approx(row.bytes_metered / 4 / row.time_ms / 1e6)
+        assert row.exchange_gb_s == pytest.approx(row.bytes_metered / 4 / row.exchange_ms / 1e6) and row.backward_ms > 0
         assert (
             row.bytes_wire == pytest.approx(row.bytes_metered, rel=0.01)
             if row.device == "cpu"
@@ -129,6 +134,73 @@ def test_a_function_edited_in_its_cell_is_measured_again(new_run):
 def test_a_wrong_prediction_is_a_wrong_row(new_run):
     method = replace(studies.attention.methods()[0], predict=lambda point: {"bytes_predicted": 1})
     assert new_run().sweep([method]).reason.str.endswith("and 1 predicted").all()
+    method = replace(method, name="other", predict=lambda point: {"bytes_backward_predicted": 1})
+    assert new_run().sweep([method]).reason.str.endswith("of backward were metered, and 1 predicted").all()
+
+
+def exchanges(rank, group):
+    x, after, before = torch.ones(12, 3), (rank + 1) % 3 + 1, (rank - 1) % 3 + 1
+    dist.all_to_all_single(x.new_empty(3 * (rank + 1), 3), x[:6], [rank + 1] * 3, [1, 2, 3], group=group)
+    dist.all_gather([x.clone() for _ in range(3)], x, group=group)
+    dist.broadcast(x.long(), 2, group=group)
+    for _ in range(2):
+        pair = [dist.P2POp(dist.isend, x, after, group), dist.P2POp(dist.irecv, x.clone(), before, group)]
+        for work in dist.batch_isend_irecv(pair):
+            work.wait()
+    funcol.all_reduce(x.half(), "max", group).wait()
+    spkit.all_to_all(x, 0, 1, group=group)
+
+
+def test_a_replay_makes_the_same_collectives(gloo):
+    def fn(rank, group):
+        with spkit.Meter() as first, Recording() as recording:
+            exchanges(rank, group)
+        with spkit.Meter() as again:
+            recording.replay()()
+        assert recording.can_replay and len(first.calls) == 9
+        return [
+            [(call.kind, call.op, call.dtype, call.shape, call.bytes_to) for call in m.calls] for m in (first, again)
+        ]
+
+    for first, again in on(gloo, SUBGROUP, fn):
+        assert first == again
+
+
+@pytest.mark.parametrize(("least_seconds", "laps"), [(0, 2), (9999, 25)])
+def test_a_quick_point_gets_more_laps(new_run, monkeypatch, tmp_path, least_seconds, laps):
+    def forward():
+        with open(tmp_path / "calls", "a") as file:
+            file.write(".")
+
+    monkeypatch.setattr("spkit.lab.sweep._LEAST_TIMED_S", least_seconds)
+    method = spkit.Method("mine", lambda *_: spkit.Trial(forward, lambda *_: spkit.Errors(0, 0)))
+    new_run(seq_lens=1, world_size=1, repeats=2).sweep([method])
+    assert len((tmp_path / "calls").read_text()) == 1 + laps
+
+
+def test_a_users_exchange_is_timed_and_a_studys_own_time_is_kept(new_run):
+    def prepare(point, group):
+        return replace(mine.prepare(point, group), extras=lambda out: {"backward_ms": 7})
+
+    mine = studies.attention.method(lambda q, k, v, **rest: spkit.attention(q, k, v, **rest))
+    alone, together = new_run(seq_lens=8, world_size=[1, 4]).sweep([replace(mine, prepare=prepare)]).itertuples()
+    assert alone.exchange_ms == 0 and pd.isna(alone.exchange_gb_s)
+    assert together.exchange_ms > 0 and together.backward_ms == 7
+
+
+def test_a_sweep_that_cannot_fit_is_refused_with_each_hosts_need(new_run):
+    run = new_run(model="qwen3-32b")
+    with pytest.raises(ValueError, match=r"16,777,216 tokens of ulysses on 4 ranks need at least 4.5 TiB on the host"):
+        run.sweep(studies.attention.methods(), seq_lens="8, 16M")
+    assert run.table.empty
+
+    (point,) = run.points(seq_lens="1M", world_size=16, dtype="bf16")
+    ulysses, gathering = studies.attention.methods(["ulysses", "gather_kv"])
+    hosts = [memory.Host(range(first, first + 8), 256 * 2**30, 12 * 2**30) for first in (0, 8, 16)]
+    memory.require_fit([(ulysses, point)], hosts, None)
+    each = "36 GiB on the host of ranks {}, which has 256 GiB, and 14.25 GiB on each of its cards of 12 GiB"
+    with pytest.raises(ValueError, match=f"{each.format('0-7')}; {each.format('8-15')}. Use"):
+        memory.require_fit([(gathering, point)], hosts, None)
 
 
 def test_a_row_whose_wire_bytes_contradict_the_meter_is_pointed_out(new_run, gloo):
@@ -156,10 +228,10 @@ def test_a_row_whose_wire_bytes_contradict_the_meter_is_pointed_out(new_run, glo
 
 def test_tensor_memory_counts_what_is_alive_at_once():
     given = torch.zeros(1000)
-    with TensorMemory() as memory:
+    with TensorMemory() as counted:
         for _ in range(3):
             (given[:100] + 1).view(10, 10).mul_(2).sum()
-    assert memory.peak_bytes == 400 + 4
+    assert counted.peak_bytes == 400 + 4
 
 
 def test_a_ring_takes_less_memory_than_gathering(new_run):

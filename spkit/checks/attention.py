@@ -19,12 +19,11 @@ from spkit.layout.chips import Chip
 from spkit.layout.cost import decode_cost, predict
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, rank_and_size
-from spkit.oracle.attention_case import DIRT, AttentionCase
+from spkit.oracle.attention_case import AttentionCase
 from spkit.oracle.harness import Attempt, Trial
+from spkit.oracle.inputs import DIRT
 from spkit.ranks.ranks import Ranks
 from spkit.text.display import count_text
-
-_MOST_SCORES = 2**25  # on four ranks, every row of every case then has a float64 answer
 
 
 @dataclass(frozen=True, repr=False)
@@ -143,7 +142,7 @@ def _our_bytes(case: Prefill | Decode, dtype: str, chip: Chip | None) -> int:
 def _data(case: Prefill, dtype: str, chip: Chip | None, seed: int) -> AttentionCase:
     """Kept on the ranks with its right answers, since a function is usually checked again after each edit."""
     seed += int(case.again)  # values that no earlier case has had
-    return AttentionCase(case.problem(dtype, chip), seed, case.values, True, case.scale, _MOST_SCORES)
+    return AttentionCase(case.problem(dtype, chip), seed, case.values, True, case.scale)
 
 
 def _prepare(

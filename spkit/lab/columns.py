@@ -18,7 +18,8 @@ COLUMNS: dict[str, type] = {
     "row_error": float, "row_tolerance": float, "grad_row_error": float, "grad_row_tolerance": float,
     "bytes_predicted": int, "bytes_metered": int, "bytes_wire": int, "bytes_backward": int,
     "calls_metered": int, "calls_missed": int,
-    "time_ms": float, "busbw_gb_s": float, "peak_memory_bytes": int, "traffic": str,
+    "time_ms": float, "busbw_gb_s": float, "backward_ms": float, "exchange_ms": float, "exchange_gb_s": float,
+    "peak_memory_bytes": int, "traffic": str,
     "reason": str,
     "status": str,  # last, so that a row cut short can be told from a whole one
 }  # fmt: skip

@@ -42,7 +42,8 @@ PARSERS: dict[str, Callable[[str, Any], Any]] = {
     "overwrite": flag,
     # Of single notebooks, which hand them to Run to be read.
     "planned_seq_len": integer,
-    "planned_world_sizes": _world_sizes,
+    "planned_seq_lens": optional(_lengths),
+    "planned_world_sizes": optional(_world_sizes),
     "traced_world_sizes": optional(several(partial(integer, most=MAX_TRACED_RANKS))),
     "grad_seq_lens": optional(_lengths),
     "block_seq_lens": optional(_lengths),

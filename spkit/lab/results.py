@@ -21,6 +21,7 @@ from spkit.text.values import FLAGS, is_whole, number, without_thousands_marks
 FORMAT_VERSION = 2
 _FORMULA = re.compile(r"['=+\-@\t\r]")  # a spreadsheet would run a cell that starts with one of these, or drop the '
 _REQUIRED = (*(name for name in KEY if name not in OPTIONAL_AXES), "control", "status")
+_END_OF_HEADER = b",peak_memory_bytes,traffic,reason,status\n"
 _TITLE_LINES = 20  # at most, above the header
 _EMPTY = ("", "nan", "na", "n/a", "#n/a", "<na>", "null")
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
@@ -54,6 +55,9 @@ def load_results(*runs: str | Path | Iterable[str | Path]) -> pd.DataFrame:
         for file in dict.fromkeys(files)
         for row in read_rows(file)
     )
+    described = (read_description(path) for file in files if (path := file.with_suffix(".json")).exists())
+    first_seen = [method for description in described for method in description.get("methods", [])]
+    table.attrs["methods"] = list(dict.fromkeys([*first_seen, *table.method]))
     return table if len(table) else table.assign(run="", notebook="")
 
 
@@ -108,7 +112,7 @@ def read_rows(path: Path) -> list[Row]:
 def _read_text(path: Path) -> str:
     """spkit's own files are UTF-8, with the last character perhaps cut short. Their encoding is never guessed."""
     data = path.read_bytes()
-    if f"{','.join(COLUMNS)}\n".encode() in data:
+    if _END_OF_HEADER in data:
         with suppress(UnicodeDecodeError):
             return codecs.getincrementaldecoder("utf-8-sig")().decode(data)
     return tables.read_text(path)

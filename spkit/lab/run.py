@@ -12,13 +12,14 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from spkit.errors import one_of, suggestion
-from spkit.lab import parameters, provenance, sweep
-from spkit.lab.columns import joined, to_table
+from spkit.lab import memory, parameters, provenance, sweep
+from spkit.lab.columns import joined, plain_cell, to_table
 from spkit.lab.store import Key, Store, new_folder, stored_key, writing
 from spkit.lab.study import AXES, Method, Point, Row
 from spkit.lab.verdict import Formula, Ledger, Verdict
 from spkit.layout.chips import CHIPS
 from spkit.oracle.harness import is_emulated
+from spkit.ranks.hosts import on_cluster, require_local_limit
 from spkit.ranks.ranks import Ranks
 from spkit.text.display import html_table
 
@@ -62,7 +63,10 @@ class Run:
         parameters.require_declared(parameters.names_set_in_notebook(), [*given, *self.axes, "axes", "token_bytes"])
         sweep.require_applied(given)
         self.settings = parameters.parse(_DEFAULTS | {k: v for k, v in given.items() if k not in self.axes})
-        sweep.require_fit(self.points(), token_bytes)
+        points, self._token_bytes = self.points(), token_bytes
+        if not on_cluster():  # whose memory is known only once its ranks have joined
+            require_local_limit(world_size := max(self.settings["world_size"]))
+            memory.require_fit([(None, point) for point in points], memory.this_machine(world_size), token_bytes)
         self.folder = self.settings["out_dir"] or new_folder(name)
         stored = {k: v for k, v in (self.settings | self.axes).items() if k not in _NOT_SETTINGS}
         description = {
@@ -73,6 +77,7 @@ class Run:
             "code": provenance.code(),
             "versions": provenance.installed_versions(),
             "hardware": [],
+            "methods": [],  # in the order in which they first came, which gives them their colours
             "figures": {},
             "unfinished": False,
             "verdict": None,
@@ -94,10 +99,7 @@ class Run:
 
     def _table(self, keys: Iterable[Key]) -> pd.DataFrame:
         table = to_table(self._store.rows[key] for key in keys)
-        table.attrs |= {
-            "run": self._id,
-            "methods": list(dict.fromkeys(row["method"] for row in self._store.rows.values())),
-        }
+        table.attrs |= {"run": self._id, "methods": self._store.description["methods"]}
         return table
 
     def points(self, **changes: Any) -> list[Point]:
@@ -117,11 +119,13 @@ class Run:
         ranks, jobs, stale = self.ranks, [], []
         real_chip = CHIPS.get(ranks.chip) if is_emulated(self.settings["chip"], ranks) else self.settings["chip"]
         for_controls = sweep.lengths_for_controls(points, self.settings.get("control_lengths"))
+        to_measure = []
         for point, method in product(points, methods):
-            if method.control and point.seq_len not in for_controls:
-                continue
-            point = method.at(point)
-            point = replace(point, chip=point.chip or real_chip or CHIPS.get(ranks.chip))
+            if not method.control or point.seq_len in for_controls:
+                point = method.at(point)
+                to_measure.append((method, replace(point, chip=point.chip or real_chip or CHIPS.get(ranks.chip))))
+        memory.require_fit(to_measure, memory.hosts_of(ranks), self._token_bytes)
+        for method, point in to_measure:
             source = "emulated" if is_emulated(point.chip, ranks) else "measured"
             row = point.row(method.name, ranks.device, source, method.control) | {"family": method.family}
             jobs.append((row, partial(sweep.measure, ranks, method, point, laps)))
@@ -142,7 +146,8 @@ class Run:
         self._ledger.asked |= {key: row["method"] for key, (row, _) in by_key.items()}
         missing = [key for key in by_key if key not in self._store.rows]
         if missing:
-            self._store.describe(unfinished=True, verdict=None)
+            methods = [*self._store.description["methods"], *(plain_cell(by_key[key][0]["method"]) for key in missing)]
+            self._store.describe(unfinished=True, verdict=None, methods=list(dict.fromkeys(methods)))
         for key in tqdm(missing, self.name, len(by_key), initial=len(by_key) - len(missing), unit="point"):
             row, finish = by_key[key]
             self._store.append(joined(row, finish()))

@@ -6,7 +6,7 @@ Keys, stored columns and the panels of figures all follow from `AXES`, and from 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from spkit.errors import Unsupported
 from spkit.lab.documents import Documents
@@ -116,6 +116,13 @@ class Point:
         }
 
 
+class Memory(NamedTuple):
+    """The least that one rank needs at a point. On a CPU rank, the host has to hold both."""
+
+    host_bytes: int = 0
+    device_bytes: int = 0
+
+
 @dataclass(frozen=True)
 class Method:
     """One way of doing what a study is about."""
@@ -130,6 +137,7 @@ class Method:
     editable: bool | None = None  # its stored rows may be of other code. By default, unless spkit defines `prepare`.
     applies: Collection[str] = ()  # which of batch, window and documents it takes from the point
     family: str = ""  # methods of different families are not compared in one panel
+    memory: Callable[[Point], Memory] | None = None  # by default, its shard of the model's width in float32
 
     def at(self, point: Point) -> Point:
         """The point as this method runs it."""

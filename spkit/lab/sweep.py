@@ -8,18 +8,15 @@ from itertools import islice, product
 from typing import Any
 
 import numpy as np
-import psutil
 
 from spkit.errors import MAX_POINTS, Unsupported, suggestion
 from spkit.lab import parameters
 from spkit.lab.columns import COLUMNS, FORMAT_1_EXTRAS, joined, key_text, plain_cell
 from spkit.lab.study import AXES, Method, Point, Row
 from spkit.layout.chips import first_supported
-from spkit.oracle.harness import Attempt, Job, attempt, require_dtype
+from spkit.oracle.harness import Attempt, Job, Timing, attempt, require_dtype
 from spkit.oracle.harness import Trial as Trial
-from spkit.ranks.hosts import on_cluster, require_local_limit
 from spkit.ranks.ranks import Ranks
-from spkit.text.display import bytes_text
 from spkit.text.values import numbers_or_text
 
 # Stored beside rows that they had no part in, these would be taken for what was measured.
@@ -30,6 +27,13 @@ _NOT_APPLIED = {
     "head_ranks": "Fix it in a function for studies.attention.method, and give the setting another name",
     "scale": "spkit.check tries scales. If it means something else to your code, give it another name",
 }
+_LEAST_TIMED_S = 0.1
+_LARGE_SHARD = 8192  # tokens
+_PREDICTIONS = {
+    "bytes": ("bytes_metered", "bytes_predicted"),
+    "bytes of backward": ("bytes_backward", "bytes_backward_predicted"),
+}
+_ONCE_FREE = {"backward_ms", "exchange_ms", "exchange_gb_s"}  # a study may have had these of its own, and keeps them
 _RESERVED = {*COLUMNS, *FORMAT_1_EXTRAS, *parameters.PARSERS, "run", "notebook", "q", "k", "v", "group"}
 
 
@@ -127,23 +131,6 @@ def require_methods(methods: list[Method], points: list[Point]) -> None:
             )
 
 
-def require_fit(points: list[Point], token_bytes: int | None) -> None:
-    """Refuses a local run whose inputs alone would not fit in memory."""
-    if on_cluster():
-        return
-    ranks, seq_len = max(point.world_size for point in points), max(point.seq_len for point in points)
-    batch = max(point.batch for point in points)
-    require_local_limit(ranks)
-    # Each rank draws the whole input in float32, and the reference holds it again in float64.
-    width = max(min(p.model.hidden_size, sum(heads * dim for heads, dim in p.model.shapes)) for p in points)
-    needed, memory = ranks * batch * seq_len * (token_bytes or width * (4 + 8)), psutil.virtual_memory().total
-    if needed > memory:
-        raise ValueError(
-            f"seq_lens: {batch * seq_len:,} tokens on {ranks} local ranks need at least {bytes_text(needed)}, and this "
-            f"machine has {bytes_text(memory)}. Use shorter lengths, or `spkit plan`, which needs no memory."
-        )
-
-
 def require_runnable(point: Point, ranks: Ranks) -> None:
     require_dtype(ranks, point.dtype)
     if point.chip:
@@ -162,17 +149,21 @@ def measure(ranks: Ranks, method: Method, point: Point, repeats: int) -> Row:
         return {"status": "unsupported", "reason": str(error)}
     members = method.members(point.world_size)
     links = predicted.pop("links", len(members))  # nccl-tests shares bytes among all ranks, or a broadcast's receivers
-    job = Job(partial(method.prepare, point), members, point.chip, method.refusals, None if method.control else repeats)
+    timing = None if method.control else Timing(repeats, _LEAST_TIMED_S)
+    is_large = point.batch * point.seq_len >= _LARGE_SHARD * point.world_size
+    job = Job(partial(method.prepare, point), members, point.chip, method.refusals, timing, is_large)
     found = attempt(ranks, job)
     if found.status == "unsupported":
         return {"status": "unsupported", "reason": found.reason}
     if found.status in ("hung", "crashed"):
         return {**predicted, "status": "failed", "reason": found.reason}
 
-    row = joined(predicted | found.samples[0].extras, found.errors.columns, _costs(found, members, links))
-    faults = found.errors.faults
-    if row["bytes_metered"] is not None and row.get("bytes_predicted") not in (None, row["bytes_metered"]):
-        faults.append(f"{row['bytes_metered']} bytes were metered, and {row['bytes_predicted']} predicted")
+    own = predicted | found.samples[0].extras
+    costs = {name: value for name, value in _costs(found, members, links).items() if name not in _ONCE_FREE & {*own}}
+    row, faults = joined(own, found.errors.columns, costs), found.errors.faults
+    for which, (metered, prediction) in _PREDICTIONS.items():
+        if row[metered] is not None and row.get(prediction) not in (None, row[metered]):
+            faults.append(f"{row[metered]} {which} were metered, and {row[prediction]} predicted")
     notes = ["The meter's count is incomplete, so it is left empty."] if found.calls_missed else []
     return {**row, "status": "wrong" if faults else "ok", "reason": " ".join(faults + notes)}
 
@@ -184,12 +175,15 @@ def _costs(found: Attempt, members: range, links: int) -> Row:
         "calls_metered": sum(len(sample.forward.calls) for sample in found.samples),
         "calls_missed": found.calls_missed,
     }
-    for name, combine in (("bytes_wire", sum), ("peak_memory_bytes", max), ("time_ms", max)):
-        by_rank = [getattr(sample, name) for sample in found.samples]
-        row[name] = None if None in by_rank else combine(by_rank)
+    by_rank = [{"peak_memory_bytes": sample.peak_memory_bytes, **sample.laps._asdict()} for sample in found.samples]
+    for name in by_rank[0]:
+        values = [its[name] for its in by_rank]
+        combine = sum if name == "bytes_wire" else max
+        row[name] = None if None in values else combine(values)
     if found.bytes_sent is not None:
         traffic = [[sample.forward.bytes_to.get(rank, 0) for rank in members] for sample in found.samples]
         row["traffic"] = json.dumps(traffic, separators=(",", ":"))
-        if row["time_ms"] and links:
-            row["busbw_gb_s"] = found.bytes_sent / links / row["time_ms"] / 1e6
+        for rate, time in (("busbw_gb_s", "time_ms"), ("exchange_gb_s", "exchange_ms")):
+            if row[time] and links:
+                row[rate] = found.bytes_sent / links / row[time] / 1e6
     return row

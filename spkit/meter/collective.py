@@ -5,6 +5,7 @@ import site
 import sys
 import sysconfig
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from traceback import walk_stack
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ class Collective:
     kind: str
     group: dist.ProcessGroup
     arguments: dict[str, Any]  # by the names in the schemas of the c10d operators
+    operator: Callable[..., Any] | None = None  # that one, where the call came by one
 
     @property
     def op(self) -> str:

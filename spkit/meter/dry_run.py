@@ -1,12 +1,13 @@
 """A dry run: the real code on meta tensors and torch's fake backend, under the meter, one rank after another."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -52,21 +53,32 @@ def dry_run(
     memory_limit: int | None = None,
 ) -> tuple[int, ...]:
     """By rank, the bytes that `spkit.attention` hands to torch.distributed in the forward pass. Traced, not sent."""
-    geometry, padding, mask = problem.geometry, problem.padding, problem.mask
+    mask = problem.mask
+    choice: dict[str, Any] = {"head_ranks": head_ranks, "key_ranks": key_ranks, "memory_limit": memory_limit}
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        values: dict[str, Any] = {"v": None, "v_dim": v.size(3)} if problem.latent else {"v": v}
+        return attention(
+            q, k, **values, causal=mask.causal, cu_seqlens=mask.bounds, window=mask.window, order=problem.padding,
+            strategy=strategy, **choice,
+        )  # fmt: skip
+
+    return traced_bytes(problem, attend)
+
+
+def traced_bytes(problem: Problem, attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> tuple[int, ...]:
+    """By rank, of `attend(q, k, v)` on shards of the problem's size."""
+    padding, dtype = problem.padding, getattr(torch, problem.dtype)
     if padding.world_size > MAX_TRACED_RANKS:
         raise ValueError(f"A dry run takes at most {MAX_TRACED_RANKS} ranks, not {padding.world_size}.")
     q, k, v = (
-        torch.empty(problem.batch, padding.shard_len, *shape, dtype=getattr(torch, problem.dtype), device="meta")
-        for shape in geometry.shapes
+        torch.empty(problem.batch, padding.shard_len, *shape, dtype=dtype, device="meta")
+        for shape in problem.geometry.shapes
     )
-    values: dict[str, Any] = {"v": None, "v_dim": geometry.v_dim} if problem.latent else {"v": v}
     sent = []
     for rank in range(padding.world_size):
         with fake_rank(rank, padding.world_size), emulate(problem.chip) if problem.chip else nullcontext():
             with Meter() as meter:
-                attention(
-                    q, k, **values, causal=mask.causal, cu_seqlens=mask.bounds, window=mask.window, order=padding,
-                    strategy=strategy, head_ranks=head_ranks, key_ranks=key_ranks, memory_limit=memory_limit,
-                )  # fmt: skip
+                attend(q, k, v)
             sent.append(meter.bytes_sent)
     return tuple(sent)

@@ -97,7 +97,7 @@ class Watch(TorchDispatchMode):
         if func.namespace == "c10d" and func._opname in _COLLECTIVES:
             arguments = {argument.name: value for argument, value in zip(func._schema.arguments, args)} | kwargs
             group = dist.ProcessGroup.unbox(arguments["process_group"])
-            collective = Collective(_COLLECTIVES[func._opname], group, arguments)
+            collective = Collective(_COLLECTIVES[func._opname], group, arguments, func)
             if any(x.is_sparse for x in collective.inputs):
                 self.unknown("spkit cannot count a sparse tensor's bytes, which depend on the backend.")
                 return func(*args, **kwargs)

@@ -11,7 +11,7 @@ from torch import Tensor
 from spkit.layout.padding import Layout
 from spkit.layout.problem import FLOATS
 
-_ROWS_AT_ONCE = 4096  # bounds the float64 copies of a long result
+_ROWS_AT_ONCE = 1024  # bounds the float64 copies of a long result
 _LEAST_FACTOR = 0.005  # one that is nearer to 1 than this explains nothing
 _SHOWN = 8  # rows whose values a failure quotes
 

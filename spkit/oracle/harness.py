@@ -7,8 +7,9 @@ import dis
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,14 +18,14 @@ from spkit.errors import Unsupported
 from spkit.layout.chips import Chip
 from spkit.meter.emulation import on_chip
 from spkit.meter.meter import Meter
+from spkit.meter.replay import Recording
 from spkit.ops.groups import Group
 from spkit.oracle.comparison import Comparison, Errors
 from spkit.ranks import devices
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
 
-# A quick point is repeated beyond `repeats` until it has had this long, since its laps are the noisy ones.
-_QUICK_S, _MOST_LAPS = 0.1, 25
+_MOST_LAPS, _MOST_LAPS_OF_THE_EXCHANGE = 25, 7
 _LONGEST_REASON = 1000
 LIMITS = (ValueError, AssertionError, NotImplementedError)  # what code raises on purpose, to refuse an input
 
@@ -41,13 +42,28 @@ class Trial:
     can_backward: Callable[[Any], bool] = lambda out: True
 
 
+class Timing(NamedTuple):
+    repeats: int  # the fewest laps
+    least_seconds: float  # a quick point is repeated beyond those until it has had this long, since its laps are noisy
+
+
 @dataclass(frozen=True)
 class Job:
     prepare: Callable[[Group], Trial]  # on each member. It makes inputs and right answers, and runs no code under test.
     members: range
     chip: Chip | None
     refusals: tuple[type[Exception], ...]  # raised before any communication, these mean "unsupported"
-    repeats: int | None = None  # the fewest timed laps. None for no lap, and so no time and no wire bytes.
+    timing: Timing | None = None  # None for no lap, and so no time and no wire bytes.
+    is_large: bool = False  # so that memory matters more than the time that it takes to get it
+
+
+class Laps(NamedTuple):
+    """What the runs without the meter showed. Times are medians of the slowest rank's."""
+
+    bytes_wire: int | None = None  # of this rank, in a forward pass
+    time_ms: float | None = None
+    backward_ms: float | None = None
+    exchange_ms: float | None = None  # of the forward pass's collectives, by themselves
 
 
 @dataclass(frozen=True)
@@ -59,8 +75,7 @@ class Sample:
     forward: Meter
     backward: Meter | None
     peak_memory_bytes: int | None
-    bytes_wire: int | None
-    time_ms: float | None
+    laps: Laps
 
 
 @dataclass(frozen=True)
@@ -118,14 +133,15 @@ def require_dtype(ranks: Ranks, dtype: str) -> None:
 def attempt(ranks: Ranks, job: Job, deadline: AbstractContextManager[Any] | None = None) -> Attempt:
     """`deadline` holds for the code under test alone: restarts, new groups and the oracle come before it."""
     try:
-        ranks.run(_prepare, job.prepare, job.members)
+        ranks.run(_phase, job.is_large, _prepare, job.prepare, job.members)
     except RankError as error:
         if error.kind == "raised" and error.raised[error.rank].type == Unsupported.__name__:
             return Attempt("unsupported", error.raised[error.rank].message)
         return _failure(error)
     try:
         with deadline or nullcontext():
-            by_rank = ranks.run(_run, job.chip, is_emulated(job.chip, ranks), job.refusals, job.repeats)
+            emulated = is_emulated(job.chip, ranks)
+            by_rank = ranks.run(_phase, job.is_large, _run, job.chip, emulated, job.refusals, job.timing)
     except RankError as error:
         refused = {rank: raised for rank, raised in error.raised.items() if raised.type == Refused.__name__}
         if error.kind == "raised" and refused.keys() == set(job.members):
@@ -148,6 +164,11 @@ def _failure(error: RankError) -> Attempt:
 _prepared: list[tuple[Trial, Group]] = []  # on a member, from one of `attempt`'s two calls to the other
 
 
+def _phase(is_large: bool, phase: Callable[..., Any], *args: Any) -> Any:
+    with devices.returning_memory() if is_large else nullcontext():
+        return phase(*args)
+
+
 def _prepare(prepare: Callable[[Group], Trial], members: range) -> None:
     _prepared.clear()
     group = devices.subgroup(members)
@@ -157,17 +178,19 @@ def _prepare(prepare: Callable[[Group], Trial], members: range) -> None:
 
 
 def _run(
-    chip: Chip | None, emulated: bool, refusals: tuple[type[Exception], ...], repeats: int | None
+    chip: Chip | None, emulated: bool, refusals: tuple[type[Exception], ...], timing: Timing | None
 ) -> Sample | None:
     if not _prepared:
         return None
     trial, group = _prepared.pop()
     grads = backward_meter = None
+    recording = Recording()
+    is_timed = timing is not None and not emulated  # emulation slows every operator, and models no speed
     with on_chip(chip, emulated), torch.set_grad_enabled(trial.backward is not None):  # also the laps' warm-up
         with _metered(refusals):
             trial.setup()
         devices.take_peak_memory()
-        with _metered(refusals) as meter:
+        with _metered(refusals) as meter, recording if is_timed else nullcontext():
             out = trial.forward()
         # Backward communicates, so it is for all ranks or for none.
         if trial.backward and not devices.largest(not trial.can_backward(out), group):
@@ -177,13 +200,16 @@ def _run(
     errors, extras = trial.judge(out, grads), trial.extras(out)
     del out, grads
 
-    bytes_wire = time_ms = None
-    if repeats is not None:
-        with on_chip(chip, emulated), torch.no_grad():
-            bytes_wire, time_ms = _laps(trial.forward, group, 0 if emulated else repeats)
-    if emulated:  # emulation slows every operator, and models no speed
-        time_ms = None
-    return Sample(errors, extras, meter, backward_meter, peak_memory_bytes, bytes_wire, time_ms)
+    laps, forward_lap = Laps(), partial(devices.timed_lap, torch.no_grad()(trial.forward), group, count_wire=True)
+    with on_chip(chip, emulated):
+        if timing and emulated:
+            laps = Laps(forward_lap().bytes_wire)
+        elif timing:
+            forward = _repeat(forward_lap, timing, _MOST_LAPS)
+            backward_ms = _backward_ms(trial, group, timing.repeats) if backward_meter else None
+            exchange_ms = _exchange_ms(recording, meter, group, timing)
+            laps = Laps(forward[-1].bytes_wire, _median_ms(forward), backward_ms, exchange_ms)
+    return Sample(errors, extras, meter, backward_meter, peak_memory_bytes, laps)
 
 
 @contextmanager
@@ -208,9 +234,39 @@ def _is_slip(error: Exception) -> bool:
     return isinstance(error, NameError | AttributeError)
 
 
-def _laps(forward: Callable[[], Any], group: Group, repeats: int) -> tuple[int | None, float]:
-    """The last lap's wire bytes on this rank, and the median of the slowest rank's times in ms."""
-    laps = [devices.timed_lap(forward, group, count_wire=True) for _ in range(max(repeats, 1))]
-    while repeats and len(laps) < _MOST_LAPS and sum(lap.seconds for lap in laps) < _QUICK_S:
-        laps.append(devices.timed_lap(forward, group, count_wire=True))
-    return laps[-1].bytes_wire, 1e3 * median(lap.seconds for lap in laps)
+def _exchange_ms(recording: Recording, meter: Meter, group: Group, timing: Timing) -> float | None:
+    if devices.largest(not (meter.complete and recording.can_replay), group):
+        return None
+    if not devices.largest(not recording.is_empty, group):
+        return 0.0
+    lap = partial(devices.timed_lap, recording.replay(), group)
+    lap()  # the first touch of new memory is slow
+    return _median_ms(_repeat(lap, timing, _MOST_LAPS_OF_THE_EXCHANGE))
+
+
+def _backward_ms(trial: Trial, group: Group, repeats: int) -> float:
+    """Each lap follows a forward pass of its own. The judge sees the last, since it may be what clears gradients."""
+    assert trial.backward
+    backward = trial.backward
+    last: list[Any] = []  # a lap's output and gradients
+
+    def lap() -> devices.Lap:
+        last.clear()
+        last.append(trial.forward())
+        return devices.timed_lap(lambda: last.append(backward(last[0])), group)
+
+    with torch.enable_grad():
+        laps = [lap() for _ in range(repeats)]
+    trial.judge(*last)
+    return _median_ms(laps)
+
+
+def _repeat(lap: Callable[[], devices.Lap], timing: Timing, most: int) -> list[devices.Lap]:
+    laps = [lap() for _ in range(timing.repeats)]
+    while len(laps) < most and sum(each.seconds for each in laps) < timing.least_seconds:
+        laps.append(lap())
+    return laps
+
+
+def _median_ms(laps: list[devices.Lap]) -> float:
+    return 1e3 * median(lap.seconds for lap in laps)

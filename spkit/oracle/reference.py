@@ -1,30 +1,43 @@
-"""Unsharded attention, for the oracle, in memory that is linear in S. It shares no code with the library's."""
+"""Unsharded attention on a whole, short sequence, for the oracle. It shares no code with the library's."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from spkit.layout.problem import Problem
-from spkit.ops.groups import current_device, sum_dtype
 from spkit.oracle.comparison import OUTPUT, Part
-from spkit.oracle.tolerance import Convert, Results
+from spkit.oracle.inputs import Inputs
+from spkit.oracle.tolerance import Convert, Results, wide
 
 DQ, DK, DV = (Part("gradient", name) for name in "qkv")
+PARTS = (OUTPUT, DQ, DK, DV)
 _SCORES_AT_ONCE = 2**20
-_BLOCK_ROWS = 256
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]  # q, k, v, which keys are visible, and the scale
+Shape = list[int] | str  # of a rank's output, or the name of what it returned in a tensor's place
 
 
-@dataclass(frozen=True)
+def shape_of(out: object) -> Shape:
+    return list(out.shape) if isinstance(out, Tensor) else type(out).__name__
+
+
+def shape_fault(problem: Problem, by_rank: Sequence[Shape]) -> tuple[str, int] | None:
+    """In words and by number, the first rank whose output is not a shard."""
+    shard = [problem.batch, problem.padding.shard_len, problem.geometry.heads, problem.geometry.v_dim]
+    for rank, shape in enumerate(by_rank):
+        if shape != shard:
+            return f"Rank {rank} returned {shape}, and its shard is {shard}.", rank
+    return None
+
+
 class Reference:
-    problem: Problem
-    tensors: tuple[Tensor, Tensor, Tensor, Tensor]  # the whole q, k and v, and the upstream gradient of `rows`
-    rows: Tensor  # the sampled queries
-    scale: float
+    def __init__(self, inputs: Inputs) -> None:
+        self.problem, self.scale = inputs.problem, inputs.scale
+        tokens = np.arange(self.problem.padding.seq_len)
+        self.by_head = [inputs.draw(name, tokens).transpose(1, 2) for name in ("q", "k", "v", "upstream")]
 
     def _visible(self, queries: Tensor, keys: Tensor) -> Tensor:
         mask, bounds = self.problem.mask, torch.tensor(self.problem.mask.bounds)
@@ -37,28 +50,22 @@ class Reference:
         return visible
 
     def _pieces(self) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor]]:
-        """Few scores at a time: sampled rows, the keys in reach, query heads, K/V heads, and who sees what."""
+        """Few scores at a time: some queries, the keys in reach, query heads, K/V heads, and who sees what."""
         geometry, keys = self.problem.geometry, torch.arange(self.problem.padding.seq_len)
-        rows = min(max(_SCORES_AT_ONCE // (self.problem.batch * len(keys)), 1), len(self.rows))
+        rows = min(max(_SCORES_AT_ONCE // (self.problem.batch * len(keys)), 1), len(keys))
         heads = max(_SCORES_AT_ONCE // (self.problem.batch * len(keys) * rows), 1)
-        for start in range(0, len(self.rows), rows):
-            visible = self._visible(self.rows[start : start + rows], keys)
+        for start in range(0, len(keys), rows):
+            visible = self._visible(keys[start : start + rows], keys)
             seen = visible.any(0).nonzero()
             reach = slice(int(seen[0]), int(seen[-1]) + 1)
             for some in torch.arange(geometry.heads).split(heads):
                 kv_heads = some // (geometry.heads // geometry.kv_heads)
                 yield slice(start, start + rows), reach, some, kv_heads, visible[:, reach]
 
-    def _by_head(self) -> list[Tensor]:
-        """The sampled rows' q, all of k and v, and the upstream gradient, as [batch, heads, rows, dim]."""
-        q, k, v, upstream = self.tensors
-        return [x.transpose(1, 2) for x in (q[:, self.rows], k, v, upstream)]
-
     def solve(self, attend: Kernel, convert: Convert) -> Results:
-        """The sampled rows' output and dq, and the whole dk and dv."""
-        q, k, v, upstream = map(convert, self._by_head())
+        q, k, v, upstream = map(convert, self.by_head)
         out, dq = torch.zeros_like(upstream), torch.zeros_like(q)
-        dk, dv = (torch.zeros_like(x, dtype=sum_dtype(x.dtype)) for x in (k, v))
+        dk, dv = (torch.zeros_like(x, dtype=wide(x.dtype)) for x in (k, v))
         for rows, keys, heads, kv_heads, visible in self._pieces():
             inputs = [x.requires_grad_() for x in (q[:, heads, rows], k[:, kv_heads, keys], v[:, kv_heads, keys])]
             with torch.enable_grad():
@@ -67,14 +74,14 @@ class Reference:
             out[:, heads, rows], dq[:, heads, rows] = result.detach(), grads[0]
             for total, grad in ((dk, grads[1]), (dv, grads[2])):
                 total[:, :, keys].index_add_(1, kv_heads.to(q.device), grad.to(total.dtype))
-        return {part: x.to(q.dtype).movedim(2, 0) for part, x in zip((OUTPUT, DQ, DK, DV), (out, dq, dk, dv))}
+        return {part: x.to(q.dtype).movedim(2, 0) for part, x in zip(PARTS, (out, dq, dk, dv))}
 
     def sizes_of_terms(self) -> dict[Part, Tensor]:
         """By row, the size that each gradient would have if none of its terms cancelled: their root sum of squares.
 
         The terms of dq and dk are differences, which come to nothing wherever one key takes all the weight.
         """
-        q, k, v, upstream = (x.float() for x in self._by_head())
+        q, k, v, upstream = (x.float() for x in self.by_head)
         q2, k2, v2, upstream2 = (x.square().mean(-1, keepdim=True) for x in (q, k, v, upstream))
         score_gain = self.scale**2 * v.size(-1)
         dq2, dk2, dv2 = torch.zeros_like(q2), torch.zeros_like(k2), torch.zeros_like(v2)
@@ -87,38 +94,20 @@ class Reference:
             dv2[:, :, keys].index_add_(1, kv_heads, weights2.mT @ g2)
         return {part: x.mean((0, 1, 3)).sqrt().double() for part, x in ((DQ, dq2), (DK, dk2), (DV, dv2))}
 
-    def shard_output(self, rank: int) -> Tensor:
-        """Every row of `rank`'s shard, [batch, seq/P, heads, dim], by torch's kernel in float32 on this device."""
-        padding, wide, device = self.problem.padding, sum_dtype(self.tensors[0].dtype), current_device()
-        q = padding.shard(self.tensors[0], rank, dim=1).to(device, wide).transpose(1, 2)
-        k, v = (x.to(device, wide).transpose(1, 2) for x in self.tensors[1:3])
-        out, per_kv = q.new_zeros((*q.shape[:3], v.size(3))), q.size(1) // k.size(1)
-        positions, bounds = padding.positions(rank)[: padding.real_len(rank)], torch.tensor(self.problem.mask.bounds)
-        for start in range(0, len(positions), _BLOCK_ROWS):
-            queries = positions[start : start + _BLOCK_ROWS]
-            first, stop = (
-                int(bounds[bounds <= queries[0]][-1]),
-                int(bounds[bounds > queries[-1]][0]),
-            )  # of their documents
-            keys = torch.arange(first, int(queries[-1]) + 1 if self.problem.mask.causal else stop)
-            hidden = ~self._visible(queries, keys).to(device)
-            bias = q.new_zeros(hidden.shape).masked_fill_(hidden, torch.finfo(wide).min / 2)  # a 310P has no infinity
-            for kv_head in range(k.size(1)):
-                block = slice(None), slice(kv_head * per_kv, (kv_head + 1) * per_kv), slice(start, start + len(queries))
-                seen = [x[:, kv_head, None, first : first + len(keys)].expand(-1, per_kv, -1, -1) for x in (k, v)]
-                out[block] = scaled_dot_product_attention(q[block], seen[0], seen[1], bias, scale=self.scale)
-        return out.transpose(1, 2).cpu()
-
 
 def by_definition(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
-    scores = _matmul(q, k.mT) * scale
-    return _matmul(scores.masked_fill(~visible, torch.finfo(scores.dtype).min).softmax(-1), v)
+    return matmul(masked_scores(q, k, visible, scale).softmax(-1), v)
+
+
+def masked_scores(q: Tensor, k: Tensor, visible: Tensor, scale: float) -> Tensor:
+    """In the inputs' dtype."""
+    return (matmul(q, k.mT) * scale).masked_fill(~visible, torch.finfo(q.dtype).min)
 
 
 def by_merging(blocks: int, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
     """As a ring does it: blocks of keys merge by their log-sum-exp, whose rounding is large where the scores are."""
-    dtype, lowest = q.dtype, torch.finfo(sum_dtype(q.dtype)).min / 2
-    q, k, v = (x.to(sum_dtype(dtype)) for x in (q, k, v))
+    dtype, lowest = q.dtype, torch.finfo(wide(q.dtype)).min / 2
+    q, k, v = (x.to(wide(dtype)) for x in (q, k, v))
     scores = (q @ k.mT * scale).masked_fill(~visible, lowest)
     out, lse = q.new_zeros(()), q.new_full((), lowest)
     for block, values in zip(scores.detach().chunk(blocks, -1), v.detach().chunk(blocks, -2)):
@@ -131,9 +120,9 @@ def by_merging(blocks: int, q: Tensor, k: Tensor, v: Tensor, visible: Tensor, sc
     return (out + (zero - zero.detach())).to(dtype)
 
 
-def _matmul(a: Tensor, b: Tensor) -> Tensor:
+def matmul(a: Tensor, b: Tensor) -> Tensor:
     """Summed in float32 and then rounded, as accelerators do. Most CPUs have no quick half-precision matmul."""
-    return (a.to(sum_dtype(a.dtype)) @ b.to(sum_dtype(b.dtype))).to(a.dtype)
+    return (a.to(wide(a.dtype)) @ b.to(wide(b.dtype))).to(a.dtype)
 
 
 def by_torch(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:

@@ -131,6 +131,11 @@ def _measure(solve: Solve, kernels: Sequence[Solve], dtype: torch.dtype, device:
     return {part: _Noise(in_float64(values), gaps[part]) for part, values in reference.items()}
 
 
+def wide(dtype: torch.dtype) -> torch.dtype:
+    """In which sums of that dtype are made."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def widened(x: Tensor) -> Tensor:
     return in_float64(x) if x.is_floating_point() else x.cpu()
 

@@ -1,11 +1,13 @@
 """What a rank needs to know of its device. Only ranks call this: asking about an NPU initialises it."""
 
+import ctypes
 import os
 import pickle
 import platform
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from importlib import import_module
 from importlib.util import find_spec
@@ -13,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -26,6 +29,7 @@ BACKENDS = {"cpu": "gloo", "npu": "cpu:gloo,npu:hccl", "cuda": "cpu:gloo,cuda:nc
 GROUP_TIMEOUT = timedelta(days=1)  # the driver's deadline comes first, because it can tell who is at fault
 # What CANN's operator compiler imports and torch-npu does not bring, by module and by package.
 _CANN_NEEDS = {"decorator": "decorator", "scipy": "scipy", "attr": "attrs", "google": "protobuf", "absl": "absl-py"}
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for them
 
 Result = TypeVar("Result")
 
@@ -48,8 +52,10 @@ def bind(kind: str, local_rank: int) -> dict[str, Any]:
     """Bind this process to its device, and describe it."""
     if kind == "auto":
         kind = next((kind for kind in ("npu", "cuda") if _count(kind)), "cpu")
-    name = _cpu_name()
-    if kind != "cpu":
+    name, card_bytes = _cpu_name(), None
+    if kind == "cpu":
+        _take_turns()
+    else:
         if not (count := _count(kind)):
             cure = "Install CANN and the npu extra (docs/ascend.md)" if kind == "npu" else "Install torch's CUDA build"
             raise ValueError(f'device is "{kind}", but torch finds no such device. {cure}, or pass device="cpu".')
@@ -63,6 +69,7 @@ def bind(kind: str, local_rank: int) -> dict[str, Any]:
         else:
             torch.cuda.set_device(local_rank)
         name = getattr(torch, kind).get_device_name(local_rank)
+        card_bytes = getattr(torch, kind).get_device_properties(local_rank).total_memory
     chip = chip_of(kind) or (UNKNOWN if kind == "npu" else None)
     return {
         "host": socket.gethostname(),
@@ -70,9 +77,20 @@ def bind(kind: str, local_rank: int) -> dict[str, Any]:
         "device": kind,
         "device_name": name,
         "chip": chip.name if chip else "",
+        "memory_bytes": psutil.virtual_memory().total,
+        "card_bytes": card_bytes,
         "cores": os.cpu_count(),
         "threads": torch.get_num_threads(),
     }
+
+
+def _take_turns() -> None:
+    """For threads that start from now on, one that wakes does not displace one that runs.
+
+    Where ranks share cores, gloo's socket thread would displace the holder of a lock, and then spin on that lock.
+    """
+    with suppress(AttributeError, OSError):  # only Linux has this policy
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _bind_npu(local_rank: int) -> None:
@@ -195,3 +213,22 @@ def take_peak_memory() -> int | None:
     peak = module.max_memory_allocated()
     module.reset_peak_memory_stats()
     return peak
+
+
+@contextmanager
+def returning_memory() -> Iterator[None]:
+    """Within the block, a freed tensor of 3 MiB or more goes straight back to the system.
+
+    glibc would keep those of up to 32 MiB, in pieces that fit no later one, which adds half to a long point's peak.
+    """
+    libc = ctypes.CDLL(None)
+    if not hasattr(libc, "malloc_trim"):
+        yield
+        return
+    libc.mallopt(_M_MMAP_THRESHOLD, 3 * 2**20)
+    libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+    libc.malloc_trim(0)
+    try:
+        yield
+    finally:
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)  # where glibc's own soon settles

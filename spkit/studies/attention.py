@@ -15,7 +15,7 @@ from torch import Tensor
 from spkit.checks.calling import OwnAttention
 from spkit.errors import Unsupported, one_of
 from spkit.lab.columns import own_axes
-from spkit.lab.study import AXES, OPTIONAL_AXES, STUDIED, Method, Point, Row
+from spkit.lab.study import AXES, OPTIONAL_AXES, STUDIED, Memory, Method, Point, Row
 from spkit.layout.cost import Cost, divisors, predict
 from spkit.layout.padding import ALL_ORDERS, Padding, extend
 from spkit.layout.problem import Problem
@@ -65,15 +65,25 @@ def cost_of(strategy: str, point: Point) -> Cost:
 
 def predicted(strategy: str, point: Point) -> Row:
     cost = cost_of(strategy, point)
-    return {"bytes_predicted": cost.bytes_total, "plan": cost.name, "work_imbalance": cost.imbalance}
+    sent = {"bytes_predicted": cost.bytes_total, "bytes_backward_predicted": cost.bytes_backward}
+    return sent | {"plan": cost.name, "work_imbalance": cost.imbalance}
+
+
+def _memory(strategy: str | None, point: Point) -> Memory:
+    """The device holds the inputs, and a tile with its gradients. The host holds the right answers, in float32."""
+    model = point.model
+    values = point.batch * point.padding.shard_len * (model.heads + model.kv_heads) * (model.head_dim + model.v_dim)
+    shard_bytes = values * point.element_bytes  # of q, k, v and the output
+    tile_bytes = cost_of(strategy, point).buffer_bytes if strategy else shard_bytes
+    return Memory(host_bytes=4 * values, device_bytes=shard_bytes + 2 * tile_bytes)
 
 
 def _strategy(strategy: str, q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[str, Any]) -> Tensor:
     return attention(q, k, v, **options(strategy, point.world_size), **settings)
 
 
-def _method(name: str, call: AttentionCall, **fields: Any) -> Method:
-    return Method(name, partial(_prepare, call), applies=OPTIONAL_AXES, **fields)
+def _method(name: str, call: AttentionCall, strategy: str | None = None, **fields: Any) -> Method:
+    return Method(name, partial(_prepare, call), applies=OPTIONAL_AXES, memory=partial(_memory, strategy), **fields)
 
 
 def _with_peak_memory(method: Method) -> Method:
@@ -96,7 +106,7 @@ def methods(strategies: Iterable[str] = ("ulysses",), *, peak_memory: bool = Fal
     names = [
         one_of("strategy", name, STUDIED) for name in ([strategies] if isinstance(strategies, str) else strategies)
     ]
-    plain = [_method(name, partial(_strategy, name), predict=partial(predicted, name)) for name in names]
+    plain = [_method(name, partial(_strategy, name), name, predict=partial(predicted, name)) for name in names]
     return list(map(_with_peak_memory, plain)) if peak_memory else plain
 
 
@@ -126,6 +136,7 @@ def method(
         refusals=LIMITS,
         editable=True,
         applies=[axis for axis, parameter in _PARAMETER_OF.items() if not parameter or own.names(parameter)],
+        memory=partial(_memory, None),
     )
 
 
@@ -147,7 +158,8 @@ def _predict_plain(point: Point) -> Row:
         heads = kv_heads = ranks * ceil(heads / ranks)
     shard = point.batch * point.padding.shard_len * (heads + kv_heads) * (model.head_dim + model.v_dim)
     gatherings = ranks if point.problem.by_gather else 1
-    return {"bytes_predicted": gatherings * (ranks - 1) * shard * point.element_bytes}
+    sent = gatherings * (ranks - 1) * shard * point.element_bytes
+    return {"bytes_predicted": sent, "bytes_backward_predicted": sent}
 
 
 PLAIN = _method("plain ulysses", _plain, predict=_predict_plain)
@@ -229,3 +241,8 @@ def compare(table: pd.DataFrame, method: str, baseline: str) -> str:
         f"For {row.model} at S = {row.seq_len} on {row.world_size} ranks, {method} sends "
         f"{row.bytes_metered_x / row.bytes_metered_y:.2f} times the bytes of {baseline}."
     )
+
+
+def communication_shares(table: pd.DataFrame) -> pd.DataFrame:
+    """The timed rows, with the column `communication_share`: the collectives' time alone, over the whole call's."""
+    return table.assign(communication_share=table.exchange_ms / table.time_ms).dropna(subset="communication_share")

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spkit.checks.calling import OwnAttention
 from spkit.errors import Unsupported
-from spkit.lab.study import Method, Point, Row
+from spkit.lab.study import Memory, Method, Point, Row
 from spkit.layout.cost import predict_decode, require_decode_heads
 from spkit.ops.decode import decode_attention
 from spkit.ops.groups import Group
@@ -71,7 +71,15 @@ def method(
         refusals=LIMITS,
         editable=True,
         applies=["batch", "window"] if own.names("window") else ["batch"],
+        memory=_cache_memory,
     )
+
+
+def _cache_memory(point: Point) -> Memory:
+    case = case_at(point)
+    channels = case.geometry.head_dim + (0 if case.latent else case.geometry.v_dim)
+    rows = point.batch * point.seq_len // point.world_size
+    return Memory(device_bytes=rows * case.geometry.kv_heads * channels * point.element_bytes)
 
 
 def _our_bytes(point: Point) -> int:

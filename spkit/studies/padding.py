@@ -2,7 +2,9 @@
 
 import json
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import lru_cache, partial
+from itertools import chain
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -13,14 +15,16 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from spkit import compat
-from spkit.lab.study import Method, Point, Row
+from spkit.lab.study import Memory, Method, Point, Row
 from spkit.layout.chips import DTYPE_BYTES, can
-from spkit.layout.padding import Padding, extend
+from spkit.layout.padding import Layout, Padding, extend
 from spkit.ops.collectives import all_reduce
-from spkit.ops.groups import Group, current_device, stack_ranks, sum_dtype
-from spkit.oracle.comparison import OUTPUT, Errors, Expected, Part, in_float64, row_gaps
+from spkit.ops.groups import Group, current_device, rank_and_size, sum_dtype
+from spkit.oracle.comparison import OUTPUT, Errors, Expected, Part, row_gaps
 from spkit.oracle.harness import Trial
+from spkit.oracle.together import pass_on, solved_once, stacked, widest
 from spkit.oracle.tolerance import Convert, Results, expect
+from spkit.ranks.devices import largest, on_first_rank
 
 BLOCKS = 2
 EXPERTS = 8
@@ -118,35 +122,70 @@ def _my_mc2_mask(step: compat.MetadataForPadding) -> Tensor:
     return step.mc2_mask.chunk(step.tp_size)[step.tp_rank_in_group]
 
 
-class _Solved(NamedTuple):
+class _Drawn(NamedTuple):
     x: Tensor
     blocks: list[Layer]
     upstream: Tensor
-    expected: dict[Part, Expected]
+    kept: dict[int, list[Expected]]  # by rank, its right answers
 
 
 @lru_cache(maxsize=1)
-def _solved(seq_len: int, hidden: int, dtype_name: str, seed: int) -> _Solved:
+def _drawn(layout: Layout, hidden: int, dtype_name: str, seed: int) -> _Drawn:
+    """Under tensor parallelism every rank holds the whole input, and so draws it."""
     generator, dtype = torch.Generator().manual_seed(seed), getattr(torch, dtype_name)
 
     def draw(*shape: int, scale: float = 1, mean: float = 0) -> Tensor:
-        return (torch.randn(*shape, generator=generator) * scale + mean).to(current_device(), dtype)
+        return torch.randn(*shape, generator=generator).mul_(scale).add_(mean).to(current_device(), dtype)
 
     weight = partial(draw, hidden, hidden, scale=hidden**-0.5)
     blocks = [Layer(draw(hidden, scale=0.1, mean=1), weight(), weight()) for _ in range(BLOCKS)]
-    x, upstream = draw(seq_len, hidden, mean=0.5), draw(seq_len + 1, hidden)
+    return _Drawn(draw(layout.seq_len, hidden, mean=0.5), blocks, draw(layout.seq_len + 1, hidden), {})
+
+
+def _judged_by(rank: int, layout: Layout) -> Tensor:
+    """Rows of the output: the shard's, and the mean. Pad rows stand for early tokens, so all ranks have as many."""
+    return torch.cat([layout.positions(rank) % layout.seq_len, torch.tensor([layout.seq_len])])
+
+
+def _solve(data: _Drawn, layout: Layout, group: Group) -> list[Expected]:
+    """This rank's rows of the output and of the gradient. Only the mean needs the other ranks'."""
+    rank = dist.get_rank(group)
+    rows = _judged_by(rank, layout)
 
     def unsharded(convert: Convert) -> Results:
-        leaf = convert(x).detach().requires_grad_()
-        out = stack(leaf, [Layer(*map(convert, layer)) for layer in blocks], Wiring())
-        return {OUTPUT: out.detach(), _DX: torch.autograd.grad(out, leaf, convert(upstream))[0]}
+        x, upstream = convert(data.x[rows[:-1]]).requires_grad_(), convert(data.upstream[rows])
+        states = stack(x, [Layer(*map(convert, layer)) for layer in data.blocks], Wiring())[:-1]
+        total = stacked(states[: layout.real_len(rank)].sum(0, dtype=sum_dtype(x.dtype)), group).sum(0, keepdim=True)
+        (dx,) = torch.autograd.grad(states, x, upstream[:-1] + upstream[-1] / layout.seq_len)
+        return {OUTPUT: torch.cat([states.detach(), (total / layout.seq_len).to(x)]), _DX: dx}
 
-    return _Solved(x, blocks, upstream, expect(unsharded, dtype, current_device()))
+    return widest(list(expect(unsharded, data.x.dtype, current_device()).values()), group)
+
+
+def _compare(expected: list[Expected], layout: Layout, group: Group, out: Tensor, grad: Tensor | None) -> Errors:
+    """Every rank has a copy of the output, and a part of the gradient. It hands each rank the rows that are its."""
+    (rank, size), (right_out, right_dx) = rank_and_size(group), expected
+    shape, found = [layout.seq_len + 1, right_out.values.size(1)], []
+    if list(out.shape) != shape:
+        found.append(right_out.flawed("shape", f"The output is {list(out.shape)}, and should be {shape}.", rank))
+    if not largest(len(found), group):
+        dx = torch.zeros_like(right_dx.values)
+        for step in range(size):
+            rows = _judged_by((rank + step) % size, layout)
+            found.append(right_out.compare(pass_on(out[rows], step, group)))
+            if grad is not None:
+                dx += pass_on(grad[rows[:-1]], step, group)
+        if grad is not None:
+            found.append(right_dx.compare(dx))
+    tokens = _judged_by(rank, layout).tolist()
+    found = [each if each.row is None else replace(each, row=tokens[each.row]) for each in found]
+    return on_first_rank(lambda by_rank: Errors.of(chain(*by_rank)), found, group)
 
 
 def _prepare_stack(wire: Callable[[Tensor], Wiring], point: Point, group: Group) -> Trial:
     rank, ranks = dist.get_rank(group), point.world_size
-    data = _solved(point.seq_len, point.model.hidden_size, point.dtype, point.seed)
+    data = _drawn(point.padding, point.model.hidden_size, point.dtype, point.seed)
+    expected = solved_once(data.kept, partial(_solve, data, point.padding, group), group)
     x = data.x.detach().requires_grad_()
     blocks = [
         Layer(gain, up.tensor_split(ranks, 1)[rank].contiguous(), down.tensor_split(ranks, 0)[rank])
@@ -158,15 +197,15 @@ def _prepare_stack(wire: Callable[[Tensor], Wiring], point: Point, group: Group)
         with compat.forward_context(group=group, **settings):  # type: ignore[arg-type]
             return stack(x, blocks, wire(x))
 
-    def judge(out: Tensor, grad: Tensor | None) -> Errors:
-        found = [data.expected[OUTPUT].compare(out)]
-        if grad is not None:  # every rank holds x, so its gradient is their sum
-            found.append(data.expected[_DX].compare(in_float64(stack_ranks(grad, group)).sum(0)))
-        return Errors.of(found)
-
     # Every rank has the whole output, and the loss counts it once.
     upstream = data.upstream if rank == 0 else torch.zeros_like(data.upstream)
+    judge = partial(_compare, expected, point.padding, group)
     return Trial(forward, judge, lambda out: torch.autograd.grad(out, x, upstream)[0])
+
+
+def _stack_memory(point: Point) -> Memory:
+    """The input and the output, their gradients, and what the first block keeps for backward are whole on each rank."""
+    return Memory(device_bytes=8 * point.seq_len * point.model.hidden_size * point.element_bytes)
 
 
 def _predict_stack(sharded: bool, point: Point) -> Row:
@@ -188,7 +227,7 @@ def _prepare_routing(masked: bool, point: Point, group: Group) -> Trial:
         scores = x @ router.to(x).T * EXPERTS - torch.arange(EXPERTS).to(x)  # ties go to the lowest expert
         return (scores == scores.amax(1, keepdim=True)).to(x)
 
-    expected, x = chosen(x.double()).sum(0), x.to(current_device())
+    expected, x = chosen(x).sum(0), x.to(current_device())
 
     def forward() -> Tensor:
         """Each expert's load, and last the count of pad rows among them."""
@@ -218,6 +257,7 @@ def method(name: str, wire: Callable[[Tensor], Wiring], control: bool = False) -
         control,
         {"order": "contiguous"},
         editable=wire.__module__ != __name__,
+        memory=_stack_memory,
     )
 
 

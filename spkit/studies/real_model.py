@@ -101,6 +101,7 @@ def methods(
         if point.dtype == "float64":
             raise Unsupported("transformers computes norms and rotations in float32 even in a float64 model. Use fp32.")
         row = predicted(strategy, point)
+        del row["bytes_backward_predicted"]  # which is attention's alone, and here the loss communicates too
         return {**row, "bytes_predicted": row["bytes_predicted"] * config.num_hidden_layers}
 
     def method(name: str, strategy: str, fault: Fault | None = None) -> Method:

@@ -1,6 +1,6 @@
 """Beyond this machine: predicted and traced costs, and the published figures beside ours."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,28 +9,41 @@ import torch
 
 from spkit.errors import Unsupported
 from spkit.lab.documents import Documents
+from spkit.lab.run import Run
 from spkit.lab.study import Point, Row
+from spkit.layout.chips import CHIPS
 from spkit.layout.cost import predict
 from spkit.layout.problem import Problem
-from spkit.meter.dry_run import dry_run, fake_rank
+from spkit.meter.dry_run import dry_run, fake_rank, traced_bytes
 from spkit.meter.meter import Meter
 from spkit.models import Geometry, load_model
 from spkit.ops.collectives import all_gather, all_reduce, reduce_scatter
-from spkit.studies.attention import options, predicted
+from spkit.ops.ulysses import ulysses_attention
+from spkit.studies.attention import PLAIN, options, points_shared, predicted
+from spkit.text.display import bytes_text
 
 Job = tuple[Row, Callable[[], Row]]
+
+_MOST_RANKS_CONFIRMED = 64  # a dry run takes its ranks one after another
 
 
 def _work_out(strategy: str, point: Point, trace: bool) -> Row:
     try:
-        row = predicted(strategy, point)
+        row = dict(PLAIN.predict(point)) if strategy == PLAIN.name else predicted(strategy, point)
     except Unsupported as error:
         return {"status": "unsupported", "reason": str(error)}
     if trace:
-        row["bytes_metered"] = sum(dry_run(point.problem, **options(strategy, point.world_size)))
+        row["bytes_metered"] = sum(_dry_run(strategy, point))
         if row["bytes_metered"] != row["bytes_predicted"]:
             return {**row, "status": "wrong", "reason": "the traced bytes differ from the prediction"}
     return {**row, "status": "ok"}
+
+
+def _dry_run(strategy: str, point: Point) -> tuple[int, ...]:
+    if strategy == PLAIN.name:
+        plain = partial(ulysses_attention, seq_len=point.seq_len, causal=point.causal, order=point.padding)
+        return traced_bytes(point.problem, plain)
+    return dry_run(point.problem, **options(strategy, point.world_size))
 
 
 def predictions(points: Iterable[Point], strategies: Iterable[str]) -> list[Job]:
@@ -69,6 +82,39 @@ def _on_the_latent(point: Point, latent: Geometry) -> Row:
 def traces(points: Iterable[Point], strategies: Iterable[str]) -> list[Job]:
     """Jobs for `Run.record`, by metering the real code on meta tensors."""
     return [(p.row(s, "meta", "traced"), partial(_work_out, s, p, True)) for p in points for s in strategies]
+
+
+def planned(run: Run, strategies: Sequence[str]) -> list[Job]:
+    """Jobs for `Run.record`: the run's lengths and ranks with its planned ones, less the points that it measures.
+
+    For each number of ranks, a dry run confirms the shortest and the longest of those predictions.
+    """
+    settings, jobs = run.settings, []
+    chip = settings["chip"] or CHIPS.get(run.ranks.chip)
+    for world_size in sorted({*settings["world_size"], *(settings["planned_world_sizes"] or ())}):
+        lengths = {*settings["seq_lens"], *(settings["planned_seq_lens"] or ())}
+        if world_size in settings["world_size"]:
+            lengths -= set(settings["seq_lens"])
+        for length in sorted(lengths):
+            is_confirmed = length in (min(lengths), max(lengths)) and world_size <= _MOST_RANKS_CONFIRMED
+            points = run.points(seq_lens=length, world_size=world_size, chip=chip)
+            jobs += traces(points, strategies) if is_confirmed else predictions(points, strategies)
+    return jobs
+
+
+def furthest(table: pd.DataFrame) -> Iterator[str]:
+    """One sentence on the bytes at the longest length on the most ranks, which says whether they were measured."""
+    rows = table[~table.control & (table.status == "ok")].dropna(subset="bytes_predicted")
+    for name in ("seq_len", "world_size"):
+        rows = rows[rows[name] == rows[name].max()]
+    for _, same in rows.groupby(points_shared(rows), dropna=False, sort=False):
+        first = same.iloc[0]
+        sent = ", ".join(f"{bytes_text(row.bytes_predicted)} by {row.method}" for row in same.itertuples())
+        how = "measured" if first.source in ("measured", "emulated") else "predicted, not measured"
+        yield (
+            f"For {first.model} in {first['dtype']} at S = {first.seq_len:,} on {first.world_size} ranks, one layer's "
+            f"forward pass sends {sent} ({how})."
+        )
 
 
 def _scatter_and_gather_over_all_reduce(world_size: int) -> float:
