@@ -152,7 +152,7 @@ def test_a_wrong_method_fails_its_notebook_after_saving_and_the_others_still_run
     assert main(["report", str(edited), str(other), "--out", str(tmp_path / "out"), "-p", "seq_lens", "3"]) == 1
     assert "ok     other" in capsys.readouterr().out
     assert (
-        set(spkit.load_results(tmp_path / "out").status) == {"wrong"}
+        set(spkit.load_results(tmp_path / "out").query("source == 'measured'").status) == {"wrong"}
         and (tmp_path / "out/02_attention_error.pdf").exists()
     )
     assert "&lt;b&gt;mine&lt;/b&gt;: wrong" in (tmp_path / "out/report.html").read_text()

@@ -1,9 +1,12 @@
+from functools import partial
+from itertools import combinations
 from pathlib import Path
 
 import matplotlib as mpl
 import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 import spkit
 from spkit import plots
@@ -12,7 +15,7 @@ from spkit.cli.report import Section, render
 TABLE = spkit.load_results(Path(__file__).parent / "data" / "format_1")
 FROM_A_TABLE = [
     getattr(plots, name)
-    for name in ("error", "volume", "time", "traffic", "sawtooth", "experts", "quality", "cheapest")
+    for name in ("error", "volume", "time", "traffic", "sawtooth", "experts", "quality", "cheapest", "overview")
 ]
 
 
@@ -41,7 +44,7 @@ def test_lines_are_predictions_and_markers_are_counts():
 def test_two_runs_share_a_figure_and_users_text_stays_text():
     table = TABLE.loc[[*TABLE.index] * 2].assign(run=["a"] * len(TABLE) + ["b"] * len(TABLE), model=r"$\oops$")
     shown = texts(plots.volume(table.replace({"method": {"inner": "_x$^$"}})))
-    assert {"ulysses (a)", "ulysses (b)", r"_x\$^\$ (a)"} <= set(shown)
+    assert {"ulysses", r"_x\$^\$", "a", "b"} <= set(shown)
 
 
 def curves(figure, panel=0):
@@ -109,6 +112,99 @@ def test_the_users_axes_and_rcparams_are_obeyed():
 @pytest.mark.filterwarnings("error")
 def test_chinese_text_finds_its_font():
     assert "我的方法" in texts(plots.volume(REAL.replace({"method": {"inner": "我的方法"}}), title="通信量"))
+
+
+def planned(rows, seq_len, world_size=4):
+    unmeasured = dict.fromkeys(["max_abs_error", "grad_error", "time_ms", "bytes_wire", "bytes_metered"], None)
+    sent = rows.bytes_predicted * seq_len * world_size
+    return rows.assign(
+        seq_len=seq_len, world_size=world_size, source="predicted", device="", bytes_predicted=sent, **unmeasured
+    )
+
+
+LAST = REAL[REAL.seq_len == REAL.seq_len.max()]
+JOINED = pd.concat([TABLE, planned(LAST, 2**20), planned(LAST, 8, 16), planned(LAST, 2**20, 16)])
+
+
+def legend_of(figure):
+    (box,) = figure.legends or [axes.get_legend() for axes in figure.axes if axes.get_legend()]
+    return {text.get_text().strip(): handle for text, handle in zip(box.get_texts(), box.legend_handles)}
+
+
+def overlapping_ticks(figure):
+    figure.draw_without_rendering()
+    for axis in (axis for axes in figure.axes for axis in (axes.xaxis, axes.yaxis)):
+        boxes = [label.get_window_extent() for label in axis.get_ticklabels() if label.get_text()]
+        yield from (axis for a, b in combinations(boxes, 2) if a.overlaps(b))
+
+
+@pytest.mark.parametrize("size", [(3.4, 5), (7, 5)])
+def test_the_overview_says_where_measurement_stops(size):
+    figure = plots.overview(JOINED, size=size)
+    above, below = figure.axes
+    assert above.get_xlim() == below.get_xlim() and "of one layer" in below.get_ylabel()
+    assert f"not measured\nabove S = {LAST.seq_len.max()}" in texts(figure) and "1M" in texts(figure)
+    assert {"ulysses", "inner", "P = 4", "P = 16 (predicted)", "metered", "tolerance"} <= set(legend_of(figure))
+    assert not list(overlapping_ticks(figure))
+
+
+def test_the_overview_can_add_the_bytes_of_backward():
+    rows = REAL[REAL.method == "ulysses"].assign(bytes_backward_predicted=[10, 20], bytes_backward=[30, 40])
+    below = plots.overview(rows, backward=True).axes[1]
+    assert [list(line.get_ydata() - rows.bytes_metered) for line in below.lines] == [[10, 20], [30, 40]]
+    assert "forward and backward" in below.get_ylabel()
+
+
+@pytest.mark.parametrize("view", [{}, {"split_by": []}, {"colour_by": "world_size"}, {"split_by": "method"}])
+def test_predicted_stays_on_a_figure_however_it_is_split(view):
+    for plot in (plots.volume, partial(plots.lines, x="seq_len", y="work_imbalance")):
+        titles = [axes.get_title("left") for axes in plot(JOINED[~JOINED.control], title="", **view).axes]
+        assert all("predicted" in title for title in titles)
+        assert all("CPU ranks where measured" in title for title in titles if "CPU" in title)
+    assert plots.lines(REAL, "seq_len", "work_imbalance").axes[0].get_ylabel() == "work_imbalance (predicted)"
+
+
+@pytest.mark.parametrize("layout", [None, "constrained"])
+@pytest.mark.parametrize("own_title", ["", "(a) mine"])
+def test_on_the_users_axes_titles_are_kept_and_nothing_is_covered(layout, own_title):
+    axes = Figure((3.4, 4), layout=layout).add_subplot(title=own_title)
+    figure = plots.volume(JOINED, title="Bytes", split_by=[], ax=axes)
+    assert not list(overlapping_ticks(figure)) and axes.get_title() == own_title
+    (ours,) = (text for text in figure.findobj(Text) if text.get_text().startswith("Bytes\n"))
+    assert not (own_title and ours.get_window_extent().overlaps(axes.title.get_window_extent()))
+    assert axes.get_legend().get_window_extent().y1 <= axes.xaxis.label.get_window_extent().y0
+
+
+def test_a_legend_has_one_entry_a_method_drawn_as_that_method_is():
+    mine = REAL[REAL.method == "inner"].assign(method="mine", bytes_predicted=pd.NA)
+    auto = JOINED[JOINED.method == "ulysses"].assign(method="auto")
+    auto["bytes_predicted"] *= (auto.world_size == 16) + 1  # so it is Ulysses in one panel only
+    figure = plots.volume(pd.concat([JOINED, mine, auto]))
+    entries = legend_of(figure)
+    assert list(entries)[:4] == ["ulysses", "inner", "mine", "auto"]
+    assert (entries["mine"].get_linestyle(), entries["mine"].get_marker()) == ("None", "o")
+    assert {curves(figure, panel)["inner"].get_linewidth() for panel in (0, 1)} == {entries["inner"].get_linewidth()}
+    title = figure.axes[0].get_title("left")
+    assert "ulysses = auto" in title and "inner = mine" in title and "auto" not in figure.axes[1].get_title("left")
+
+
+def test_a_curve_that_nearly_hides_another_is_named_with_it():
+    inner = REAL[REAL.method == "inner"].assign(time_ms=[1.0, 1000.0])
+    table = pd.concat([inner, inner.assign(method="mine", time_ms=inner.time_ms * 1.001)])
+    assert "inner ≈ mine" in plots.time(table).axes[0].get_title("left")
+
+
+def test_a_method_keeps_its_colour_when_its_cell_is_run_again(new_run):
+    def colours_after(*names):
+        run.sweep([spkit.Method(name, lambda *_: spkit.Trial(int, lambda *_: spkit.Errors(0, 0))) for name in names])
+        figures = map(plots.time, (run.table, spkit.load_results(run.folder)))
+        live, loaded = ({name: line.get_color() for name, line in curves(figure).items()} for figure in figures)
+        assert live == loaded
+        return live
+
+    run = new_run(seq_lens=3)
+    first = colours_after("a", "b")
+    assert first.items() < colours_after("ulysses", "c").items() == colours_after("a").items()
 
 
 def test_users_text_stays_text_in_the_page(tmp_path):

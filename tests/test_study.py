@@ -203,7 +203,8 @@ def first_row(**values):
         (first_row(time_ms="9999"), [], 0, "0 changes"),
         (first_row(time_ms="9999"), ["--time-ratio", "1.2"], 1, "time_ms"),
         (first_row(), ["--time-ratio", "0.2"], 2, "at least 1"),
-        (lambda table: table.assign(device="npu"), [], 2, "device was cpu, and is now npu"),
+        (lambda table: table.assign(device="npu")[1:], [], 0, "rehearsal on CPU ranks"),
+        (lambda table: table.assign(device="npu", dtype="float16"), [], 2, "dtype was float32, and is now float16"),
         (lambda table: table.drop(columns="status"), [], 2, "no column status"),
     ],
 )
@@ -224,3 +225,29 @@ def test_compare_takes_tables_and_joins_on_own_axes(new_run):
 def test_a_point_of_integers_has_a_layout():
     point = spkit.Point(spkit.Geometry(1, 1, 1, 1), 2, 7, "int64", False, "zigzag", None, 0)
     assert point.padding == spkit.Padding(7, 2, "zigzag")
+
+
+def test_a_clusters_run_is_set_against_its_rehearsal(new_run):
+    def run_of(out_dir, **settings):
+        run = new_run(planned_seq_lens="8, 1M", planned_world_sizes=4, out_dir=out_dir, **settings)
+        run.sweep(spkit.studies.attention.methods())
+        run.record(spkit.studies.strategies.planned(run, ["ulysses"]))
+        return run.table
+
+    folder = new_run().folder
+    rehearsal, later = run_of(folder / "a", seq_lens=3, world_size=2), run_of(folder / "b", seq_lens=8)
+    points = [tuple(row) for row in rehearsal[["world_size", "seq_len", "source"]].to_numpy()]
+    assert points[:3] == [(2, 3, "measured"), (2, 8, "traced"), (2, 2**20, "traced")]
+    assert points[3:] == [(4, 3, "traced"), (4, 8, "predicted"), (4, 2**20, "traced")]
+
+    cluster = later.assign(device=later.device.replace("cpu", "npu"), chip="a2")
+    changes = spkit.compare(rehearsal, cluster)
+    assert changes.attrs["points"] == 2 and not changes.regression.any()
+    assert list(changes[changes.what != "missing"][["seq_len", "old", "new"]].iloc[0]) == [8, "predicted", "measured"]
+    changes = spkit.compare(rehearsal, cluster.assign(bytes_metered=cluster.bytes_metered + (cluster.seq_len == 8)))
+    assert list(changes.what[changes.regression]) == ["bytes_metered"]
+
+    assert not len(spkit.compare(later, cluster))
+    assert list(spkit.compare(later, cluster.assign(status="wrong")).regression) == [True, True]
+    with pytest.raises(ValueError, match="no point in common"):  # a fall back to CPU ranks is no rehearsal
+        spkit.compare(cluster, later)

@@ -16,6 +16,8 @@ def compare(old: Path, new: Path, error_ratio: float | None, time_ratio: float |
         rows = table.sort_values("regression", ascending=False, kind="stable").to_dict("records")
         lines = ([*(_text(row[name]) for name in shown), "REGRESSION" if row["regression"] else ""] for row in rows)
         print(text_table([*shown, ""], lines), end="\n\n")
+    if table.attrs["rehearsal"]:
+        print("The old run is a rehearsal on CPU ranks, so points that the new one lacks are no regression.")
     print(
         f"{count_text(table.attrs['points'], 'point')} in both runs: {count_text(len(table), 'change')}, "
         f"{count_text(table.regression.sum(), 'regression')}."

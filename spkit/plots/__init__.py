@@ -1,11 +1,13 @@
 """Table in, Figure out. None of this needs ranks, so `load_results` is enough to redraw a run's figures."""
 
 from spkit.plots.curves import depth, error, quality, sawtooth, time, tradeoff, volume
-from spkit.plots.drawing import Quantity, lines
+from spkit.plots.drawing import lines
 from spkit.plots.grids import cheapest, experts, support, traffic
+from spkit.plots.panels import Quantity
 from spkit.plots.pictures import exchange, layouts, padding, tiles
 from spkit.plots.sliders import attention_sliders, padding_sliders, planner_sliders
 from spkit.plots.steps import planned, step_parts
+from spkit.plots.summary import overview
 
 __all__ = [
     "Quantity",
@@ -17,6 +19,7 @@ __all__ = [
     "experts",
     "layouts",
     "lines",
+    "overview",
     "padding",
     "padding_sliders",
     "planned",

@@ -9,10 +9,11 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from spkit.layout.padding import Padding
-from spkit.plots.drawing import Guide, Marks, Quantity, lines
+from spkit.plots.drawing import lines
 from spkit.plots.facets import complete, groups, panel_keys, setting
+from spkit.plots.panels import Guide, Marks, Quantity
 from spkit.plots.scales import log_axis
-from spkit.plots.style import BLUE, GREEN, GREY, PINK, RED, TOLERANCE, canvas, colours, legend, literal, styled
+from spkit.plots.style import BLUE, GREEN, GREY, PINK, RED, TOLERANCE, canvas, colours, entitle, legend, literal, styled
 from spkit.text.display import bytes_text
 
 if TYPE_CHECKING:
@@ -44,17 +45,23 @@ def error(
     """Outputs and gradients, as a multiple of the tolerance by the stricter rule. What lies above 1 is caught."""
     if options.get("per_token") or options.get("baseline"):
         raise ValueError("An error is drawn over its tolerance. To divide it otherwise, use plots.lines.")
-    table, quantities = complete(table), []
-    is_exact = table.tolerance == 0
+    table, quantities = with_excess(complete(table)), []
     for what, rules in _RULES.items():
-        ratios = [table[found] / table[limit].where(table[limit] > 0) for found, limit in rules]
-        table[f"{what} excess"] = pd.concat(ratios, axis=1).max(axis=1).mask(is_exact)
         note = partial(_tolerances, rules[1][1])
         label = "worst error over its tolerance"
         quantities.append(Quantity(f"{what} excess", label, what, "log", guide=tolerance_at(1), note=note))
-    table["exact error"] = table.max_abs_error.where(is_exact)
+    table["exact error"] = table.max_abs_error.where(table.tolerance == 0)
     quantities.append(Quantity("exact error", "largest absolute error", "output", "log", guide=tolerance_at(0)))
     return lines(table, x, quantities, title=title, **options)
+
+
+def with_excess(table: pd.DataFrame) -> pd.DataFrame:
+    """With "output excess" and "gradient excess": the error over its tolerance, by the stricter rule."""
+    excess = {}
+    for what, rules in _RULES.items():
+        ratios = [table[found] / table[limit].where(table[limit] > 0) for found, limit in rules]
+        excess[f"{what} excess"] = pd.concat(ratios, axis=1).max(axis=1).mask(table.tolerance == 0)
+    return table.assign(**excess)
 
 
 def _tolerances(column: str, rows: pd.DataFrame) -> str:
@@ -74,14 +81,20 @@ def volume(
 ) -> Figure:
     """The prediction as a line, and each count as a marker. `beside` are more columns, for a panel each."""
     table = complete(table)
-    table = table[~table.control & table.status.isin(["ok", "wrong"])]
+    table = with_traced_apart(table[~table.control & table.status.isin(["ok", "wrong"])])
+    return lines(table, x, [bytes_sent("bytes of all ranks", wire), *beside], title=title, **options)
+
+
+def with_traced_apart(table: pd.DataFrame) -> pd.DataFrame:
     is_traced = table.source == "traced"
-    table = table.assign(
+    return table.assign(
         bytes_traced=table.bytes_metered.where(is_traced), bytes_metered=table.bytes_metered.mask(is_traced)
     )
+
+
+def bytes_sent(label: str, wire: bool) -> Quantity:
     marks = _COUNTS if wire else _COUNTS[:2]
-    sent = Quantity("bytes_predicted", "bytes of all ranks", "", "log", bytes_text, 2, marks, line="predicted")
-    return lines(table, x, [sent, *beside], title=title, **options)
+    return Quantity("bytes_predicted", label, "", "log", bytes_text, 2, marks, line="predicted")
 
 
 def time(table: pd.DataFrame, title: str = "Time of a forward pass", x: str = "seq_len", **options: Any) -> Figure:
@@ -121,9 +134,7 @@ def tradeoff(table: pd.DataFrame, **page: Any) -> Figure:
             axes.plot(x, y, **styles[name], markersize=4, alpha=0.55)
             axes.plot(x.mean(), y.mean(), **styles[name], markersize=13, markerfacecolor="none", markeredgewidth=2)
         axes.set(xlabel="K/V bytes sent, over a full all-gather", ylabel="the busiest rank's work over an even share")
-        axes.set_title(
-            literal(setting(rows.assign(order=pd.NA), table.assign(order=pd.NA), "pack", "", keys)), wrap=True
-        )
+        entitle(axes, setting(rows.assign(order=pd.NA), table.assign(order=pd.NA), "pack", "", keys))
         axes.grid()
     legend(panels, styles)
     return figure
@@ -178,6 +189,6 @@ def depth(verdicts: "ModuleCheck | Mapping[str, ModuleCheck]", seq_len: int | No
         axes.set_xticks(range(0, len(names), step), labels, rotation=40, ha="right", rotation_mode="anchor")
         axes.set_xlabel("submodules, in the order in which they finish")
         axes.grid(True)
-        axes.set_title(literal(f"S = {seq_len:,} · {first.setting}"))
+        entitle(axes, f"S = {seq_len:,} · {first.setting}")
     legend(panels, entries | {"tolerance": TOLERANCE})
     return figure

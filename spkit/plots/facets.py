@@ -11,6 +11,7 @@ from spkit.text.display import count_text
 
 _AXES = {axis.name: axis for axis in AXES}
 _CHOSEN_BY_METHODS = ("causal", "order")  # a method that is fixed to one of these still belongs beside the others
+_PREDICTED_COLUMNS = ("bytes_predicted", "bytes_backward_predicted", "work_imbalance", "gather_share")  # in any row
 
 
 def complete(table: pd.DataFrame) -> pd.DataFrame:
@@ -60,6 +61,16 @@ def value_text(name: str, row: Any) -> str:
     return str(value) if name in (*COLUMNS, "run", "notebook") else f"{name} = {value}"
 
 
+def not_run(rows: pd.DataFrame) -> pd.Series:
+    """Which rows were worked out, and not run on ranks."""
+    return rows.source.isin(["predicted", "traced"])
+
+
+def labelled(column: str, label: str) -> str:
+    """An axis's label, which says so where the column is a prediction even in a row that was measured."""
+    return f"{label} (predicted)" if column in _PREDICTED_COLUMNS and "predicted" not in label else label
+
+
 def short_name(row: Any) -> str:
     """A method's name, less what its panel's title says already."""
     return str(row["method"]).removeprefix(f"{row['family']}: ")
@@ -102,13 +113,17 @@ def _has_plans(rows: pd.DataFrame) -> bool:
 def _hardware(rows: pd.DataFrame, one_world_size: bool) -> Iterator[str]:
     real = rows[rows.source.isin(["measured", "emulated"])]
     noun = f"{' and '.join(real.device.unique()).upper()} rank".strip()
+    only = " where measured" if len(real) and not_run(rows).any() else ""
     if one_world_size:
-        yield count_text(rows.world_size.iloc[0], noun)
+        yield count_text(rows.world_size.iloc[0], noun) + only
     elif len(real):
-        yield f"{noun}s"
+        yield f"{noun}s{only}"
+    said = real if len(real) else rows
     phrases = {"measured": "{}", "emulated": "emulated {}", "predicted": "{} limits", "traced": "{} limits"}
     yield from dict.fromkeys(
-        phrases[source].format(chip.upper()) for source, chip in zip(rows.source, rows.chip) if chip
+        phrases[source].format(chip.upper()) for source, chip in zip(said.source, said.chip) if chip
     )
-    if real.empty and rows.source.any():
+    if only:
+        yield "predicted elsewhere"
+    elif real.empty and rows.source.any():
         yield f"{' and '.join(rows.source.unique())}, not measured"

@@ -14,8 +14,9 @@ from matplotlib.ticker import LinearLocator, MaxNLocator
 from spkit.lab.columns import cell_text
 from spkit.layout.chips import CHIPS, MOVES, REDUCE_OPS, REDUCTIONS, Chip
 from spkit.plots import facets
-from spkit.plots.drawing import Quantity, lines
-from spkit.plots.style import BLUE, GREEN, ORANGE, STRATEGY_COLOURS, canvas, colours, literal, styled
+from spkit.plots.drawing import lines
+from spkit.plots.panels import Quantity
+from spkit.plots.style import BLUE, GREEN, ORANGE, STRATEGY_COLOURS, canvas, colours, entitle, literal, styled
 from spkit.text.display import bytes_text
 
 Cell = tuple[str, object]  # its text and its colour
@@ -53,7 +54,7 @@ def traffic(table: pd.DataFrame, **page: Any) -> Figure:
     for axes, row, matrix in zip(panels, longest, matrices):
         method = row.method.iloc[0]
         _draw_traffic(axes, matrix, by_method[method], most)
-        axes.set_title(literal(facets.setting(row, table, "", method)))
+        entitle(axes, facets.setting(row, table, "", method))
     return figure
 
 
@@ -119,7 +120,7 @@ def support(chips: Iterable[Chip] = CHIPS.values(), **page: Any) -> Figure:
             words.append("one server only")
         if chip.probed_ranks:
             words.append(f"probed on {chip.probed_ranks} ranks")
-        axes.set_title(" · ".join(words))
+        entitle(axes, " · ".join(words))
     key = "≤ 4: on at most 4 ranks.   2, 4n: on 2 or a multiple of 4.   SUM: sums only.   no ×: all but the product."
     figure.supxlabel(key, fontsize="medium")
     return figure
@@ -153,7 +154,7 @@ def cheapest(table: pd.DataFrame, **page: Any) -> Figure:
             cells.append(line)
         draw_cells(axes, cells, models, sizes)
         axes.set_xlabel('ranks P      ("hybrid n" splits the heads n ways, and "keys m" the keys m ways)')
-        axes.set_title(literal(facets.setting(rows, table, "world_size").replace("\n", " · ")))
+        entitle(axes, facets.setting(rows, table, "world_size").replace("\n", " · "))
     return figure
 
 
@@ -171,7 +172,8 @@ def experts(table: pd.DataFrame, **page: Any) -> Figure:
         for index, row in enumerate(shown.itertuples()):
             load, width = json.loads(row.expert_load), 0.8 / len(shown)
             axes.bar(np.arange(len(load)) + width * (index + 0.5) - 0.4, load, width, color=by_method[row.method])
-        axes.set(xlabel="expert", ylabel="rows routed to it", title=literal(facets.setting(shown, table, "")))
+        axes.set(xlabel="expert", ylabel="rows routed to it")
+        entitle(axes, facets.setting(shown, table, ""))
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     if parts:
         routed = Quantity("pad_rows_routed", "pad rows routed", scale="linear")

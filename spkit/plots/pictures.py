@@ -6,7 +6,6 @@ from typing import Any
 
 from matplotlib.colors import to_rgba
 from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
 from spkit.layout.cost import predict
 from spkit.layout.padding import Layout
@@ -14,7 +13,7 @@ from spkit.layout.plan import Plan
 from spkit.layout.problem import Problem
 from spkit.models import Geometry
 from spkit.plots.grids import BLANK, Cell, draw_cells
-from spkit.plots.style import BLUE, GREEN, INDIGO, OLIVE, ORANGE, PINK, RED, SKY, canvas, literal, styled
+from spkit.plots.style import BLUE, GREEN, INDIGO, OLIVE, ORANGE, PINK, RED, SKY, canvas, entitle, legend, styled
 
 _RANK_COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, RED, OLIVE, INDIGO)
 _FLAGS = {True: ("True", "#bbbbbb"), False: ("False", BLANK)}
@@ -73,14 +72,13 @@ def exchange(plan: Plan, **page: Any) -> Figure:
     for axes, cells, title in zip(panels, (before, after), titles):
         draw_cells(axes, cells, names, [at if at < layout.seq_len else "pad" for at in tokens])
         axes.set_xlabel("token")
-        axes.set_title(title)
+        entitle(axes, title)
     keys = {
         **{f"rank {r}": _of_rank(r) for r in ranks},
         "copied to several": "#cccccc",
         "pad rows, which stay behind": BLANK,
     }
-    patches = [Patch(color=fill, label=label) for label, fill in keys.items()]  # type: ignore[arg-type]
-    figure.legend(handles=patches, loc="outside lower center", ncols=min(len(keys), 6))
+    legend(panels, {label: {"color": fill, "linewidth": 8} for label, fill in keys.items()})
     return figure
 
 
@@ -99,9 +97,8 @@ def tiles(*plans: Plan, **page: Any) -> Figure:
                         _of_rank(rank, 0.3 if step else 0.6),
                     )
         draw_cells(axes, cells, tokens, tokens)
-        axes.set(
-            xlabel="key", ylabel="query", title=f"{plan.name}: {plan.padding.world_size} ranks, {plan.padding.name}"
-        )
+        axes.set(xlabel="key", ylabel="query")
+        entitle(axes, f"{plan.name}: {plan.padding.world_size} ranks, {plan.padding.name}")
     return figure
 
 
@@ -120,9 +117,8 @@ def layouts(orders: Mapping[str, Layout], cu_seqlens: Sequence[int], causal: boo
         problem = Problem.of(one_head, len(keys), ranks, causal=causal, cu_seqlens=cu_seqlens, order=layout)
         cost = predict(problem, "gather_kv")
         rows = cost.bytes_total // 8  # a row of k and v is two numbers in fp32
-        title = f"{name}: imbalance {cost.imbalance:.2f}, {rows} K/V rows sent"
-        axes.set(title=literal(title), xlabel="token", ylabel="keys seen", xlim=(0, len(keys)))
+        axes.set(xlabel="token", ylabel="keys seen", xlim=(0, len(keys)))
+        entitle(axes, f"{name}: imbalance {cost.imbalance:.2f}, {rows} K/V rows sent")
     ranks = max(layout.world_size for layout in orders.values())
-    patches = [Patch(color=_of_rank(rank, 0.85), label=f"rank {rank}") for rank in range(ranks)]  # type: ignore[arg-type]
-    figure.legend(handles=patches, loc="outside lower center", ncols=min(ranks, 8))
+    legend(panels, {f"rank {rank}": {"color": _of_rank(rank, 0.85), "linewidth": 8} for rank in range(ranks)})
     return figure

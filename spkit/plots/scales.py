@@ -1,46 +1,87 @@
 """Axes that suit these tables: lengths in powers of two, and a log scale with a place for 0 and for infinity."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator
+from matplotlib.axis import Axis
+from matplotlib.ticker import FuncFormatter, Locator, MaxNLocator, NullLocator
 
 from spkit.lab.study import AXES
-from spkit.plots.style import literal
+from spkit.plots.facets import labelled
+from spkit.plots.style import characters_across, literal
 
 Place = Callable[[pd.Series], np.ndarray]  # where a column's values go on an axis
 
 _LABELS = {axis.name: axis.label for axis in AXES}
+_MOST_OWN_TICKS = 13  # so many whole numbers each get a tick
 
 
 def numbers(column: pd.Series) -> np.ndarray:
     return column.to_numpy(float, na_value=np.nan)
 
 
-def x_axis(axes: Axes, values: pd.Series, scale: str | None = None, most_ticks: int = 11) -> Place:
+class _Spaced(Locator):
+    """Of an axis's ticks, as many as have room for their labels when it is drawn. The last one always stays."""
+
+    def __init__(self, axis: Axis) -> None:
+        self._axis, self._ticks = axis, axis.get_major_locator()
+
+    def nonsingular(self, v0: float, v1: float) -> tuple[float, float]:
+        return self._ticks.nonsingular(v0, v1)
+
+    def __call__(self) -> Sequence[float]:
+        axis, is_across = self._axis, self._axis is self._axis.axes.xaxis
+        low, high = sorted(axis.get_view_interval())
+        ticks = sorted(tick for tick in self._ticks() if low <= tick <= high)
+        if len(ticks) < 2:
+            return ticks
+        longest = max(map(len, axis.get_major_formatter().format_ticks(ticks)))
+        points = axis.majorTicks[0].label1.get_fontproperties().get_size_in_points()
+        room = (0.65 * longest + 0.6 if is_across else 1.3) * points * axis.figure.dpi / 72
+        start, stop, *places = axis.get_transform().transform(np.array([low, high, *ticks], float))
+        pixels = (axis.axes.bbox.width if is_across else axis.axes.bbox.height) / (stop - start)
+
+        kept = [len(ticks) - 1]
+        for index in reversed(range(len(ticks) - 1)):
+            if (places[kept[-1]] - places[index]) * pixels >= room:
+                kept.append(index)
+        return [ticks[index] for index in reversed(kept)]
+
+
+def length_text(tokens: float) -> str:
+    for unit, size in (("M", 2**20), ("k", 2**10)):
+        if tokens and tokens % size == 0:
+            return f"{tokens / size:g}{unit}"
+    return f"{tokens:.10g}"
+
+
+def x_axis(axes: Axes, values: pd.Series, scale: str | None = None) -> Place:
     """For the column `values`. By default it is logarithmic where they are sizes that span a wide range."""
-    axes.set_xlabel(literal(_LABELS.get(str(values.name), values.name)))
+    name = str(values.name)
+    axes.set_xlabel(literal(labelled(name, _LABELS.get(name, name))))
     axes.grid(True)
     distinct = list(values.drop_duplicates())
     is_number = pd.api.types.is_numeric_dtype(values) and not pd.api.types.is_bool_dtype(values)
     if not is_number or not np.isfinite(numbers(values)).all():
         labels = ["none" if pd.isna(value) or value == "" else literal(value) for value in distinct]
-        axes.set_xticks(range(len(distinct)), labels)
+        is_crowded = len(labels) * (max(map(len, labels)) + 2) > 0.8 * characters_across(axes)
+        axes.set_xticks(range(len(distinct)), labels, rotation=90 if is_crowded else 0)
         return lambda column: pd.Index(values.drop_duplicates()).get_indexer(column)
 
     low, high = min(distinct), max(distinct)
-    is_length = values.name == "seq_len"
+    is_length = name == "seq_len"
     if scale == "log" or (scale is None and low > 0 and (is_length or high >= 8 * low)):
         axes.set_xscale("log", base=2)
         first, last = math.floor(math.log2(low)), math.ceil(math.log2(high) - 0.05)
-        axes.set_xticks([2**n for n in range(first, last + 1, 1 + (last - first) // most_ticks)])
+        axes.set_xticks([2**n for n in range(first, last + 1)])
         axes.xaxis.set_minor_locator(NullLocator())
-    if not is_length and len(distinct) <= most_ticks + 2 and pd.api.types.is_integer_dtype(values):
+    if not is_length and len(distinct) <= _MOST_OWN_TICKS and pd.api.types.is_integer_dtype(values):
         axes.set_xticks(sorted(distinct))
-    axes.xaxis.set_major_formatter(lambda n, _: f"{n / 1024:g}k" if is_length and n and n % 1024 == 0 else f"{n:g}")
+    axes.xaxis.set_major_formatter(lambda n, _: length_text(n) if is_length else f"{n:g}")
+    axes.xaxis.set_major_locator(_Spaced(axes.xaxis))
     return numbers
 
 
@@ -54,6 +95,7 @@ def linear_axis(axes: Axes, columns: Iterable[pd.Series], text: Callable[[float]
         axes.yaxis.set_major_locator(MaxNLocator(integer=True))
     if text:
         axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: text(value)))
+    axes.yaxis.set_major_locator(_Spaced(axes.yaxis))
     return numbers
 
 
@@ -82,6 +124,7 @@ def log_axis(
         bottom, top = min(bottom, *ticks), max(top, *ticks)
     axes.set_yscale("log")
     axes.set_yticks(list(ticks), list(ticks.values()))
+    axes.yaxis.set_major_locator(_Spaced(axes.yaxis))
     between = [n * 10.0**power for power in powers[:-1] for n in range(2, 10)] if base == 10 and len(powers) < 5 else []
     axes.set_yticks(between, [""] * len(between), minor=True)
     axes.set_ylim(bottom, top)

@@ -7,8 +7,9 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from spkit.planner.step import Step
-from spkit.plots.drawing import Guide, Quantity, lines
-from spkit.plots.style import BLUE, ORANGE, TOLERANCE, canvas, legend, literal, styled
+from spkit.plots.drawing import lines
+from spkit.plots.panels import Guide, Quantity
+from spkit.plots.style import BLUE, ORANGE, TOLERANCE, canvas, entitle, legend, literal, styled
 from spkit.text.display import bytes_text
 
 
@@ -17,13 +18,7 @@ def _card_memory(rows: pd.DataFrame) -> pd.Series:
 
 
 def _sent(column: str, where: str) -> Quantity:
-    def coinciding(rows: pd.DataFrame) -> str:
-        """Curves that hide one another. They may differ by the few bytes of token ids."""
-        curves = rows.groupby("layout", sort=False)[column].agg(lambda sent: tuple(f"{size:.2g}" for size in sent))
-        twins = [list(names.index) for _, names in curves.groupby(curves) if len(names) > 1]
-        return "\n".join(" = ".join(names) for names in twins)
-
-    return Quantity(column, "sent by the busiest card", where, "log", bytes_text, 2, note=coinciding)
+    return Quantity(column, "sent by the busiest card", where, "log", bytes_text, 2)
 
 
 def planned(table: pd.DataFrame, **page: Any) -> Figure:
@@ -64,10 +59,8 @@ def step_parts(steps: Sequence[Step], **page: Any) -> Figure:
         axes.invert_yaxis()
         work, chip = step.work, f" · {step.cluster.chip.title}" if step.cluster.chip else ""
         setting = f"{step.split.label} · S = {work.seq_len:,} · B = {work.batch}"
-        axes.set(
-            xlabel="bytes from all cards (log scale)",
-            title=literal(f"{work.phase} · {work.model.name}{chip}\n{setting}"),
-        )
+        axes.set_xlabel("bytes from all cards (log scale)")
+        entitle(axes, f"{work.phase} · {work.model.name}{chip}\n{setting}")
     kinds = {"the chip's own collective": BLUE, "through a shim": ORANGE}
     legend(panels, {label: {"color": colour, "linewidth": 8} for label, colour in kinds.items()})
     return figure
