@@ -66,6 +66,15 @@ def test_rows_outside_the_float64_sample_are_judged_forward_and_backward(new_run
         assert row.reason.startswith(f"The {row.method} is off") and f"token {token}," in row.reason
 
 
+def test_torchs_cpu_kernel_may_sum_its_gradients_in_half_precision():
+    case = AttentionCase(Problem.of(ONE_HEAD, 8199, 1, dtype="fp16", causal=True), any_kernel=True)
+    inputs = case.shards(0)
+    out = spkit.ops.ulysses.ulysses_attention(*inputs, seq_len=8199, causal=True)
+    grads = torch.autograd.grad(out, inputs, case.upstream(0))
+    assert max(found.excess for found in case.judge(out, grads).comparisons) < 0.7
+    assert not case.judge(out, [grads[0], 1.05 * grads[1], grads[2]]).ok
+
+
 def test_the_inputs_are_the_same_for_every_layout():
     def whole(ranks, order):
         case = AttentionCase(Problem.of(Geometry(2, 1, 8, 4), 301, ranks, batch=2, order=order), seed=3)

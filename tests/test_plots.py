@@ -148,6 +148,18 @@ def test_the_overview_says_where_measurement_stops(size):
     assert not list(overlapping_ticks(figure))
 
 
+def test_the_overview_names_a_method_that_failed():
+    dead = LAST[:1].assign(seq_len=64, status="failed", max_abs_error=None, grad_error=None, bytes_metered=None)
+    figure = plots.overview(pd.concat([TABLE, dead]))
+    assert "ulysses failed, first at S = 64" in figure.axes[0].get_title("left")
+    assert f"not measured\nabove S = {LAST.seq_len.max()}" in texts(figure)
+
+
+def test_without_lines_a_methods_curves_have_markers_of_their_own():
+    entries = legend_of(plots.lines(JOINED, "seq_len", "bytes_predicted", split_by=[], joined=False))
+    assert entries["P = 4"].get_marker() != entries["P = 16 (predicted)"].get_marker()
+
+
 def test_the_overview_can_add_the_bytes_of_backward():
     rows = REAL[REAL.method == "ulysses"].assign(bytes_backward_predicted=[10, 20], bytes_backward=[30, 40])
     below = plots.overview(rows, backward=True).axes[1]

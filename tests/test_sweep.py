@@ -178,6 +178,24 @@ def test_a_quick_point_gets_more_laps(new_run, monkeypatch, tmp_path, least_seco
     assert len((tmp_path / "calls").read_text()) == 1 + laps
 
 
+def test_timing_costs_no_verdict_where_a_graph_is_shared_or_calls_start_in_any_order(new_run, gloo):
+    def prepare(point, group):
+        rank, weight = dist.get_rank(), torch.ones(2, requires_grad=True)
+        gain, groups = weight.exp(), [dist.new_group() for _ in range(2)]
+
+        def forward():
+            in_my_order = groups[::-1] if rank % 2 else groups
+            for work in [dist.all_reduce(weight.detach().clone(), group=each, async_op=True) for each in in_my_order]:
+                work.wait()
+            return 2 * gain
+
+        return spkit.Trial(forward, lambda *_: spkit.Errors(0, 0), lambda out: torch.autograd.grad(out.sum(), weight))
+
+    (row,) = new_run(on=gloo, seq_lens=1).sweep([spkit.Method("mine", prepare)]).itertuples()
+    gloo.restart()
+    assert row.status == "ok" and row.exchange_ms > 0 and pd.isna(row.backward_ms)
+
+
 def test_a_users_exchange_is_timed_and_a_studys_own_time_is_kept(new_run):
     def prepare(point, group):
         return replace(mine.prepare(point, group), extras=lambda out: {"backward_ms": 7})

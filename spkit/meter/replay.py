@@ -49,7 +49,7 @@ class Recording(Watch):
         return all(_peer(call) is not None if _is_point_to_point(call) else call.operator for call in self._calls)
 
     def replay(self) -> Callable[[], None]:
-        """The function that makes the calls, each once the last has ended. Calls of one size share their tensors."""
+        """The function that makes the calls again. Calls of one size share their tensors."""
 
         @cache
         def zeros(blank: _Blank, kind: str) -> Tensor:
@@ -63,18 +63,28 @@ class Recording(Watch):
 
 
 def _make(calls: list[Collective]) -> None:
-    """Sends and receives that follow one another go as one batch, since one alone may wait for the next for ever."""
-    pending = []
-    for (is_batch, _), run in groupby(calls, lambda call: (_is_point_to_point(call), call.group)):
+    """Ranks may have started asynchronous calls in different orders, so such a call holds up only its own group.
+
+    Sends and receives that follow one another go as one batch, since one alone may wait for the next for ever.
+    """
+    batches: list[Any] = []
+    running: dict[Any, Any] = {}  # by group
+    for (is_batch, group), run in groupby(calls, lambda call: (_is_point_to_point(call), call.group)):
         if is_batch:
-            pending += dist.batch_isend_irecv(list(map(_as_operation, run)))
+            batches += dist.batch_isend_irecv(list(map(_as_operation, run)))
             continue
         for call in run:
             assert call.operator
-            work = tree_leaves(call.operator(**call.arguments))[-1]
-            if work is not None:
-                work.wait()
-    for work in pending:
+            _wait(running.pop(group, None))
+            running[group] = tree_leaves(call.operator(**call.arguments))[-1]
+            if call.arguments.get("async_op") is False:
+                _wait(running.pop(group))
+    for work in (*running.values(), *batches):
+        _wait(work)
+
+
+def _wait(work: Any) -> None:
+    if work is not None:
         work.wait()
 
 

@@ -53,7 +53,8 @@ class Blockwise:
 
     Args:
         keys_at_once: Fewer keys make more partial sums, and so more rounding.
-        rounds_scores: As the textbook formula does.
+        any_kernel: It also rounds the scores, as the textbook formula does. On the CPU it rounds dq's running sum
+            too, since torch's kernel there keeps its gradients in the inputs' dtype.
     """
 
     def __init__(
@@ -63,10 +64,10 @@ class Blockwise:
         queries: np.ndarray,
         convert: Convert,
         keys_at_once: int | None = None,
-        rounds_scores: bool = False,
+        any_kernel: bool = False,
     ) -> None:
         problem, geometry = inputs.problem, inputs.problem.geometry
-        self._inputs, self._convert, self._rounds_scores = inputs, convert, rounds_scores
+        self._inputs, self._convert, self._any_kernel = inputs, convert, any_kernel
         self._per_kv = geometry.heads // geometry.kv_heads
         self._dtype = convert(inputs.draw("q", queries[:0])).dtype
         self._q, self._upstream = self._draw("q", queries), self._draw("upstream", queries)
@@ -106,14 +107,16 @@ class Blockwise:
         first_row, k, v, blocks = self._keys_of(shard)
         scale, k2, v2 = self._inputs.scale, _square(k), _square(v)
         dk, dv, dk_terms, dv_terms = map(torch.zeros_like, (k, v, k2, v2))
-        for block in blocks:
+        for nth, block in enumerate(blocks):
             rows, keys = np.s_[:, :, block.rows], np.s_[:, :, block.keys]
             weights = block.exp_(self._scores(block, k).sub_(self._lse[rows]))
             weight_grads = self._upstream[rows] @ v[keys].mT
-            if self._rounds_scores:
+            if self._any_kernel:
                 weight_grads = self._rounded(weight_grads)
             score_grads = self._rounded(weight_grads.sub_(self._delta[rows]).mul_(weights)).mul_(scale * _GAIN)
             self._dq[rows].add_(score_grads @ k[keys], alpha=1 / _GAIN)
+            if self._any_kernel and self._dq.is_cpu and nth % 2:  # torch's adds to a sum once in 256 rows or more
+                self._dq[rows] = self._rounded(self._dq[rows])
             dk[keys].add_(score_grads.mT @ self._q[rows], alpha=1 / _GAIN)
             dv[keys].add_((self._rounded(weights) * _GAIN).mT @ self._upstream[rows], alpha=1 / _GAIN)
 
@@ -167,7 +170,7 @@ class Blockwise:
 
     def _scores(self, block: _Block, k: Tensor) -> Tensor:
         products = self._q[:, :, block.rows] @ k[:, :, block.keys].mT
-        if self._rounds_scores:
+        if self._any_kernel:
             scores = self._rounded(self._rounded(products).mul_(self._inputs.scale))
         else:
             scores = products.mul_(self._inputs.scale)

@@ -5,7 +5,7 @@ Sweeps, `check` and `check_module` all come through `attempt`.
 
 import dis
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from statistics import median
@@ -244,20 +244,24 @@ def _exchange_ms(recording: Recording, meter: Meter, group: Group, timing: Timin
     return _median_ms(_repeat(lap, timing, _MOST_LAPS_OF_THE_EXCHANGE))
 
 
-def _backward_ms(trial: Trial, group: Group, repeats: int) -> float:
+def _backward_ms(trial: Trial, group: Group, repeats: int) -> float | None:
     """Each lap follows a forward pass of its own. The judge sees the last, since it may be what clears gradients."""
-    assert trial.backward
-    backward = trial.backward
-    last: list[Any] = []  # a lap's output and gradients
+    laps: list[devices.Lap] = []
+    results: dict[str, Any] = {}
 
-    def lap() -> devices.Lap:
-        last.clear()
-        last.append(trial.forward())
-        return devices.timed_lap(lambda: last.append(backward(last[0])), group)
+    def backward() -> None:
+        assert trial.backward
+        with suppress(RuntimeError):  # as where `prepare` built part of the graph, which the first backward has freed
+            results["grads"] = trial.backward(results["out"])
 
     with torch.enable_grad():
-        laps = [lap() for _ in range(repeats)]
-    trial.judge(*last)
+        for _ in range(repeats):
+            results.clear()
+            results["out"] = trial.forward()
+            laps.append(devices.timed_lap(backward, group))
+            if devices.largest("grads" not in results, group):
+                return None
+    trial.judge(results["out"], results["grads"])
     return _median_ms(laps)
 
 

@@ -90,7 +90,7 @@ def _expect_sample(inputs: Inputs, rank: int, rows: np.ndarray, any_kernel: bool
     @cache
     def solved(convert: Convert, as_a_kernel: bool) -> dict[Part, Rows]:
         keys_at_once = _KERNEL_BLOCK if as_a_kernel else None
-        solver = Blockwise(inputs, rank, queries, convert, keys_at_once, rounds_scores=any_kernel)
+        solver = Blockwise(inputs, rank, queries, convert, keys_at_once, any_kernel)
         first_row, *of_keys = solver.backward(rank)
         dk, dv = (Rows(*(x[rows - first_row] for x in gradient)) for gradient in of_keys)
         del of_keys

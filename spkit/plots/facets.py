@@ -11,6 +11,7 @@ from spkit.text.display import count_text
 
 _AXES = {axis.name: axis for axis in AXES}
 _CHOSEN_BY_METHODS = ("causal", "order")  # a method that is fixed to one of these still belongs beside the others
+_LONG_LABEL = 24  # characters
 _PREDICTED_COLUMNS = ("bytes_predicted", "bytes_backward_predicted", "work_imbalance", "gather_share")  # in any row
 
 
@@ -68,7 +69,9 @@ def not_run(rows: pd.DataFrame) -> pd.Series:
 
 def labelled(column: str, label: str) -> str:
     """An axis's label, which says so where the column is a prediction even in a row that was measured."""
-    return f"{label} (predicted)" if column in _PREDICTED_COLUMNS and "predicted" not in label else label
+    if column not in _PREDICTED_COLUMNS or "predicted" in label:
+        return label
+    return f"{label}\n(predicted)" if len(label) > _LONG_LABEL else f"{label} (predicted)"
 
 
 def short_name(row: Any) -> str:

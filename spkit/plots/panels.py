@@ -16,6 +16,7 @@ from spkit.plots.style import colours, entitle, legend, literal
 Style = dict[str, Any]  # of a line
 
 _DASHES = ("-", (0, (4, 2)), (0, (4, 1, 1, 1)), (0, (2, 1)), (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1)))  # dots: a limit
+_SHAPES = (".", "^", "v", "D", "<", ">")  # in their place, where points are not joined
 _WRONG: Style = {"marker": "X", "linestyle": "none", "color": "black", "markerfacecolor": "red", "zorder": 5}
 _NOT_RUN: Style = {"marker": "o", "linestyle": "none", "markerfacecolor": "white"}
 _HIDDEN = 0.004  # of a panel's height. Curves that stay nearer than this look like one.
@@ -167,15 +168,16 @@ class Drawing:
         weight = min(len(self._real_names) - 1 - self._real_names.index(curve.name), 3)
         style = {
             "color": self._colours[curve.name],
-            "linestyle": _DASHES[self._variants.index(curve.variant) % len(_DASHES)],
             "linewidth": mpl.rcParams["lines.linewidth"] * (1 + 0.3 * weight),
             "markersize": mpl.rcParams["lines.markersize"] * (0.75 + 0.2 * weight),
         }
         if not quantity.marks:
             style["marker"] = "o"
-        if not self._joined:
-            style |= {"linestyle": "none", "marker": style.get("marker", ".")}
-        return style
+        return style | self._of_variant(curve.variant)
+
+    def _of_variant(self, variant: str) -> Style:
+        index = self._variants.index(variant) % len(_DASHES)
+        return {"linestyle": _DASHES[index]} if self._joined else {"linestyle": "none", "marker": _SHAPES[index]}
 
     def _draw(self, axes: Axes, curve: _Curve, label: str, quantity: Quantity, place_x: Place, place_y: Place) -> None:
         def plot(rows: pd.DataFrame, heights: pd.Series, style: Style) -> None:
@@ -196,7 +198,7 @@ class Drawing:
                 self._keys[quantity.line] = {}
 
         if not quantity.marks and len(not_run := on_line[facets.not_run(on_line)]):
-            plot(not_run, not_run[quantity.column], style | _NOT_RUN)
+            plot(not_run, not_run[quantity.column], style | _NOT_RUN | {"marker": style["marker"]})
             if self._have_run:
                 self._keys["predicted, not measured"] = _NOT_RUN
             if curve.name not in self._have_run:
@@ -238,7 +240,10 @@ class Drawing:
                 sets.append([index])
         for indices in (indices for indices in sets if len(indices) > 1):
             sign = " ≈ " if any(gap(indices[0], index) for index in indices) else " = "
-            yield _together([curves[index] for index in indices], sign)
+            is_partial = len({len(heights[index]) for index in indices}) > 1
+            yield _together([curves[index] for index in indices], sign) + (
+                " where both have points" if is_partial else ""
+            )
 
     def _legend(self) -> dict[str, Style]:
         def said(text: str, notes: list[str]) -> list[str]:
@@ -249,9 +254,8 @@ class Drawing:
         for name, style in self._entries.items():
             names = [name, *(other for other in self._under if self._joined_to(other) == name)]
             entries[_with_notes(" = ".join(names), said(name, self._notes_of(firsts[name])))] = style
-        if len(self._variants) > 1 and self._joined:
-            for index, variant in enumerate(self._variants):
-                entries[_with_notes(variant, said(variant, []))] = {"linestyle": _DASHES[index % len(_DASHES)]}
+        if len(self._variants) > 1:
+            entries |= {_with_notes(each, said(each, [])): self._of_variant(each) for each in self._variants}
         return entries | self._keys
 
 

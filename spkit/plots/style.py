@@ -25,7 +25,19 @@ BLUE, ORANGE, GREEN, PINK, SKY, RED = "#0072B2", "#E69F00", "#009E73", "#CC79A7"
 INDIGO, WINE, OLIVE, GREY, TEAL = "#332288", "#882255", "#999933", "#666666", "#44AA99"
 STRATEGY_COLOURS = {"ulysses": BLUE, "inner": ORANGE, "gather_kv": GREEN, "hybrid": PINK, "auto": INDIGO}
 STRATEGY_COLOURS |= {"ring": RED, "tiles": SKY}
-_OTHER_COLOURS = (WINE, TEAL, OLIVE, "#EE3377", "#8C510A", "#003C30", "#AA4499", "#B2ABD2", "#FF7F9F", "#117733")
+_OTHER_COLOURS = (
+    WINE,
+    TEAL,
+    OLIVE,
+    "#EE3377",
+    "#8C510A",
+    "#003C30",
+    "#AA4499",
+    "#B2ABD2",
+    "#FF7F9F",
+    "#004488",
+    "#DDAA33",
+)
 ALL_CONTROLS = "wrong on purpose"  # their name, where a figure does not tell them apart
 _PALETTE = (*STRATEGY_COLOURS.values(), *_OTHER_COLOURS)
 TOLERANCE: dict[str, Any] = {"color": "black", "linestyle": (0, (1, 1.5))}
@@ -139,7 +151,7 @@ def characters_across(axes: Axes) -> int:
     """About how many fit across a panel, which has not been laid out yet."""
     place = axes.get_subplotspec()
     share = len(place.colspan) / place.get_gridspec().ncols if place else axes.get_position().width
-    inches = share * axes.figure.bbox.width / axes.figure.dpi - 0.7
+    inches = share * axes.figure.bbox.width / axes.figure.dpi - 0.1 * mpl.rcParams["font.size"]  # for y's labels
     return max(int(inches * 135 / mpl.rcParams["font.size"]), 16)
 
 
@@ -150,7 +162,7 @@ def entitle(axes: Axes, text: str) -> None:
         for line in text.splitlines()
     ]
     wrap = partial(textwrap.wrap, width=characters_across(axes), break_long_words=False, break_on_hyphens=False)
-    text = literal("\n".join(chain(*map(wrap, whole_phrases))).replace("\N{NO-BREAK SPACE}", " "))
+    text = literal("\n".join(chain(*map(wrap, whole_phrases))).replace("\N{NO-BREAK SPACE}", " ").replace(" ·\n", "\n"))
     if not text:
         return
 

@@ -37,12 +37,12 @@ def overview(
         size: In inches. (3.4, 5) suits one column of a paper, and (7, 5) two.
     """
     table = facets.complete(table)
-    table = table[table.status.isin(["ok", "wrong"])]
+    table = table[table.status.isin(["ok", "wrong", "failed"])]
     keys = facets.panel_keys(table, "seq_len", "world_size")
     table = _with_bytes(_with_controls_as_one(with_excess(table), keys), backward)
     table["excess"] = table[["output excess", "gradient excess"]].max(axis=1)
 
-    error = Quantity("excess", "worst error\nover its tolerance", scale="log", guide=tolerance_at(1))
+    error = Quantity("excess", "worst error\nover its tolerance", scale="log", guide=tolerance_at(1), note=_failures)
     passes = "forward and backward" if backward else "forward"
     sent = bytes_sent(f"bytes of one layer, all ranks,\n{passes}", wire=False)
     if per_token:
@@ -58,6 +58,12 @@ def overview(
         for rows, above, below in zip(settings, all_axes, all_axes[across:]):
             _join(rows, above, below)
     return figure
+
+
+def _failures(rows: pd.DataFrame) -> str:
+    """A point that hung or crashed has no error to draw."""
+    failed = rows[(rows.status == "failed") & ~rows.control].groupby("method", sort=False).seq_len
+    return " · ".join(f"{method} failed, first at S = {length:,}" for method, length in failed.min().items())
 
 
 def _for_print(size: Size | None) -> dict[Any, Any]:
@@ -94,7 +100,7 @@ def _join(rows: pd.DataFrame, above: Axes, below: Axes) -> None:
     low, high = rows.seq_len.min() / _MARGIN, rows.seq_len.max() * _MARGIN
     above.set_xlabel("")
     above.tick_params(labelbottom=False)
-    measured = rows.seq_len[~facets.not_run(rows)]
+    measured = rows.seq_len[~facets.not_run(rows) & (rows.status != "failed")]
     start = measured.max() * _MARGIN**0.5 if len(measured) else low
     for axes in (above, below):
         axes.set_xlim(low, high)

@@ -43,7 +43,8 @@ def _case(problem: Problem, seed: int, any_kernel: bool) -> AttentionCase:
 def _prepare(call: AttentionCall, point: Point, group: Group) -> Trial:
     mask = {"causal": point.causal, "cu_seqlens": point.cu_seqlens, "window": point.window}
     settings = {"seq_len": point.seq_len, "group": group, "order": point.padding.order, **mask}
-    return _case(point.problem, point.seed, False).trial(lambda q, k, v: call(q, k, v, point, settings), group)
+    case = _case(point.problem, point.seed, call is _plain)  # whose kernel is torch's choice
+    return case.trial(lambda q, k, v: call(q, k, v, point, settings), group)
 
 
 def head_ranks(strategy: str, world_size: int) -> int | None:

@@ -265,7 +265,11 @@ def _routing_method(name: str, masked: bool) -> Method:
     def predict(point: Point) -> Row:
         return {"bytes_predicted": 2 * (point.world_size - 1) * (EXPERTS + 1) * DTYPE_BYTES["float32"]}
 
-    return Method(name, partial(_prepare_routing, masked), predict, not masked, fixed={"dtype": "float32"})
+    def memory(point: Point) -> Memory:
+        return Memory(host_bytes=(8 + 4) * point.seq_len * point.model.hidden_size)  # whole numbers, and then floats
+
+    prepare = partial(_prepare_routing, masked)
+    return Method(name, prepare, predict, not masked, fixed={"dtype": "float32"}, memory=memory)
 
 
 METHODS = [
