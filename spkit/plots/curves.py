@@ -123,7 +123,7 @@ def tradeoff(table: pd.DataFrame, **page: Any) -> Figure:
     """Each layout's imbalance against its bytes, with a point for each pack."""
     table = complete(table)
     keys = panel_keys(table, "pack", "order")
-    parts, by_method = groups(table, keys), colours(table.method)
+    parts, by_method = groups(table, keys), colours(table.method, table.attrs.get("methods", []))
     figure, panels = canvas("Imbalance against bytes (predicted)", len(parts), (6.5, 4.4), table=table, **page)
     styles: dict[str, Any] = {
         name: {"color": colour, "marker": "o", "linestyle": "none"} for name, colour in by_method.items()

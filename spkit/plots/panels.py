@@ -16,7 +16,7 @@ from spkit.plots.style import colours, entitle, legend, literal
 Style = dict[str, Any]  # of a line
 
 _DASHES = ("-", (0, (4, 2)), (0, (4, 1, 1, 1)), (0, (2, 1)), (0, (8, 2)), (0, (4, 1, 1, 1, 1, 1)))  # dots: a limit
-_SHAPES = (".", "^", "v", "D", "<", ">")  # in their place, where points are not joined
+_SHAPES = ("o", "^", "v", "D", "<", ">")  # in their place, where points are not joined
 _WRONG: Style = {"marker": "X", "linestyle": "none", "color": "black", "markerfacecolor": "red", "zorder": 5}
 _NOT_RUN: Style = {"marker": "o", "linestyle": "none", "markerfacecolor": "white"}
 _HIDDEN = 0.004  # of a panel's height. Curves that stay nearer than this look like one.
@@ -171,9 +171,12 @@ class Drawing:
             "linewidth": mpl.rcParams["lines.linewidth"] * (1 + 0.3 * weight),
             "markersize": mpl.rcParams["lines.markersize"] * (0.75 + 0.2 * weight),
         }
+        style |= self._of_variant(curve.variant)
         if not quantity.marks:
-            style["marker"] = "o"
-        return style | self._of_variant(curve.variant)
+            style.setdefault("marker", "o")
+        elif style.get("marker") == "o":  # a count's circle goes around it
+            style["marker"] = "."
+        return style
 
     def _of_variant(self, variant: str) -> Style:
         index = self._variants.index(variant) % len(_DASHES)
@@ -241,9 +244,8 @@ class Drawing:
         for indices in (indices for indices in sets if len(indices) > 1):
             sign = " ≈ " if any(gap(indices[0], index) for index in indices) else " = "
             is_partial = len({len(heights[index]) for index in indices}) > 1
-            yield _together([curves[index] for index in indices], sign) + (
-                " where both have points" if is_partial else ""
-            )
+            text = _together([curves[index] for index in indices], sign)
+            yield f"{text} where both have points" if is_partial else text
 
     def _legend(self) -> dict[str, Style]:
         def said(text: str, notes: list[str]) -> list[str]:

@@ -22,22 +22,10 @@ from matplotlib.transforms import ScaledTranslation
 
 # Okabe and Ito's colour-blind-safe set, and some of Paul Tol's.
 BLUE, ORANGE, GREEN, PINK, SKY, RED = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00"
-INDIGO, WINE, OLIVE, GREY, TEAL = "#332288", "#882255", "#999933", "#666666", "#44AA99"
+INDIGO, WINE, OLIVE, GREY, TEAL, GOLD = "#332288", "#882255", "#999933", "#666666", "#44AA99", "#DDAA33"
 STRATEGY_COLOURS = {"ulysses": BLUE, "inner": ORANGE, "gather_kv": GREEN, "hybrid": PINK, "auto": INDIGO}
 STRATEGY_COLOURS |= {"ring": RED, "tiles": SKY}
-_OTHER_COLOURS = (
-    WINE,
-    TEAL,
-    OLIVE,
-    "#EE3377",
-    "#8C510A",
-    "#003C30",
-    "#AA4499",
-    "#B2ABD2",
-    "#FF7F9F",
-    "#004488",
-    "#DDAA33",
-)
+_OTHER_COLOURS = (WINE, TEAL, OLIVE, "#EE3377", "#8C510A", "#003C30", "#AA4499", "#B2ABD2", "#FF7F9F", "#004488", GOLD)
 ALL_CONTROLS = "wrong on purpose"  # their name, where a figure does not tell them apart
 _PALETTE = (*STRATEGY_COLOURS.values(), *_OTHER_COLOURS)
 TOLERANCE: dict[str, Any] = {"color": "black", "linestyle": (0, (1, 1.5))}

@@ -57,6 +57,8 @@ def overview(
         Drawing(panels, table, "seq_len", "method", joined=True).draw(all_axes)
         for rows, above, below in zip(settings, all_axes, all_axes[across:]):
             _join(rows, above, below)
+        for axes in (*all_axes[1:across], *all_axes[across + 1 :]):  # each row shares its axis
+            axes.set_ylabel("")
     return figure
 
 
