@@ -117,7 +117,7 @@ def test_a_tile_that_one_call_covers_goes_to_torch_where_that_has_flash_attentio
         x = torch.ones(1, 300, 2, 8, requires_grad=True)
         names, nodes = set(), [spkit.attention(x, x, x, **settings).grad_fn]
         for node in nodes:
-            names.add(node.name())
+            names.add(type(node).__name__)
             nodes += [earlier for earlier, _ in node.next_functions if earlier]
         return "PlannedAttentionBackward" not in names
 

@@ -101,7 +101,7 @@ os._exit(child and os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
 
 
 def test_the_core_works_with_only_torch_and_numpy(tmp_path):
-    present = with_requirements("torch", "numpy") | {"spkit"}
+    present = with_requirements("torch", "numpy") | {"spkit", "optree"}  # torch 2.7 imports that, if it is listed
     absent = [
         module
         for module, packages in metadata.packages_distributions().items()

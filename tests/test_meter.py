@@ -164,7 +164,8 @@ def test_a_call_that_the_meter_cannot_see_makes_its_count_incomplete(gloo):
     def fn():
         thread = threading.Thread(target=lambda: functional.all_reduce(torch.ones(4), "sum", dist.group.WORLD) + 0)
         with pytest.warns(RuntimeWarning, match="incomplete: 1 call"), spkit.Meter() as meter:
-            dist.reduce_scatter(torch.ones(4), [torch.ones(4)] * 4)  # seen, and numbered more than once by gloo
+            if torch.__version__ >= "2.8":  # seen, and numbered more than once by gloo, which did not have it before
+                dist.reduce_scatter(torch.ones(4), [torch.ones(4)] * 4)
             thread.start()
             thread.join()
         return meter

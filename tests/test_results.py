@@ -192,3 +192,13 @@ def test_storing_a_row_does_not_look_at_the_earlier_ones(store):
     for seq_len in range(4, 10):
         store.append(row(seq_len, share=[0, 0.5][seq_len % 2], note=["", "text", None][seq_len % 3]))
     assert list(spkit.load_results(store.csv).share[2:]) == [0.5, 0, 0.5, 0, 0.5, 0, 0.5]
+
+
+def test_a_file_system_without_locks_can_still_be_written_to(new_run, monkeypatch):
+    def refuse(*args):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    run = new_run()
+    run.record([(run.points()[0].row("mine", "", "predicted"), lambda: {"status": "ok"})])
+    assert list(spkit.load_results(run.folder).status) == ["ok"]

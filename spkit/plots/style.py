@@ -99,7 +99,8 @@ def colours(names: Iterable[Any], order: Sequence[Any] | None = None) -> dict[An
         everyone = names
     more = (to_hex(hsv_to_rgb((0.618 * n % 1, 0.8, 0.7))) for n in range(len(everyone)))  # type: ignore[arg-type]
     spare = chain(palette, more)
-    return {name: to_hex(fixed.get(name) or next(spare)) for name in everyone}
+    chosen = {name: to_hex(fixed.get(name) or next(spare)) for name in everyone}
+    return {name: chosen[name] for name in names}
 
 
 def canvas(
