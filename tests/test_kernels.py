@@ -115,7 +115,8 @@ def test_decode_that_is_cut_by_keys_and_heads_is_right(monkeypatch):
 def test_a_tile_that_one_call_covers_goes_to_torch_where_that_has_flash_attention(gloo, patched):
     def uses_torch(**settings):
         x = torch.ones(1, 300, 2, 8, requires_grad=True)
-        names, nodes = set(), [spkit.attention(x, x, x, **settings).grad_fn]
+        out = spkit.attention(x, x, x, **settings)
+        names, nodes = set(), [out.grad_fn]
         for node in nodes:
             names.add(type(node).__name__)
             nodes += [earlier for earlier, _ in node.next_functions if earlier]
