@@ -9,6 +9,7 @@ from zoo import modules as zoo
 
 import spkit
 from spkit import plots, studies
+from spkit.checks.divergence import readings
 
 
 def check(ranks, entry, **settings):
@@ -36,6 +37,12 @@ def test_wrong_modules_are_caught_and_located(gloo3, whole_zoo, name):
     verdict = check(gloo3, entry, seq_lens=None if whole_zoo else [1, entry.smallest if entry.smallest > 1 else 17])
     assert (verdict.first_divergence, verdict.smallest_failing_len) == (entry.first_divergence, entry.smallest), verdict
     assert not verdict and verdict.failures[-1].first_divergence == entry.first_divergence, verdict
+
+
+@pytest.mark.parametrize(("pieces", "summed"), [([1, 1, 1], True), ([[1], [2], [1]], True), ([[1], [1], [1]], False)])
+def test_shares_that_round_alike_are_still_read_as_partial_sums(pieces, summed):
+    pieces = list(torch.tensor(pieces, dtype=torch.bfloat16))
+    assert any("partial sums" in words for words, _ in readings(pieces, sum(pieces), spkit.Padding(9, 3))) == summed
 
 
 def test_the_verdict_gives_its_evidence(gloo3):

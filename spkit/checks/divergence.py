@@ -215,7 +215,8 @@ def readings(pieces: list[Tensor], right: Tensor, layout: Layout) -> Iterator[Re
             yield Reading(words, wholes)
         else:
             yield Reading((*words, "a copy on each rank"), wholes)
-            if not wholes[0].equal(wholes[-1]):  # copies that happen to be 1/P of the right value are no partial sums
+            # Copies that happen to be 1/P of the right value are no partial sums. But single numbers may round alike.
+            if right.ndim == 0 or not all(x.equal(wholes[0]) for x in wholes):
                 yield Reading((*words, "partial sums"), [torch.stack(wholes).double().sum(0)])
     for words, wholes in found:  # as a fused projection's are, when each rank takes its heads of q, k and v
         for dim in range(right.ndim):
