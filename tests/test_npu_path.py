@@ -314,9 +314,15 @@ def test_check_module(npu, few_cases):
 
 def test_a_transformers_model_trains(npu, only_on):
     only_on("a2")
-    from test_hf import _training_step
+    from test_hf import _training_step, tiny
 
-    npu.run(lambda: _training_step(dist.get_rank(), None, "llama", {"num_hidden_layers": 1}, "auto", "zigzag"))
+    if npu.chip == "310p":  # whose fp16 products need a tolerance that is measured on it
+        ids = torch.arange(26).view(2, 13)
+        batch = {"input_ids": ids, "labels": ids}
+        verdict = spkit.hf.check(tiny("llama", num_hidden_layers=1), batch, npu, strategy="auto", order="zigzag")
+        assert verdict.ok and list(verdict.cases.status) == ["ok"], verdict
+    else:
+        npu.run(lambda: _training_step(dist.get_rank(), None, "llama", {"num_hidden_layers": 1}, "auto", "zigzag"))
 
 
 @pytest.mark.parametrize("path", shipped(), ids=lambda path: path.stem)
