@@ -108,8 +108,13 @@ _ORDERS: dict[str, Callable[..., Any]] = {"start": _start, "call": _call, "round
 
 def _new_own_modules() -> Iterator[str]:
     """The files of the user's own modules, which may be edited, that were imported since the last look."""
-    for name in sys.modules.keys() - _modules_seen if len(sys.modules) != len(_modules_seen) else ():
-        _modules_seen.add(name)
+    if len(sys.modules) == len(_modules_seen):
+        return
+    names = set(sys.modules)
+    new = names - _modules_seen
+    _modules_seen.clear()  # of those that have been removed too, or the counts would never be equal again
+    _modules_seen.update(names)
+    for name in new:
         file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
         if isinstance(file, str) and os.path.isabs(file) and not is_installed(file):
             yield file
