@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from spkit.ops.ulysses import all_to_all as all_to_all
     from spkit.oracle.comparison import Errors as Errors
     from spkit.oracle.harness import Trial as Trial
-    from spkit.oracle.tolerance import judge as judge
+    from spkit.oracle.judge import judge as judge
     from spkit.planner.question import plan as plan
     from spkit.ranks.blame import RankError as RankError
     from spkit.ranks.ranks import Ranks as Ranks
@@ -70,7 +70,7 @@ _HOMES = {
     "current_device": "ops.groups",
     "decode_attention": "ops.decode",
     "dry_run": "meter.dry_run",
-    "judge": "oracle.tolerance",
+    "judge": "oracle.judge",
     "load_model": "models",
     "load_profile": "meter.profiles",
     "load_results": "lab.results",

@@ -9,7 +9,7 @@ from zoo import modules as zoo
 
 import spkit
 from spkit import plots, studies
-from spkit.checks.divergence import readings
+from spkit.checks.divergence import arrangements
 
 
 def check(ranks, entry, **settings):
@@ -42,7 +42,7 @@ def test_wrong_modules_are_caught_and_located(gloo3, whole_zoo, name):
 @pytest.mark.parametrize(("pieces", "summed"), [([1, 1, 1], True), ([[1], [2], [1]], True), ([[1], [1], [1]], False)])
 def test_shares_that_round_alike_are_still_read_as_partial_sums(pieces, summed):
     pieces = list(torch.tensor(pieces, dtype=torch.bfloat16))
-    assert any("partial sums" in words for words, _ in readings(pieces, sum(pieces), spkit.Padding(9, 3))) == summed
+    assert any("partial sums" in words for words, _ in arrangements(pieces, sum(pieces), spkit.Padding(9, 3))) == summed
 
 
 def test_the_verdict_gives_its_evidence(gloo3):
@@ -52,7 +52,7 @@ def test_the_verdict_gives_its_evidence(gloo3):
     assert list(rows.status[["attention", "shift", "mean", "mlp", ""]]) == ["agrees"] * 2 + ["differs"] * 3
     assert rows.bytes_sent["mlp"] == 2 * 2 * (2 * 18 * zoo.WIDTH * 4)
     assert rows.bytes_sent[""] == verdict.cases.bytes_sent[0]
-    assert "first divergence" in [text.get_text() for text in plots.depth(verdict).axes[0].texts]
+    assert "first divergence: mean" in [text.get_text() for text in plots.depth(verdict).axes[0].texts]
     assert "1/3 of the right one" in check(gloo3, zoo.WRONG["sync averages"], seq_lens=17).failures[0].cause
 
 

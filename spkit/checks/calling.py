@@ -1,7 +1,7 @@
 """How a user's own attention function is called: with what its signature names, and inputs that it may write to."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Any
 
@@ -18,15 +18,22 @@ SIGNATURES = {
     "prefill": "fn(q, k, v, *, seq_len, group, causal)",
     "decode": "fn(q, k_cache, v_cache, *, cache_lens, group, interleave)",
 }
+_SET_BY_CASES = {
+    "prefill": {"seq_len", "group", "causal", "order", "scale", "window", "cu_seqlens", "cu_seqlens_padded"},
+    "decode": {"cache_lens", "group", "interleave", "scale", "window", "v_dim"},
+}
 
 
 class OwnAttention:
     """A function with one of `SIGNATURES`, which may also name a case's optional settings."""
 
-    def __init__(self, fn: Callable[..., Tensor], phase: str = "prefill") -> None:
-        self.fn, self.usage = fn, SIGNATURES[one_of("phase", phase, SIGNATURES)]
+    def __init__(self, fn: Callable[..., Tensor], phase: str = "prefill", order: object = "contiguous") -> None:
+        self.fn, self.phase, self.usage = fn, phase, SIGNATURES[one_of("phase", phase, SIGNATURES)]
+        self.order = order
         if not callable(fn):
             raise ValueError(f"Pass a function {self.usage}, not {fn!r}.")
+        if self.names("cu_seqlens_padded") and getattr(order, "name", order) != "thd":
+            raise ValueError('The function names cu_seqlens_padded, which only order="thd" has. Pass that.')
 
     @property
     def _signature(self) -> inspect.Signature:
@@ -36,6 +43,18 @@ class OwnAttention:
         """A bare **kwargs names nothing, and a keyword that `functools.partial` has fixed stays as it was fixed."""
         is_fixed = isinstance(self.fn, partial) and parameter in self.fn.keywords
         return parameter in self._signature.parameters and not is_fixed
+
+    def takes(self, parameter: str) -> bool:
+        """Whether it can be told of that setting. Documents have two names."""
+        return self.names(parameter) or (parameter == "cu_seqlens" and self.names("cu_seqlens_padded"))
+
+    def never_set(self, more: Collection[str] = ()) -> list[str]:
+        """In words, its parameters that no case has a value for. `more` are those that the caller sets."""
+        known = _SET_BY_CASES[self.phase].union(more)
+        parameters = list(self._signature.parameters.values())
+        optional = [each.name for each in parameters if each.default is not each.empty and each not in parameters[:3]]
+        names = [name for name in optional if self.names(name) and name not in known]
+        return [f"the function's {', '.join(names)}, which no case sets"] if names else []
 
     def bound_to(
         self, case: AttentionCase | DecodeCase, group: Group, more: Mapping[str, Any] | None = None
@@ -49,7 +68,10 @@ class OwnAttention:
             layout, mask = case.problem.padding, case.problem.mask
             keywords = {"seq_len": layout.seq_len, "causal": mask.causal}
             cu_seqlens = list(mask.bounds) if len(mask.bounds) > 2 else None
-            optional |= {"window": mask.window, "order": layout.order, "cu_seqlens": cu_seqlens}
+            order = "whole" if self.order == "whole" else layout.order
+            optional |= {"window": mask.window, "order": order, "cu_seqlens": cu_seqlens}
+            if self.names("cu_seqlens_padded"):
+                optional["cu_seqlens_padded"] = layout.cu_seqlens_padded
         keywords |= {name: value for name, value in (more or {}).items() if self.names(name)}
         signature = self._signature
         for name, value in optional.items():

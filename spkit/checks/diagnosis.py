@@ -4,12 +4,14 @@ import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from spkit.checks.difficulties import PROBES, STATE, Case, Decode, Prefill
 from spkit.checks.verdict import FAILING, factor_text
+from spkit.oracle.crash import Site
 from spkit.oracle.harness import Attempt
 
 _EXPERIMENTS_S = 20  # in all, after the first failure, which is always followed to its end
@@ -32,11 +34,13 @@ class Failure:
     part: str = ""  # what is wrong: output, gradient, shape or no gradient
     row: int | None = None  # the first bad one, as a position in the whole sequence
     rank: int | None = None  # that holds the row, or that hung or crashed
+    site: Site | None = None  # of a crash: the exception, phase, file and line
 
 
 class _Symptom(NamedTuple):
     status: str
     part: str
+    site: Site | None = None
 
 
 class _Experiments:
@@ -57,11 +61,22 @@ class _Experiments:
             self.known[case] = found
         if case not in self.known:
             return _Symptom("not tried", "")
-        bad = self.known[case].first_bad
-        return _Symptom(self.known[case].status, bad.flaw or bad.part.kind if bad else "")
+        found = self.known[case]
+        bad, site = found.first_bad, found.crash.site if found.crash else None
+        return _Symptom(found.status, bad.flaw or bad.part.kind if bad else "", site)
 
     def passes(self, case: Case) -> bool:
         return self.symptom(case).status == "ok"
+
+    def cures(self, case: Case, other: Case) -> bool:
+        """Whether `other` passes where `case` fails. One pass may be luck, so it is repeated with other values."""
+        if isinstance(case, Prefill) and isinstance(other, Prefill) and case.earlier and not other.earlier:
+            return self.passes(other)  # a repeat would be a second call too
+        return self.passes(other) and self.passes(_redrawn(other))
+
+
+def _redrawn(case: Case) -> Case:
+    return replace(case, draw=case.draw + 1)
 
 
 def diagnose(
@@ -77,13 +92,14 @@ def diagnose(
         # What a process remembers spoils every experiment in it, so that is ruled out first.
         if keeps_state and case not in after_others and experiments.has_time and run_afresh(case).status == "ok":
             smallest, cause = case, f"Right in a new process, and wrong after other calls: {STATE}."
-        elif isinstance(case, Decode):
-            smallest = _shrink(case, experiments)
-            cause = _decode_cause(smallest, experiments)
+        elif (crash := results[case].crash) and crash.is_slip and len(results) == 1:
+            smallest, cause = case, ""
         else:
-            smallest = _shrink_prefill(case, experiments, [failure.smallest.seq_len for failure in failures])
-            # The smallest input usually has pad rows, and a fault with those may hide the evidence.
-            cause = _prefill_cause(smallest, experiments, dtype) or _prefill_cause(case, experiments, dtype)
+            lengths = [failure.smallest.seq_len for failure in failures]
+            smallest = (
+                _shrink(case, experiments) if isinstance(case, Decode) else _shrink_prefill(case, experiments, lengths)
+            )
+            cause = _cause(case, smallest, experiments, dtype)
         failures.append(_failure(case, smallest, experiments, cause))
         experiments.start_clock()
     return failures
@@ -93,7 +109,38 @@ def _failure(case: Case, smallest: Case, experiments: _Experiments, cause: str) 
     found, part = experiments.known[smallest], experiments.symptom(smallest).part
     if bad := found.first_bad:
         return Failure(case, "wrong", smallest, found.reason, bad.expected, bad.got, cause, part, bad.row, bad.rank)
-    return Failure(case, found.status, smallest, found.reason, (), (), cause, rank=found.rank)
+    site = experiments.symptom(smallest).site
+    return Failure(case, found.status, smallest, found.reason, (), (), cause, rank=found.rank, site=site)
+
+
+def _cause(case: Any, smallest: Any, experiments: _Experiments, dtype: str) -> str:
+    if experiments.symptom(smallest).status != "hung" and experiments.passes(_redrawn(smallest)):
+        return "It passes with other random values, so the fault depends on the values or on timing."
+    if cause := _dtype_cause(smallest, experiments, dtype):
+        return cause
+    if isinstance(case, Decode):
+        return _decode_cause(smallest, experiments)
+    # The smallest input usually has pad rows, and a fault with those may hide the evidence.
+    return _prefill_cause(smallest, experiments, dtype) or _prefill_cause(case, experiments, dtype)
+
+
+def _dtype_cause(case: Case, experiments: _Experiments, dtype: str) -> str:
+    """A pass in another dtype tells something only if this error would have shown there."""
+    bad = experiments.known[case].first_bad
+    if not bad or bad.flaw:
+        return ""
+    if getattr(case, "values", "") in PROBES and experiments.symptom(plain := replace(case, values="random")).part:
+        case, bad = plain, experiments.known[plain].first_bad or bad
+    other = replace(case, dtype="float32" if dtype in ("float16", "bfloat16") else "float16")
+    if not experiments.cures(case, other):
+        return ""
+    tolerance = max(found.row_tolerance for found in experiments.known[other].errors.comparisons)
+    if bad.row_error < 4 * tolerance:
+        return ""
+    return (
+        f"It passes in {other.dtype}, so the fault depends on the dtype. Look for a step that overflows or rounds, or "
+        "for a cast that copies in one dtype and aliases in the other."
+    )
 
 
 def _shrink(case: Case, experiments: _Experiments) -> Any:
@@ -117,9 +164,9 @@ def _neighbours(case: Case) -> Iterator[Case]:
 def _cause_among_difficulties(case: Case, experiments: _Experiments) -> str:
     """The first whose removal makes the case pass."""
     for difficulty, other in case.simpler():
-        if experiments.passes(other):
-            if difficulty.output_fault and experiments.symptom(case).part == "output":
-                return f"{difficulty.finding}: {difficulty.output_fault}."
+        if experiments.cures(case, other):
+            if difficulty.advice and experiments.symptom(case).part == "output":
+                return f"{difficulty.finding}. {difficulty.advice}."
             return f"{difficulty.finding}."
     return ""
 
@@ -129,7 +176,7 @@ def _cause_among_difficulties(case: Case, experiments: _Experiments) -> str:
 
 def _decode_cause(case: Decode, experiments: _Experiments) -> str:
     for mistaken, finding in _known_mistakes(case):
-        if experiments.passes(mistaken):
+        if experiments.cures(case, mistaken):
             return finding
     if cause := _cause_among_difficulties(case, experiments):
         return cause
@@ -196,13 +243,14 @@ def _shortest(case: Prefill, fails_alike: Callable[[Prefill], bool], known_lengt
 
 def _prefill_cause(case: Prefill, experiments: _Experiments, dtype: str) -> str:
     """Which one change to a failing input makes it pass?"""
-    found, symptom, cured_by = experiments.known[case], experiments.symptom(case), experiments.passes
+    found, symptom = experiments.known[case], experiments.symptom(case)
     # A probe passes by luck too often to clear anything.
     if case.values in PROBES and experiments.symptom(replace(case, values="random")) == symptom:
         case = replace(case, values="random")
+    cured_by = partial(experiments.cures, case)
 
     if symptom.part == "no gradient":
-        return "It is not differentiable: torch.distributed's own calls are invisible to autograd."
+        return "It is not differentiable. Look for a detach, or a torch.distributed call, which autograd does not see."
     opening = "The output is right, and a gradient is not. " if symptom.part == "gradient" else ""
     if cause := _cause_among_difficulties(case, experiments):
         return opening + cause
@@ -225,14 +273,16 @@ def _prefill_cause(case: Prefill, experiments: _Experiments, dtype: str) -> str:
 
 
 def _padding_cause(case: Prefill, symptom: _Symptom, cured_by: Callable[[Prefill], bool]) -> str:
-    where = "where 2P does not divide S" if case.order == "zigzag" else "where P does not divide S"
+    where = "where 2P does not divide S" if case.multiple > case.world_size else "where P does not divide S"
+    if case.packed and case.padding.name == "thd":
+        where = "where 2P does not divide some document"
     if symptom.part == "shape":
         return f"Only {where}: the output must keep the shard's length, pad rows included."
     if symptom.part != "output":
         return f"Only {where}, so that some ranks have pad rows."
     if not case.causal and cured_by(replace(case, causal=True)):
         return f"Non-causal only, and only {where}: pad keys are being attended."
-    return f"Only {where}: the last tokens are dropped or misplaced, or pad keys are being attended."
+    return f"Only {where}. See whether the last tokens are dropped or misplaced, or pad keys are being attended."
 
 
 def _gradient_cause(found: Attempt) -> str:
@@ -256,9 +306,9 @@ def _output_cause(case: Prefill, found: Attempt, only: str, cured_by: Callable[[
     if found.bytes_sent == 0 and case.world_size > 1:
         return "Nothing was sent: each rank attends within its own shard."
     if only and case.causal:
-        return f"{only}: the mask is missing, or does not go by the tokens' positions in {case.padding.name} order."
+        return f"{only}. See whether the mask is there, and goes by the tokens' positions in {case.padding.name} order."
     if only:
-        return f"{only}: keys are masked or left out that every query should see."
+        return f"{only}. See whether keys are masked or left out that every query should see."
     if cured_by(replace(case, values="tokens")):
         return (
             "Right where Q = K = 0, so the keys' weights are wrong. Look at the scale, which must be 1 / sqrt(d), at "

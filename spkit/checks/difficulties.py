@@ -1,7 +1,8 @@
 """The inputs of `spkit.check`, and the one table of what can make them difficult.
 
 A difficulty is known by what its case would be without it. Everything else follows from that row: how a case is
-described, which parameters a function must name to be given it, how a failure is shrunk, and what its cause is.
+described, which parameters a function must name to be given it, what is listed as not tried, how a failure is shrunk,
+and what its cause is.
 """
 
 from collections.abc import Callable, Iterator
@@ -35,6 +36,9 @@ class Case:
     dirty: bool = False  # rows that hold no token hold a large value, not zeros
     subgroup: bool = False  # every rank but rank 0
     name: str = field(default="grid", compare=False)
+    # For experiments on a failure.
+    draw: int = 0  # another one has other random values
+    dtype: str | None = None  # in place of the check's
 
     @property
     def members(self) -> range:
@@ -53,6 +57,10 @@ class Case:
         return [difficulty.parameter for difficulty, _ in self.simpler() if difficulty.parameter]
 
     @property
+    def difficulties(self) -> list[str]:
+        return list(dict.fromkeys(difficulty.name for difficulty, _ in self.simpler()))
+
+    @property
     def traits(self) -> list[str]:
         """What sets it apart, beyond its sizes."""
         return [difficulty.label.format(self) for difficulty, _ in self.simpler() if difficulty.label][::-1]
@@ -65,6 +73,8 @@ class Prefill(Case):
     batch: int = 1
     order: str | Layout = "contiguous"
     packed: bool = False
+    document_multiple: int = 1  # of each document's length
+    head_multiple: int = 16  # of the head's size
     second: bool = False  # another geometry has just run in the same process
     again: bool = False  # other values of the same shape have just run in the same process
 
@@ -86,18 +96,27 @@ class Prefill(Case):
     @property
     def multiple(self) -> int:
         """The shortest length that needs no padding."""
-        return 2 * self.world_size if self.order == "zigzag" else self.world_size
+        return 2 * self.world_size if self.order in ("zigzag", "thd") else self.world_size
 
     @property
     def cu_seqlens(self) -> list[int] | None:
-        """Documents of uneven lengths, one of them a single token."""
-        cuts = {0, self.seq_len // 5, self.seq_len // 5 + 1, 2 * self.seq_len // 3, self.seq_len}
-        return sorted(cuts) if self.packed else None
+        """Documents of uneven lengths, one of them as short as can be."""
+        units = self.seq_len // self.document_multiple
+        cuts = {min(cut, units) * self.document_multiple for cut in (0, units // 5, units // 5 + 1, 2 * units // 3)}
+        return sorted({*cuts, self.seq_len}) if self.packed else None
+
+    @property
+    def head_dim(self) -> int:
+        """Fused kernels like multiples of 8, and inner SP needs one of P. Half of it must suit both."""
+        return lcm(self.head_multiple, 2 * self.world_size)
+
+    @property
+    def v_dim(self) -> int:
+        return self.head_dim // 2 if self.narrow_v else self.head_dim
 
     def problem(self, dtype: str, chip: Chip | None) -> Problem:
-        dim = lcm(8, self.world_size)  # fused kernels like multiples of 8, and inner SP needs one of P
         return Problem.of(
-            Geometry(self.heads, self.kv_heads, 2 * dim, dim if self.narrow_v else 2 * dim),
+            Geometry(self.heads, self.kv_heads, self.head_dim, self.v_dim),
             self.seq_len,
             self.world_size,
             dtype=dtype,
@@ -114,9 +133,16 @@ class Prefill(Case):
         """What runs first in the same process, if anything does."""
         if self.second:  # more heads, and P divides them
             heads = 2 * self.world_size * -(-self.heads // self.world_size)
-            seq_len = 3 * self.multiple if isinstance(self.order, str) else self.seq_len
-            return Prefill(world_size=self.world_size, seq_len=seq_len, heads=heads, kv_heads=heads, order=self.order)
+            seq_len = 2 * self.padding.padded_len if isinstance(self.order, str) else self.seq_len
+            return replace(self, second=False, seq_len=seq_len, heads=heads, kv_heads=heads, values="random")
         return replace(self, again=False, values="random") if self.again else None
+
+    @property
+    def difficulties(self) -> list[str]:
+        names = ["causal masks" if self.causal else "attention that is not causal", *super().difficulties]
+        if self.padded:
+            names.append("lengths that need padding")
+        return names
 
     @property
     def traits(self) -> list[str]:
@@ -124,6 +150,8 @@ class Prefill(Case):
         if self.order != "contiguous":
             words.append(self.padding.name)
         words += super().traits
+        if self.head_multiple != Prefill.head_multiple:
+            words.append(f"d={self.head_dim}")
         if self.values in PROBES:
             words.append(PROBES[self.values])
         return words
@@ -147,9 +175,24 @@ class Decode(Case):
         return max(self.cache_lens)
 
     @property
+    def batch(self) -> int:
+        return len(self.cache_lens)
+
+    @property
+    def cu_seqlens(self) -> None:
+        return None
+
+    @property
+    def head_dim(self) -> int:
+        return _DECODE_HEAD_DIM
+
+    @property
+    def v_dim(self) -> int:
+        return self.head_dim // 2 if self.narrow_v or self.latent else self.head_dim
+
+    @property
     def geometry(self) -> Geometry:
-        v_dim = _DECODE_HEAD_DIM // 2 if self.narrow_v or self.latent else _DECODE_HEAD_DIM
-        return Geometry(self.heads, self.kv_heads, _DECODE_HEAD_DIM, v_dim)
+        return Geometry(self.heads, self.kv_heads, self.head_dim, self.v_dim)
 
     @property
     def turn(self) -> int:
@@ -173,9 +216,10 @@ Without = Callable[[Any], list[Any]]  # the ways to take a difficulty away. Wher
 
 class Difficulty(NamedTuple):
     of: type[Case]
+    name: str
     without: Without
     finding: str  # what it shows, where a failing case passes without it
-    output_fault: str = ""  # the usual reason, where the output is what is wrong
+    advice: str = ""  # where to look, if the output is what is wrong. No experiment has shown that.
     label: str = ""  # in a case's description, as a format for the case. Empty where its sizes tell.
     parameter: str = ""  # that a function must name
 
@@ -204,7 +248,8 @@ def _without_uneven_heads(case: Prefill) -> list[Prefill]:
 
 
 def _with_one_head_a_rank(case: Prefill) -> list[Prefill]:
-    return [] if case.heads % case.world_size else [replace(case, heads=case.world_size, kv_heads=case.world_size)]
+    has_several = case.heads > case.world_size and case.heads % case.world_size == 0
+    return [replace(case, heads=case.world_size, kv_heads=case.world_size)] if has_several else []
 
 
 def _with_keys_on_every_rank(case: Decode) -> list[Decode]:
@@ -223,81 +268,91 @@ def _with_equal_shares(case: Decode) -> list[Decode]:
 
 
 _PLACEMENT = "token x lives on rank (x // interleave) % P"
-_GROUPING = "query head h must use K/V head h // (H / K)"
+_GROUPING = "Query head h must use K/V head h // (H / K)"
 
 # They are tried in this order, so one that could pass for another comes before it.
 DIFFICULTIES = (
     Difficulty(
-        Prefill, _with(second=False), f"Only after another geometry: {STATE}", label="after another geometry",
+        Prefill, "a second geometry", _with(second=False), f"Only after another geometry: {STATE}",
+        label="after another geometry",
     ),
     Difficulty(
-        Prefill, _with(again=False), f"Only after other values of the same shape: {STATE}",
+        Prefill, "a second call", _with(again=False), f"Only after other values of the same shape: {STATE}",
         label="after other values of the same shape",
     ),
     Difficulty(
-        Case, _on_all_ranks,
-        "Only in a subgroup: the default group or a global rank is used in place of the group's, or the code does not "
-        "suit that many ranks",
+        Case, "a subgroup", _on_all_ranks,
+        "Only in a subgroup. Look for the default group or a global rank in place of the group's, or for code that "
+        "does not suit that many ranks",
         label="subgroup without rank 0",
     ),
     Difficulty(
-        Decode, _with_keys_on_every_rank,
+        Decode, "a rank without keys", _with_keys_on_every_rank,
         "Only with an empty rank, which has no keys for some query. Its output must be 0, and its LSE must have no "
         "weight in the merge: neither 0 nor NaN",
         label="a rank without keys",
     ),
     Difficulty(
-        Case, _with_small_scores,
-        "Only with large scores: an exponential overflows, or a finite mask is too small. Take the largest score off "
-        "before exp",
-        label="large scores",
+        Case, "large scores", _with_small_scores, "Only with large scores",
+        "Look for an exponential that overflows, or for a finite mask that is too small", label="large scores",
     ),
     Difficulty(
-        Prefill, _with(packed=False), "Only with cu_seqlens", "the documents' bounds are ignored or misplaced",
+        Prefill, "packed documents", _with(packed=False), "Only with cu_seqlens",
+        "Look for documents' bounds that are ignored or misplaced",
         label="cu_seqlens={.cu_seqlens}", parameter="cu_seqlens",
     ),
     Difficulty(
-        Case, _with(window=None), "Only with a window", "i must see j just where |i - j| < window",
+        Case, "a window", _with(window=None), "Only with a window", "Token i must see j just where |i - j| < window",
         label="window={.window}", parameter="window",
     ),
     Difficulty(
-        Case, _with(scale=None), "Only with a scale", "it must take the place of 1 / sqrt(d)",
+        Case, "a scale", _with(scale=None), "Only with a scale", "It must take the place of 1 / sqrt(d)",
         label="scale={.scale}", parameter="scale",
     ),
     Difficulty(
-        Decode, _with(latent=False), "Only with v_dim", "the values are the first channels of k_cache",
-        label="v_dim={.geometry.v_dim}", parameter="v_dim",
+        Decode, "a latent", _with(latent=False), "Only with v_dim", "The values are the first channels of k_cache",
+        label="v_dim={.v_dim}", parameter="v_dim",
     ),
     Difficulty(
-        Prefill, _with(dirty=False), "Only where pad rows are not zero: their contents reach real rows",
-        label="dirty pad rows",
+        Prefill, "dirty pad rows", _with(dirty=False),
+        "Only where pad rows are not zero: their contents reach real rows", label="dirty pad rows",
     ),
     Difficulty(
-        Decode, _with(dirty=False), "Only where rows past a request's share are not zero: they reach the output",
-        label="dirty spare rows",
+        Decode, "dirty spare rows", _with(dirty=False),
+        "Only where rows past a request's share are not zero: they reach the output", label="dirty spare rows",
     ),
     Difficulty(
-        Decode, _with(interleave=1), f"Only where interleave is not 1, so the interleave is wrong: {_PLACEMENT}",
-        label="interleave={.interleave}",
+        Decode, "an interleave", _with(interleave=1), "Only where interleave is not 1",
+        f"See whether the interleave is wrong: {_PLACEMENT}", label="interleave={.interleave}",
     ),
     Difficulty(
-        Decode, _with(tokens=1), "Only with several query tokens", "the causal mask must go by global positions",
-        label="T={.tokens}",
+        Decode, "several query tokens", _with(tokens=1), "Only with several query tokens",
+        "The causal mask must go by global positions", label="T={.tokens}",
     ),
     Difficulty(
-        Prefill, _with(batch=1), "Only where B > 1", "the batch is mixed with another dimension", label="B={.batch}",
+        Prefill, "a batch", _with(batch=1), "Only where B > 1", "Look for the batch mixed with another dimension",
+        label="B={.batch}",
     ),
-    Difficulty(Case, _with(narrow_v=False), "Only where dv differs from d", label="dv=d/2"),
+    Difficulty(Case, "dv other than d", _with(narrow_v=False), "Only where dv differs from d", label="dv=d/2"),
     Difficulty(
-        Prefill, lambda case: [replace(case, kv_heads=case.heads)], "Only with fewer K/V heads than query heads",
-        _GROUPING,
+        Prefill, "fewer K/V heads than query heads", lambda case: [replace(case, kv_heads=case.heads)],
+        "Only with fewer K/V heads than query heads", _GROUPING,
     ),
-    Difficulty(Decode, _with(kv_heads=1), "Only with K > 1", _GROUPING),
-    Difficulty(Prefill, _without_uneven_heads, "Only where P does not divide H", "the heads are split as if it did"),
-    Difficulty(Prefill, _with_one_head_a_rank, "Only with several heads a rank", "heads come back in another order"),
-    Difficulty(Decode, _with_one_request, "Only with several requests", "each has a length and rows of its own"),
+    Difficulty(Decode, "several K/V heads", _with(kv_heads=1), "Only with K > 1", _GROUPING),
     Difficulty(
-        Decode, _with_equal_shares,
-        f"Only where ranks hold unequal shares. Spare rows are attended, or the interleave is wrong: {_PLACEMENT}",
+        Prefill, "heads that P does not divide", _without_uneven_heads, "Only where P does not divide H",
+        "Look for heads that are split as if it did",
+    ),
+    Difficulty(
+        Prefill, "several heads a rank", _with_one_head_a_rank, "Only with several heads a rank",
+        "Look for heads that come back in another order",
+    ),
+    Difficulty(
+        Decode, "several requests", _with_one_request, "Only with several requests",
+        "Each has a length and rows of its own",
+    ),
+    Difficulty(
+        Decode, "unequal shares of the cache", _with_equal_shares, "Only where ranks hold unequal shares",
+        f"See whether spare rows are attended, or the interleave is wrong: {_PLACEMENT}",
     ),
 )  # fmt: skip

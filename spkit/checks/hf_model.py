@@ -1,6 +1,6 @@
 """`spkit.hf.check`: `check_module` for a transformers model and a batch of the user's own."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from spkit.checks.module import COLUMNS, ModuleCheck, judge_module
+from spkit.checks.module import ModuleChecker
+from spkit.checks.module_verdict import COLUMNS, ModuleCheck
 from spkit.checks.runner import Runner
-from spkit.checks.sharded import ModuleUnderTest
+from spkit.checks.unsharded import Arguments, ModuleUnderTest
 from spkit.checks.verdict import case_row, cases_table
 from spkit.errors import Unsupported
 from spkit.hf.batch import IGNORE, Packing, shard_batch
@@ -25,7 +26,9 @@ from spkit.layout.chips import Chip
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, current_device, sum_dtype
-from spkit.oracle.harness import LIMITS, Attempt
+from spkit.oracle.comparison import Part
+from spkit.oracle.crash import LIMITS
+from spkit.oracle.harness import Attempt
 from spkit.ranks.ranks import Ranks
 
 _MODEL_INPUTS = ("input_ids", "position_ids", "token_type_ids")
@@ -55,6 +58,8 @@ def check(
     runner = Runner(
         ranks, chip=chip, dtype=dtype, order=order, seed=0, timeout=timeout, backward=backward, refusals=LIMITS
     )
+    if runner.cuts_itself:
+        raise ValueError('order="whole" is for code that does its own cutting. spkit.hf cuts by shard_batch.')
     try:
         packing = shard_batch(**whole).layout
         with parallelize(model, **options) as parallelized:
@@ -75,7 +80,8 @@ def check(
         batch=UnshardedBatch.of(whole | kept, packing),
     )
     tokens = packing.padding.seq_len
-    return judge_module(under_test, runner, tokens, Mask.of(tokens, causal=True, cu_seqlens=packing.cu_seqlens))
+    mask = Mask.of(tokens, causal=True, cu_seqlens=packing.cu_seqlens)
+    return ModuleChecker(under_test, runner, mask).verdict(tokens)
 
 
 def _on(x: Any, device: Any) -> Any:
@@ -131,12 +137,18 @@ class UnshardedBatch:
         return x[real.flatten()] if x.shape[:1] == (real.numel(),) else x  # experts take the tokens flat
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Model(ModuleUnderTest):
     batch: UnshardedBatch
 
-    def call(self, module: nn.Module, inputs: list[Tensor]) -> dict[str, Tensor]:
+    def call(self, module: nn.Module, arguments: Arguments, tensors: Mapping[Part, Tensor]) -> dict[str, Tensor]:
         return self.batch.outputs_of(module)
+
+    def other_lengths(self, seq_len: int) -> Iterable[int]:
+        return ()  # the batch has one
+
+    def unset_parameters(self, arguments: Arguments) -> Iterable[str]:
+        return ()  # spkit.hf refuses those that the batch does not give
 
     def as_sharded(self, x: Tensor) -> Tensor:
         return self.batch.packed(x)
@@ -169,7 +181,7 @@ def _targets(whole: dict[str, Any], packing: Packing) -> tuple[Tensor, Tensor]:
 
 @dataclass(frozen=True, repr=False)
 class _Refused(ModuleCheck):
-    layer: str | None
+    layer: str | None = None
 
     @property
     def first_divergence(self) -> str | None:
@@ -179,4 +191,4 @@ class _Refused(ModuleCheck):
 def _refused(refusal: Unsupported, runner: Runner, tokens: int) -> ModuleCheck:
     case = case_row(f"S={tokens}", tokens, Attempt("unsupported", str(refusal))) | {"bytes_backward": None}
     layer = refusal.layer if isinstance(refusal, MixesTokens) else None
-    return _Refused(pd.DataFrame(columns=COLUMNS), [], str(runner), cases_table([case]), [], layer)
+    return _Refused(pd.DataFrame(columns=COLUMNS), [], str(runner), cases_table([case]), [], layer=layer)

@@ -1,90 +1,41 @@
 """`spkit.check_module`: a verdict on a whole sharded module or training step."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 from torch import nn
 
-from spkit.checks.divergence import Depths, error_columns, follow
-from spkit.checks.runner import Runner
-from spkit.checks.sharded import Inputs, ModuleUnderTest, Parallelize, Sharded, Sync
-from spkit.checks.verdict import FAILING, Finding, Verdict, case_row, cases_table, factor_text
+from spkit.checks.divergence import Depths, error_columns, follow, follow_backward
+from spkit.checks.module_verdict import COLUMNS, ModuleCheck, ModuleFailure, place_text
+from spkit.checks.neighbours import rounded_up
+from spkit.checks.runner import Prepare, Runner, Where
+from spkit.checks.sharded import Setting, Sharded
+from spkit.checks.unsharded import Inputs, Loss, ModuleUnderTest, Parallelize, Seen, Sync
+from spkit.checks.verdict import case_row, cases_table, factor_text
 from spkit.lab import parameters
 from spkit.layout.chips import Chip
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout, find_layout
 from spkit.meter.emulation import on_chip
 from spkit.ops.groups import Group
-from spkit.oracle.harness import LIMITS, Attempt, Trial, is_emulated
-from spkit.oracle.tolerance import widened
+from spkit.oracle import conventions
+from spkit.oracle.comparison import Comparison, not_judged
+from spkit.oracle.conventions import Settled
+from spkit.oracle.crash import LIMITS, Site
+from spkit.oracle.harness import Attempt, Trial, is_emulated
+from spkit.oracle.tolerance import MOST_DRAWS, widened
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
-from spkit.text.display import bytes_text, count_text
-
-COLUMNS = ["seq_len", "name", "kind", "status", "error", "tolerance", "excess", "bytes_sent", "note"]
 
 
-@dataclass(frozen=True)
-class ModuleFailure:
+class Length(NamedTuple):
+    """A case, as `where` gets it."""
+
     seq_len: int
-    status: str
-    message: str
-    first_divergence: str | None  # a submodule, "" for the module itself, or a parameter. None for a crash or a hang.
-    cause: str  # empty where the evidence points to none
-    part: str = ""  # what is wrong: output or gradient
-    row: int | None = None  # the first bad one, as a position in the whole sequence
-    rank: int | None = None
-    factor: float | None = None  # where what is wrong is one multiple of the right value
-
-
-@dataclass(frozen=True, repr=False)
-class ModuleCheck(Verdict):
-    """`table` has a row for each submodule and gradient at each length, and `cases` one for each length."""
-
-    failures: list[ModuleFailure]  # the shortest first
-
-    @property
-    def smallest_failing_len(self) -> int | None:
-        return self.failures[0].seq_len if self.failures else None
-
-    @property
-    def first_divergence(self) -> str | None:
-        """The earliest submodule whose output differs although what came before it agreed, or else the parameter."""
-        located = [failure for failure in self.failures if failure.first_divergence is not None]
-        # A fault in forward spoils the gradients too, and at some lengths it shows only there.
-        # The longest length goes first, since at the shortest one layout looks like another.
-        in_forward = [failure for failure in located if failure.part == "output"]
-        return (in_forward or located)[-1].first_divergence if located else None
-
-    def _remarks(self) -> Iterator[str]:
-        if self.failures:
-            yield f"The smallest failing length is {self.smallest_failing_len}."
-        if self.first_divergence is not None:
-            yield f"It first diverges at {_place(self.first_divergence)}."
-        for last in self.cases.dropna(subset="bytes_sent").tail(1).itertuples():
-            backward = "" if pd.isna(last.bytes_backward) else f" and {bytes_text(last.bytes_backward)} backward"
-            yield f"At S = {last.seq_len} the ranks sent {bytes_text(last.bytes_sent)} forward{backward}."
-        is_lined_up = (self.table.status != "not lined up").groupby(self.table["name"], sort=False).any()
-        if names := list(is_lined_up.index[~is_lined_up]):
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            yield f"{count_text(len(names), 'submodule')} could not be lined up: {', '.join(names[:3])}{more}."
-
-    def _faults(self) -> Iterator[Finding]:
-        alike = defaultdict(list)
-        for failure in self.failures:
-            alike[failure.status, failure.first_divergence].append(failure)
-        for first, *others in alike.values():
-            where = "" if first.first_divergence is None else f"It first diverges at {_place(first.first_divergence)}. "
-            yield Finding(first.status, 1 + len(others), f"S={first.seq_len}", where + first.message, first.cause)
-
-
-def _place(name: str) -> str:
-    return name or "the module's own code, outside its submodules"
+    world_size: int
 
 
 def check_module(
@@ -97,168 +48,274 @@ def check_module(
     order: str | Layout = "contiguous",
     split: Mapping[str, int] | None = None,
     sync: Sync | None = None,
+    loss: Loss = None,
+    sharded_inputs: Collection[int | str] | None = None,
     seq_lens: Iterable[int] | int | str | None = None,
+    where: Where = None,
+    strict: bool = False,
     dtype: object = "float32",
     chip: str | Chip | None = None,
     backward: bool = True,
     seed: int = 0,
     timeout: float = 30,
 ) -> ModuleCheck:
-    """Compare a sharded module with the unsharded one at awkward lengths: outputs, the loss, and every gradient.
+    """Compare a sharded module with the unsharded one at awkward lengths: outputs, buffers and every gradient.
 
     Args:
         module: The unsharded module. It is copied, and never changed.
         parallelize: `parallelize(copy, layout, group)` runs on each rank, and returns the module that takes shards.
-            That returns a shard or, where the unsharded one returns a scalar loss, that loss or its share of it.
-        inputs: `inputs(seq_len)` gives a tensor or a tuple of them, with the tokens along `dim`. spkit cuts them in
-            `order`, and fills the pad rows with dirt.
-        order: "contiguous", "zigzag" or a `Layout`, whose one length is then the one that is tried.
+            That returns shards where the unsharded one returns tokens, and a loss whole or as a share.
+        inputs: `inputs(seq_len)` gives one argument, a tuple of them, or a dict of keywords. Tensors with tokens along
+            `dim` at every length are cut in `order`, with dirt in the pad rows. All else goes to each rank whole.
+        order: "contiguous", "zigzag" or a `Layout`, whose one length is then the one that is tried. Under "whole",
+            each rank gets the whole inputs and returns the whole outputs.
         split: The dimension of each parameter that `parallelize` cut among the ranks. DTensors need no entry.
         sync: `sync(module, group)` is your own reduction of gradients, after which each rank's must be the unsharded
             ones. Without it, spkit sums over the ranks those that are not split.
+        loss: How ranks must return a scalar: "whole", "share", "share_times_p" or "whole_times_p", or one of those by
+            each output's key. By default any of the first three that holds at every length.
+        sharded_inputs: The positions or keywords of the inputs to cut, where their shapes do not tell.
+        where: `where(case)` says, from `case.seq_len` and `case.world_size`, whether the code is meant for a length.
+        strict: A length within `where` that is refused fails the check.
     """
     runner = Runner(
-        ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, backward=backward, refusals=LIMITS
-    )
+        ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, backward=backward, refusals=LIMITS,
+        where=where, strict=strict,
+    )  # fmt: skip
+    split = {} if split is None else split
     under_test = ModuleUnderTest(
-        module, parallelize, inputs, dim, {} if split is None else split, sync, runner.backward
+        module, parallelize, inputs, dim, split, sync, runner.backward, loss, sharded_inputs, runner.cuts_itself
     )
     if isinstance(order, Layout) and seq_lens is None:
         seq_lens = order.seq_len
-    return judge_module(under_test, runner, seq_lens)
+    return ModuleChecker(under_test, runner).verdict(seq_lens)
 
 
-def judge_module(under_test: ModuleUnderTest, runner: Runner, seq_lens: Any, mask: Mask | None = None) -> ModuleCheck:
+class ModuleChecker:
     """`mask` gives the documents, for an order that goes by them."""
-    ranks = runner.ranks
-    lengths, not_tried = _runnable_lengths(under_test, runner, seq_lens)
-    layouts = [find_layout(runner.order, length, ranks.world_size, mask) for length in lengths]
-    ranks.run(bool, under_test)  # code that cannot be loaded there is an error, and no verdict
 
-    results: dict[Layout, Attempt] = {}
-    depths: dict[Layout, Depths] = {}
-    for layout in layouts:
-        prepare = partial(_prepare, under_test, layout, runner.dtype, runner.seed)
-        traits = {f"S={layout.seq_len}", "padded" if layout.pad_len else "whole"}
-        if found := runner.run(prepare, range(ranks.world_size), traits):
-            results[layout] = found
-            depths[layout] = _follow(under_test, layout, runner) if found.samples else Depths([], None)
-        else:
-            not_tried.append(f"S = {layout.seq_len}, which is like the lengths that hung")
+    def __init__(self, under_test: ModuleUnderTest, runner: Runner, mask: Mask | None = None) -> None:
+        self.under_test, self.runner, self.mask, self.ranks = under_test, runner, mask, runner.ranks.world_size
+        self.dtype: torch.dtype = getattr(torch, runner.dtype)
+        self.unsharded = under_test.in_dtype(self.dtype)
+        self.seen: dict[int, Seen] = {}
+        self.errors: dict[int, Exception] = {}  # of the unsharded module
+        self.results: dict[int, Attempt] = {}
+        self.settled: Settled = {}
+        self._crashed_in: dict[Site, str | None] = {}
 
-    failures = [
-        _failure(at, results, depths[at], under_test, runner)
-        for at, found in results.items()
-        if found.status in FAILING
-    ]
-    rows = [
-        {"seq_len": layout.seq_len, "note": ""} | row
-        for layout, found in results.items()
-        for row in (*depths[layout].rows, *_gradient_rows(found))
-    ]
-    table = pd.DataFrame(rows, columns=COLUMNS).astype({"bytes_sent": "Int64"})
-    cases = cases_table(
-        [
-            case_row(f"S={layout.seq_len}", layout.seq_len, found) | {"bytes_backward": found.bytes_backward}
-            for layout, found in results.items()
+    def verdict(self, seq_lens: Any) -> ModuleCheck:
+        p, is_free = self.ranks, seq_lens is None  # to choose other lengths
+        awkward = {1, 2, max(p - 1, 1), p, p + 1, 2 * p, 2 * p + 1, 17, 16 * p, 131}
+        wanted = sorted(awkward if is_free else parameters.parse({"seq_lens": seq_lens})["seq_lens"])
+        choices = {length: [length, *rounded_up(length, p)] if is_free else [length] for length in wanted}
+        self._learn_structure(choices.values(), is_free)
+        self.runner.ranks.run(bool, self.under_test)  # code that cannot be loaded there is an error, and no verdict
+
+        left_out = self._run_lengths(choices)
+        self.results = dict(sorted(self.results.items()))
+        self.settled = conventions.hold_throughout(self.results, self._run)
+        depths = {length: self._follow(length) for length in self.results}
+        failures = [self._failure(n, depths[n]) for n, found in self.results.items() if self.runner.fails(found)]
+
+        rows = [
+            {"seq_len": length, "note": ""} | row
+            for length, found in self.results.items()
+            for row in (*depths[length].rows, *_rows_beside_outputs(found))
         ]
-    )
-    if runner.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
-        not_tried.append("a reduction of gradients after backward, since no sync was given")
-    is_noisy = (table.status == "too noisy").groupby(table["name"], sort=False).all()
-    if noisy := list(is_noisy.index[is_noisy]):
-        not_tried.append(f"the gradients of {', '.join(noisy)}, which are too noisy in {runner.dtype} to be judged")
-    return ModuleCheck(table, failures, str(runner), cases, runner.not_tried + not_tried)
+        table = pd.DataFrame(rows, columns=COLUMNS).astype({"bytes_sent": "Int64"})
+        cases = [
+            case_row(f"S={n}", n, each) | {"bytes_backward": each.bytes_backward} for n, each in self.results.items()
+        ]
+        unjudged = not_judged([found.errors for found in self.results.values() if found.samples])
+        not_tried = [*self.runner.not_tried, *left_out, *self._not_tried(wanted), *unjudged]
+        readings = conventions.readings_of(self.results.values())
+        return ModuleCheck(table, failures, str(self.runner), cases_table(cases), not_tried, unjudged, readings)
 
+    # Lengths
 
-def _runnable_lengths(under_test: ModuleUnderTest, runner: Runner, seq_lens: Any) -> tuple[list[int], list[str]]:
-    """The lengths to try, and in words those of spkit's own choice that the unsharded module does not take."""
-    p, dtype = runner.ranks.world_size, getattr(torch, runner.dtype)
-    awkward = {1, 2, max(p - 1, 1), p, p + 1, 2 * p, 2 * p + 1, 17, 16 * p, 131}
-    wanted = sorted(awkward if seq_lens is None else parameters.parse({"seq_lens": seq_lens})["seq_lens"])
-    unsharded, errors = under_test.in_dtype(dtype), {}
-    for length in wanted:
-        inputs = under_test.draw(length, dtype, runner.seed)
+    def _can_run(self, length: int) -> bool:
+        """Whether the code is meant for it, and the unsharded module takes it."""
+        if length not in self.seen and length not in self.errors and self.runner.where(Length(length, self.ranks)):
+            try:
+                arguments = self.under_test.draw(length, self.dtype, self.runner.seed)
+                self.seen[length] = self.under_test.observe(self.unsharded, arguments)
+            except Exception as error:
+                self.errors[length] = error
+        return length in self.seen
+
+    def _learn_structure(self, choices: Iterable[list[int]], is_free: bool) -> None:
+        under_test, seed, firsts = self.under_test, self.runner.seed, []
+        for lengths in choices:
+            firsts.append(lengths[0])
+            any(map(self._can_run, lengths))
+        failed = [length for length in firsts if length in self.errors] or list(self.errors)
+        if failed and not (is_free and self.seen):
+            length = max(failed)
+            error = self.errors[length]
+            raise ValueError(f"The unsharded module cannot be run at S = {length}: {error}") from error
+        if not self.seen:
+            raise ValueError("where excludes every length, and their multiples of P too. Give seq_lens that it takes.")
+        for length in self.seen:
+            self._layout(length)
+        self.structure = under_test.structure(self.seen, self.dtype, seed)
         try:
-            for part, values in under_test.solve(unsharded, inputs, lambda x: x).items():
-                if not values.isfinite().all():
-                    raise ArithmeticError(f"{part} is not finite in {runner.dtype}")
-        except Exception as error:
-            errors[length] = error
-            continue
-        try:
-            under_test.solve(unsharded, inputs, widened)
+            under_test.solve(self.unsharded, under_test.draw(min(self.seen), self.dtype, seed), self.structure, widened)
         except RuntimeError as error:
             raise ValueError(
                 f"The reference is a float64 copy of the module, which fails: {error} Where the module makes or casts "
                 "a tensor, bring it to the dtype of its input."
             ) from error
-    if errors and (seq_lens is not None or len(errors) == len(wanted)):
-        length = max(errors)
-        raise ValueError(f"The unsharded module cannot be run at S = {length}: {errors[length]}") from errors[length]
-    refused = [f"S = {', '.join(map(str, errors))}, at which the unsharded module fails"] if errors else []
-    return [length for length in wanted if length not in errors], refused
+
+    def _run_lengths(self, choices: Mapping[int, list[int]]) -> list[str]:
+        """Each length or, where that is excluded or refused, the nearest that is not. In words, what was left out."""
+        left_out = []
+        for lengths in choices.values():
+            for length in filter(self._can_run, lengths):
+                found = self.results.get(length) or self._run(length, {})
+                if not found:
+                    left_out.append(f"S = {length}, which is like the lengths that hung")
+                    break
+                self.results[length] = found
+                if found.crash and found.crash.is_slip and len(self.results) == 1 < len(self.seen):
+                    return ["the other lengths, since the first one crashed"]
+                if not found.was_refused:
+                    break
+        return left_out
+
+    def _not_tried(self, wanted: list[int]) -> Iterator[str]:
+        under_test = self.under_test
+        if failed := [str(length) for length in wanted if length in self.errors]:
+            yield f"S = {', '.join(failed)}, at which the unsharded module fails"
+        if excluded := [str(length) for length in wanted if length not in self.seen and length not in self.errors]:
+            yield f"S = {', '.join(excluded)}, which where excludes"
+        ran = [length for length, found in self.results.items() if found.samples]
+        if ran and self.ranks > 1 and not any(self._layout(length).pad_len for length in ran):
+            yield "lengths that need padding"
+        if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
+            yield "a reduction of gradients after backward, since no sync was given"
+
+    # Running
+
+    def _layout(self, length: int) -> Layout:
+        return find_layout(self.runner.order, length, self.ranks, self.mask)
+
+    def _setting(self, length: int) -> Setting:
+        return Setting(self._layout(length), self.runner.dtype, self.runner.seed, self.structure, self.settled)
+
+    def _run(self, length: int, settled: Settled) -> Attempt | None:
+        runner, setting, everyone = self.runner, self._setting(length)._replace(settled=settled), range(self.ranks)
+
+        def prepare(dtype: str, least_draws: int = 1) -> Prepare:
+            return partial(_prepare, self.under_test, setting._replace(dtype=dtype, least_draws=least_draws))
+
+        traits = {f"S={length}", "padded" if setting.layout.pad_len else "whole"}
+        found = runner.run(prepare, everyone, traits, runner.dtype)
+        if found and found.first_bad and not found.first_bad.flaw and self.dtype.itemsize == 2:
+            # A ReLU or a router that flips on the ranks may not in one unsharded run, but does in some of several.
+            forgiven = runner.unless_rounding(found, prepare, everyone, runner.dtype)
+            if forgiven.status == "ok":
+                again = runner.run(partial(prepare, least_draws=MOST_DRAWS), everyone, traits, runner.dtype)
+                return again or found
+        return found
+
+    def _on_ranks(self, function: Any, setting: Setting, *more: Any) -> Any:
+        ranks, chip = self.runner.ranks, self.runner.chip
+        with ranks.deadline(self.runner.timeout, extensions=100):
+            return ranks.run(_with_taps, function, self.under_test, setting, chip, is_emulated(chip, ranks), *more)[0]
+
+    def _follow(self, length: int) -> Depths:
+        """The verdict is in by now. If the module cannot be tapped, it is only the fault's place that is lost."""
+        if not self.results[length].samples:
+            return Depths([], None)
+        try:
+            return self._on_ranks(follow, self._setting(length))
+        except RankError as error:
+            note = f"With hooks on its submodules, rank {error.rank} {error.summary}"
+            return Depths([{"name": "", "kind": "submodule", "status": "not lined up", "note": note}], None)
+
+    # Explaining
+
+    def _failure(self, length: int, depths: Depths) -> ModuleFailure:
+        found = self.results[length]
+        bad, cause = found.first_bad, " ".join(self._causes(length, depths))
+        if not bad:
+            site = found.crash.site if found.crash else None
+            inside = self._submodule_of(site, length) if site and found.status == "crashed" else None
+            message = f"{found.reason} It is inside {inside}." if inside else found.reason
+            return ModuleFailure(length, found.status, message, None, cause, rank=found.rank, site=site, inside=inside)
+        if bad.part.kind == "gradient":
+            place = self._place_in_backward(length, bad)
+        elif bad.part.kind == "buffer":
+            place = bad.part.name
+        else:
+            place = depths.first_divergence or ""
+        return ModuleFailure(length, "wrong", found.reason, place, cause, bad.part.kind, bad.row, bad.rank, bad.factor)
+
+    def _submodule_of(self, site: Site, length: int) -> str | None:
+        """By crashing again, with taps."""
+        if site not in self._crashed_in and site.phase in ("forward", "backward"):
+            self._crashed_in[site] = None
+            try:
+                function, *more = (follow,) if site.phase == "forward" else (follow_backward, None)
+                self._on_ranks(function, self._setting(length), *more)
+            except RankError as error:
+                if error.kind == "raised" and error.raised[error.rank].type == site.exception:
+                    self._crashed_in[site] = error.raised[error.rank].details
+        return self._crashed_in.get(site)
+
+    def _place_in_backward(self, length: int, bad: Comparison) -> str:
+        """The submodule whose backward first goes wrong, or else the wrong gradient that backward reaches first."""
+        comparisons, trained = self.results[length].errors.comparisons, dict(self.unsharded.named_parameters())
+        if not bad.flaw:
+            of_inputs = [
+                each.ok for each in comparisons if each.part.kind == "gradient" and each.part.name not in trained
+            ]
+            readings = [conventions.READINGS[each.reading] for each in comparisons if each.reading and each.ok]
+            setting = self._setting(length)._replace(averages=any(reading.times_p for reading in readings))
+            try:
+                place = self._on_ranks(follow_backward, setting, all(of_inputs) if of_inputs else None)
+            except RankError:
+                place = None
+            if place is not None:
+                return place
+        return bad.part.name if bad.part.name in trained and bad.flaw != "no gradient" else ""
+
+    def _causes(self, length: int, depths: Depths) -> Iterator[str]:
+        found, dtype = self.results[length], self.runner.dtype
+        if (bad := found.first_bad) and not bad.flaw:
+            if bad.part.kind == "gradient" and depths.faded is None:
+                yield "The output is right, so the fault is in backward or in how gradients are reduced."
+            elif bad.part.kind == "gradient":
+                yield f"The output is within tolerance, but forward differs at {place_text(depths.faded or '')}."
+            if bad.factor is not None:
+                yield f"T{str(bad.part)[1:]} is {factor_text(bad.factor)}."
+            if bad.would_pass_as and bad.part.kind == "output":
+                words = conventions.READINGS[bad.would_pass_as].words
+                yield f'At this length it would pass as {words}, which loss="{bad.would_pass_as}" asks for.'
+            elif bad.would_pass_as == conventions.SHARE.name:
+                yield "The ranks' values add up to the right one."
+            if dtype == "float64" and bad.row_error < 32 * torch.finfo(torch.float32).eps:
+                yield "The error is as small as float32's rounding, as when some step computes in float32."
+        fails = {n: self.runner.fails(other) for n, other in self.results.items()}
+        padded = [fails[n] for n in fails if self._layout(n).pad_len]
+        unpadded = [self.results[n].status == "ok" for n in fails if not self._layout(n).pad_len]
+        if self._layout(length).pad_len and unpadded and all(unpadded) and sum(padded) > len(padded) / 2:
+            yield "It fails only at lengths that need pad rows."
 
 
-def _prepare(under_test: ModuleUnderTest, layout: Layout, dtype: str, seed: int, group: Group) -> Trial:
-    return Sharded(under_test, layout, dtype, seed, group).trial()
+def _prepare(under_test: ModuleUnderTest, setting: Setting, group: Group) -> Trial:
+    return Sharded(under_test, setting, group).trial()
 
 
-def _follow(under_test: ModuleUnderTest, layout: Layout, runner: Runner) -> Depths:
-    """The verdict is in by now. If the module cannot be tapped, it is only the fault's place that is lost."""
-    ranks, chip = runner.ranks, runner.chip
-    emulated = is_emulated(chip, ranks)
-    try:
-        return ranks.run(_follow_on_rank, under_test, layout, runner.dtype, runner.seed, chip, emulated)[0]
-    except RankError as error:
-        note = f"With hooks on its submodules, rank {error.rank} {error.summary}"
-        return Depths([{"name": "", "kind": "submodule", "status": "not lined up", "note": note}], None)
+def _with_taps(
+    function: Any, under_test: ModuleUnderTest, setting: Setting, chip: Chip | None, emulated: bool, *more: Any
+) -> Any:
+    return function(Sharded(under_test, setting, None), on_chip(chip, emulated), *more)
 
 
-def _follow_on_rank(
-    under_test: ModuleUnderTest, layout: Layout, dtype: str, seed: int, chip: Chip | None, emulated: bool
-) -> Depths:
-    return follow(Sharded(under_test, layout, dtype, seed, None), on_chip(chip, emulated))
-
-
-def _gradient_rows(found: Attempt) -> Iterator[dict[str, Any]]:
-    for comparison in found.errors.comparisons if found.samples else ():
-        if comparison.part.kind == "gradient":
-            note = comparison.note or (factor_text(comparison.factor) if comparison.factor else "")
-            yield {"name": comparison.part.name, "kind": "gradient", **error_columns(comparison), "note": note}
-
-
-def _causes(found: Attempt, depths: Depths, runner: Runner) -> Iterator[str]:
-    bad = found.first_bad
-    if not bad or bad.flaw:
-        return
-    if bad.part.kind == "gradient" and depths.faded is None:
-        yield "The output is right, so the fault is in backward or in how gradients are reduced."
-    elif bad.part.kind == "gradient":
-        yield f"The output is within tolerance, but forward differs at {_place(depths.faded or '')}. Look there first."
-    if bad.factor is not None:
-        yield f"T{str(bad.part)[1:]} is {factor_text(bad.factor)}."
-    if runner.dtype == "float64" and bad.row_error < 32 * torch.finfo(torch.float32).eps:
-        yield "The error is as small as float32's rounding, as when some step computes in float32."
-
-
-def _failure(
-    layout: Layout, results: dict[Layout, Attempt], depths: Depths, under_test: ModuleUnderTest, runner: Runner
-) -> ModuleFailure:
-    found = results[layout]
-    bad, causes = found.first_bad, list(_causes(found, depths, runner))
-    padded = [other.status != "ok" for at, other in results.items() if at.pad_len]
-    whole = [other.status == "ok" for at, other in results.items() if not at.pad_len]
-    if layout.pad_len and whole and all(whole) and sum(padded) > len(padded) / 2:
-        causes.append("It fails only at lengths that need pad rows.")
-    if not bad:
-        return ModuleFailure(layout.seq_len, found.status, found.reason, None, " ".join(causes), rank=found.rank)
-
-    if bad.part.kind == "output":
-        first = depths.first_divergence or ""
-    else:  # the wrong gradient that backward reaches first
-        is_parameter = bad.part.name in dict(under_test.module.named_parameters()) and bad.flaw != "no gradient"
-        first = bad.part.name if is_parameter else ""
-    return ModuleFailure(
-        layout.seq_len, "wrong", found.reason, first, " ".join(causes), bad.part.kind, bad.row, bad.rank, bad.factor
-    )
+def _rows_beside_outputs(found: Attempt) -> Iterator[dict[str, Any]]:
+    for each in found.errors.comparisons if found.samples else ():
+        if each.part.kind != "output":
+            note = each.note or (factor_text(each.factor) if each.factor else each.why_unjudged)
+            yield {"name": each.part.name, "kind": each.part.kind, **error_columns(each), "note": note}

@@ -2,7 +2,10 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
+from spkit.checks.verdict import FAILING
 from spkit.errors import one_of, seconds, whole
 from spkit.layout.chips import CHIPS, Chip, find_chip
 from spkit.layout.padding import ALL_ORDERS, Layout, find_layout
@@ -16,6 +19,11 @@ from spkit.text.values import flag
 _COLD_START_S = 10  # added to the deadline of the first call in a process, which may load libraries
 _EXTENSIONS = 9  # of the deadline, for ranks that are computing or compiling and not waiting
 _HANGS_S = 30  # once hangs have taken this long, cases like them are left out
+_JUST_PAST = 2  # times the tolerance
+
+WHOLE = "whole"  # the order in which the code under test does the cutting
+Prepare = Callable[[Group], Trial]
+Where = Callable[[Any], Any] | None
 
 
 class Runner:
@@ -30,24 +38,52 @@ class Runner:
         timeout: float,
         backward: bool,
         refusals: tuple[type[Exception], ...],
+        where: Where = None,
+        strict: bool = False,
     ) -> None:
         if not isinstance(ranks, Ranks):
             raise ValueError(f"ranks must be a spkit.Ranks, such as spkit.Ranks(4), not {ranks!r}.")
         self.ranks, self.timeout, self.refusals = ranks, seconds("timeout", timeout), refusals
         self.chip = find_chip(chip) if chip else CHIPS.get(ranks.chip)
-        self.dtype, self.order = float_dtype(dtype), order
+        self.dtype, self.cuts_itself = float_dtype(dtype), order == WHOLE
+        self.order = "contiguous" if self.cuts_itself else order
         if isinstance(order, Layout):
             find_layout(order, order.seq_len, ranks.world_size)
         else:
-            one_of("order", order, ALL_ORDERS)
+            one_of("order", order, (*ALL_ORDERS, WHOLE))
         self.seed, self.backward = whole("seed", seed, 0), flag("backward", backward)
+        if where is not None and not callable(where):
+            raise ValueError(f"where must be a function of a case, such as lambda case: case.causal, not {where!r}.")
+        self.where, self.strict = where or (lambda case: True), flag("strict", strict)
         require_dtype(ranks, self.dtype)
         self._warm_up: Job | None = None  # one that is known to finish
         self._warmed_start = 0
         self._hung_traits: list[set[str]] = []
         self._hung_s = 0.0
 
-    def run(self, prepare: Callable[[Group], Trial], members: range, traits: set[str]) -> Attempt | None:
+    def run(self, prepare: Callable[[str], Prepare], members: range, traits: set[str], dtype: str) -> Attempt | None:
+        """`prepare` takes a dtype. An error just past the tolerance that is gone in a wider one is rounding."""
+        found = self.run_once(prepare(dtype), members, traits)
+        if found and found.status == "wrong" and (found.excess or 0) <= _JUST_PAST:
+            return self.unless_rounding(found, prepare, members, dtype)
+        return found
+
+    def unless_rounding(self, found: Attempt, prepare: Callable[[str], Prepare], members: range, dtype: str) -> Attempt:
+        wider = self.wider_than(dtype)
+        again = self.run_once(prepare(wider), members, set()) if wider else None
+        if not again or again.status != "ok":
+            return found
+        return replace(found, status="ok", reason=f"{found.reason} That is rounding, since it passes in {wider}.")
+
+    def wider_than(self, dtype: str) -> str | None:
+        if dtype in ("float16", "bfloat16"):
+            return "float32"
+        return "float64" if dtype == "float32" and self.ranks.device != "npu" else None
+
+    def fails(self, found: Attempt) -> bool:
+        return found.status in FAILING or (self.strict and found.was_refused)
+
+    def run_once(self, prepare: Prepare, members: range, traits: set[str]) -> Attempt | None:
         """None where the case has all the `traits` that the hung ones share, and those have taken long enough."""
         if self._hung_s > _HANGS_S and set.intersection(*self._hung_traits) <= traits:
             return None
@@ -63,7 +99,7 @@ class Runner:
             self._warm_up = self._warm_up or job
         return found
 
-    def run_afresh(self, prepare: Callable[[Group], Trial], members: range) -> Attempt:
+    def run_afresh(self, prepare: Prepare, members: range) -> Attempt:
         """As the first call that its processes ever make."""
         self.ranks.restart()
         self.ranks.run(int)
@@ -73,6 +109,8 @@ class Runner:
         is_cold = self._warmed_start != self.ranks.starts
         timeout = self.timeout + _COLD_START_S if is_cold else self.timeout
         found = attempt(self.ranks, job, self.ranks.deadline(timeout, extensions=_EXTENSIONS))
+        if found.crash and found.crash.is_spkits:
+            raise RuntimeError(found.reason)
         if found.samples:
             self._warmed_start = self.ranks.starts
         return found
@@ -87,8 +125,14 @@ class Runner:
             words.append(f"a {self.order.name} layout of {count_text(self.order.seq_len, 'token')}")
         elif self.order != "contiguous":
             words.append(f"{self.order} order")
+        elif self.cuts_itself:
+            words.append("with whole inputs")
+        if self.ranks.cpu_kernels:
+            words.append("with CPU substitutes for accelerator kernels")
         if self.chip and is_emulated(self.chip, self.ranks):
             words.append(f"emulating the {self.chip.name.upper()}")
         if not self.backward:
             words.append("forward only")
+        if self.strict:
+            words.append("strictly")
         return ", ".join(words)

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from html import escape
 from math import isclose
@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from spkit.oracle import conventions
 from spkit.oracle.harness import Attempt
 from spkit.text.display import count_text, html_table
 
 FAILING = ("wrong", "hung", "crashed")
-# Raised before any communication, these count as a limit. But code seldom raises them on purpose.
-_SUSPECT = ("TypeError", "IndexError", "KeyError", "ZeroDivisionError", "RuntimeError")
 
 
 class Finding(NamedTuple):
@@ -34,10 +33,12 @@ class Verdict(ABC):
     setting: str
     cases: pd.DataFrame  # a row for each input that was tried
     not_tried: Sequence[str]
+    not_judged: Sequence[str] = ()  # those of them that came back, and could not be judged
+    readings: Mapping[str, str] = field(default_factory=dict)  # how the ranks held each value that is no shard
 
     @property
     def ok(self) -> bool:
-        """False where a case was wrong, hung or crashed, or where none ran."""
+        """False where a case was wrong, hung or crashed, or was refused in a strict check, or where none ran."""
         return not self.failures and bool((self.cases.status == "ok").any())
 
     def __bool__(self) -> bool:
@@ -50,18 +51,40 @@ class Verdict(ABC):
         return int(judged.max()) if len(judged) else None
 
     @property
+    def caveats(self) -> list[str]:
+        """What a reader of "Passed" must know."""
+        caveats = []
+        if bugs := self.cases.looks_like_a_bug.sum():
+            caveats.append(f"it refused {count_text(bugs, 'case')} for what looks more like a bug than a limit")
+        if self.ok and (self.cases.status == "ok").mean() < 0.5:
+            caveats.append("most cases did not run, so this shows little")
+        if self.not_judged:
+            caveats.append("not all that came back could be judged")
+        if rounded := ((self.cases.status == "ok") & (self.cases.excess.astype(float) > 1)).sum():
+            caveats.append(f"its rounding is past the tolerance in {count_text(rounded, 'case')}")
+        return caveats
+
+    @property
     def headline(self) -> str:
         counts = ", ".join(f"{count} {status}" for status, count in Counter(self.cases.status).most_common())
-        sentences = [f"{'Passed' if self.ok else 'Failed'} on {self.setting}: {counts}."]
-        if self.ok and (self.cases.status == "ok").mean() < 0.5:
-            sentences.append("Most cases did not run, so this shows little.")
-        if slips := self.cases.refusal.isin(_SUSPECT).sum():
-            sentences.append(
-                f"What it raised in {count_text(slips, 'unsupported case')} looks more like a bug than a limit."
-            )
+        caveats = ", and ".join(self.caveats)
+        if self.ok and caveats:
+            sentences = [f"Passed, but {caveats}.", f"On {self.setting}: {counts}."]
+        else:
+            sentences = [f"{'Passed' if self.ok else 'Failed'} on {self.setting}: {counts}."]
+            sentences += [f"Also, {caveats}."] if caveats else []
         if missed := (self.cases.calls_missed > 0).sum():
             sentences.append(f"The meter's count is incomplete in {count_text(missed, 'case')}, and is left empty.")
-        return " ".join([*sentences, *self._remarks()])
+        return " ".join([*sentences, *conventions.in_words(self.readings), *self._remarks()])
+
+    @property
+    def summary(self) -> str:
+        """The headline and the commonest fault, for a notebook's conclusion."""
+        found = max(self._faults(), key=lambda each: each.cases, default=None)
+        if not found:
+            return self.headline
+        cause = f"Likely cause: {found.likely_cause}" if found.likely_cause else found.what_happened
+        return f"{self.headline} The smallest input is {found.smallest_input}. {cause}"
 
     @abstractmethod
     def _remarks(self) -> Iterator[str]: ...
@@ -74,8 +97,11 @@ class Verdict(ABC):
         refused = self.cases[self.cases.status == "unsupported"]
         for _, rows in refused.groupby(refused.message.str.replace(r"\d+", "", regex=True), sort=False):
             first = rows.iloc[0]
-            cause = "This may be a bug. A limit is usually a ValueError." if first.refusal in _SUSPECT else ""
+            cause = f"This may be a bug: no raise or assert made it{first.place}." if first.looks_like_a_bug else ""
             yield Finding("unsupported", len(rows), first.input, first.message, cause)
+        rounded = self.cases[(self.cases.status == "ok") & (self.cases.message != "")]
+        for first in rounded.head(1).itertuples():
+            yield Finding("ok", len(rounded), first.input, first.message, "")
 
     @property
     def _scope(self) -> str:
@@ -108,10 +134,12 @@ def case_row(description: str, seq_len: int, found: Attempt) -> dict[str, Any]:
         "message": found.reason,
         "bytes_sent": found.bytes_sent,
         "seq_len": seq_len,
-        "excess": max(each.excess for each in found.errors.comparisons) if found.samples else None,
+        "excess": found.excess,
         "first_bad_row": bad.row if bad else None,
         "rank": bad.rank if bad else found.rank,
-        "refusal": found.refusal,
+        "refusal": found.crash.site.exception if found.crash and found.was_refused else "",
+        "looks_like_a_bug": found.looks_like_a_bug,
+        "place": found.crash.site.place if found.crash else "",
         "calls_missed": found.calls_missed,
     }
 

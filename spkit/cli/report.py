@@ -41,6 +41,10 @@ class Section(NamedTuple):
         return [line for run in self.runs if run["verdict"] for line in run["verdict"].get("counts", [])]
 
     @property
+    def caveats(self) -> list[str]:
+        return [line for run in self.runs if run["verdict"] for line in run["verdict"].get("caveats", [])]
+
+    @property
     def ok(self) -> bool:
         return not self.error and all(run["verdict"]["ok"] for run in self.runs if run["verdict"])
 
@@ -75,8 +79,9 @@ def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]],
         page.write_text(render(sections, folder), encoding="utf-8")
     unlock(folder / ".report.lock")
     for section in sections:
-        print("ok    " if section.ok else "FAILED", section.name)
-        for line in section.error.splitlines() or section.counts:
+        but = ["but:", section.caveats[0]] if section.ok and section.caveats else []
+        print("ok    " if section.ok else "FAILED", " ".join([section.name, *but]))
+        for line in section.error.splitlines() or [*section.caveats[1:], *section.counts]:
             print(f"       {line}")
     print(f"Report: {page}")
     return int(not all(section.ok for section in sections))

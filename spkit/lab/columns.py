@@ -20,7 +20,7 @@ COLUMNS: dict[str, type] = {
     "calls_metered": int, "calls_missed": int,
     "time_ms": float, "busbw_gb_s": float, "backward_ms": float, "exchange_ms": float, "exchange_gb_s": float,
     "peak_memory_bytes": int, "traffic": str,
-    "reason": str,
+    "caveat": str, "reason": str,
     "status": str,  # last, so that a row cut short can be told from a whole one
 }  # fmt: skip
 # Format 1 had these in every file, and so programs may count on them in every table.

@@ -1,7 +1,6 @@
 """Whether a sweep's points fit in the memory of each host and card. One that cannot is refused before it starts."""
 
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
 from math import ceil
 from typing import NamedTuple
 
@@ -36,8 +35,10 @@ def require_fit(points: Iterable[tuple[Method | None, Point]], hosts: list[Host]
     for method, point in sorted(points, key=lambda pair: pair[1].seq_len, reverse=True):
         need = _of_inputs(point, token_bytes)
         if method and method.memory:
-            with suppress(Unsupported):  # it will not run
+            try:
                 need = method.memory(point)
+            except Unsupported:  # it will not run
+                continue
         members = method.members(point.world_size) if method else range(point.world_size)
         if shortfall := _shortfall(need, members, hosts):
             what = f"{point.batch * point.seq_len:,} tokens of {method.name if method else point.model.name}"

@@ -200,14 +200,15 @@ class Run:
         self._store.describe(figures={**self._store.description["figures"], stem: caption})
         return Image(filename=self.folder / f"{stem}.png", width=round(figure.get_figwidth() * 90), alt=caption)
 
-    def finish(self, *findings: str, ok: bool = True) -> Verdict:
+    def finish(self, *findings: str, ok: bool = True, checks: Mapping[str, Any] | None = None) -> Verdict:
         """Save and return the verdict on the rows that this run asked for, with the notebook's own findings.
 
-        This raises, and so fails the notebook, where `ok` is false, a sweep is unfinished, a formula did not hold, or a
-        method that is no control was wrong or failed.
+        `checks` are verdicts of `spkit.check` or `check_module` by name, and come first. This raises, and so fails the
+        notebook, where `ok` is false, a check failed, a sweep is unfinished, a formula did not hold, or a method that
+        is no control was wrong or failed.
         """
         self._store.reopen()
-        verdict, tally = self._ledger.verdict([*findings, *self._model_notes], ok)
+        verdict, tally = self._ledger.verdict([*findings, *self._model_notes], ok, checks or {})
         self._store.describe(verdict=verdict._asdict() | {"counts": tally})
         self._store.release()
         if not verdict.ok:

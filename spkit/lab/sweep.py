@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice, product
 from typing import Any
@@ -14,6 +14,8 @@ from spkit.lab import parameters
 from spkit.lab.columns import COLUMNS, FORMAT_1_EXTRAS, joined, key_text, plain_cell
 from spkit.lab.study import AXES, Method, Point, Row
 from spkit.layout.chips import first_supported
+from spkit.oracle import conventions
+from spkit.oracle.comparison import not_judged
 from spkit.oracle.harness import Attempt, Job, Timing, attempt, require_dtype
 from spkit.oracle.harness import Trial as Trial
 from spkit.ranks.ranks import Ranks
@@ -33,7 +35,12 @@ _PREDICTIONS = {
     "bytes": ("bytes_metered", "bytes_predicted"),
     "bytes of backward": ("bytes_backward", "bytes_backward_predicted"),
 }
-_ONCE_FREE = {"backward_ms", "exchange_ms", "exchange_gb_s"}  # a study may have had these of its own, and keeps them
+_ONCE_FREE = {
+    "backward_ms",
+    "exchange_ms",
+    "exchange_gb_s",
+    "caveat",
+}  # a study may have had these of its own, and keeps them
 _RESERVED = {*COLUMNS, *FORMAT_1_EXTRAS, *parameters.PARSERS, "run", "notebook", "q", "k", "v", "group"}
 
 
@@ -154,18 +161,27 @@ def measure(ranks: Ranks, method: Method, point: Point, repeats: int) -> Row:
     job = Job(partial(method.prepare, point), members, point.chip, method.refusals, timing, is_large)
     found = attempt(ranks, job)
     if found.status == "unsupported":
-        return {"status": "unsupported", "reason": found.reason}
+        caveat = "It refused for what looks more like a bug than a limit." if found.looks_like_a_bug else ""
+        return {"status": "unsupported", "reason": found.reason, "caveat": caveat}
     if found.status in ("hung", "crashed"):
         return {**predicted, "status": "failed", "reason": found.reason}
 
     own = predicted | found.samples[0].extras
-    costs = {name: value for name, value in _costs(found, members, links).items() if name not in _ONCE_FREE & {*own}}
+    measured = _costs(found, members, links) | {"caveat": " ".join(_caveats(found))}
+    costs = {name: value for name, value in measured.items() if name not in _ONCE_FREE & {*own}}
     row, faults = joined(own, found.errors.columns, costs), found.errors.faults
     for which, (metered, prediction) in _PREDICTIONS.items():
         if row[metered] is not None and row.get(prediction) not in (None, row[metered]):
             faults.append(f"{row[metered]} {which} were metered, and {row[prediction]} predicted")
     notes = ["The meter's count is incomplete, so it is left empty."] if found.calls_missed else []
     return {**row, "status": "wrong" if faults else "ok", "reason": " ".join(faults + notes)}
+
+
+def _caveats(found: Attempt) -> Iterator[str]:
+    if unjudged := not_judged([found.errors]):
+        yield f"Not judged: {'; '.join(unjudged)}."
+    readings = conventions.readings_of([found])
+    yield from conventions.in_words({part: name for part, name in readings.items() if name != conventions.WHOLE.name})
 
 
 def _costs(found: Attempt, members: range, links: int) -> Row:

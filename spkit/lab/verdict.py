@@ -1,9 +1,9 @@
 """A notebook's verdict: from the rows that its run asked for and measured, to lines that a reader can take in."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from html import escape
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import pandas as pd
 
@@ -23,9 +23,12 @@ Formula = Callable[[Point], float | None]
 class Verdict(NamedTuple):
     ok: bool
     lines: list[str]
+    caveats: Sequence[str] = ()  # those of the lines that a reader of "passed" must know
 
     @property
     def conclusion(self) -> str:
+        if self.ok and self.caveats:
+            return f"The run passed, with {count_text(len(self.caveats), 'caveat')}."
         return "The run passed." if self.ok else "The run failed."
 
     def __str__(self) -> str:
@@ -71,13 +74,16 @@ class Ledger:
                     )
         return pd.DataFrame(rows, columns=["world_size", "seq_len", "dtype", "formula", "bytes_metered", "equal"])
 
-    def verdict(self, findings: Iterable[str], ok: bool) -> tuple[Verdict, list[str]]:
+    def verdict(self, findings: Iterable[str], ok: bool, checks: Mapping[str, Any]) -> tuple[Verdict, list[str]]:
         """On the rows that were asked for, or on all where none was. With it come its lines that count the points."""
         rows = {key: row for key, row in self.store.rows.items() if key in self.asked or not self.asked}
         table = to_table(rows.values()).assign(resumed=[key not in self.measured for key in rows])
         tally, wrong = list(_counts(table)), list(_faults(table, self.editable))
         formulas = {method: self.formula_beside_meter(method).equal for method in self.formulas}
-        lines = [self.incomplete, *(tally or ["No point was measured."]), *wrong, *_remarks(table)]
+        caveats = list(_caveats(table))
+        lines = [f"{name}: {check.summary}" for name, check in checks.items()]
+        lines += [self.incomplete, *caveats, *(tally or ["No point was measured."]), *wrong, *_remarks(table)]
+        caveats += [f"{name}: {caveat}." for name, check in checks.items() for caveat in check.caveats]
         lines += _formula_lines(formulas)
         if others := sorted({row["method"] for key, row in self.store.rows.items() if key not in rows}):
             lines.append(
@@ -85,7 +91,8 @@ class Ledger:
                 "run.forget(name) deletes a method's rows."
             )
         ok = bool(ok) and not wrong and not self.incomplete and all(equal.all() for equal in formulas.values())
-        return Verdict(ok, [line for line in (*lines, *findings) if line]), tally
+        ok = ok and all(check.ok for check in checks.values())
+        return Verdict(ok, [line for line in (*lines, *findings) if line], caveats), tally
 
 
 def _counts(table: pd.DataFrame) -> Iterator[str]:
@@ -107,6 +114,16 @@ def _faults(table: pd.DataFrame, editable: Collection[str]) -> Iterator[str]:
     for method, rows in real[real.method.isin(editable)].groupby("method", sort=False):
         if rows.status.isin(["wrong", "failed"]).any():
             yield f"If you have since replaced {method}, run.forget({method!r}) deletes its rows."
+
+
+def _caveats(table: pd.DataFrame) -> Iterator[str]:
+    for method, rows in table[table.control].groupby("method", sort=False):
+        if (rows.status == "ok").any() and not (rows.status == "wrong").any():
+            yield f'The control "{method}" was not caught: these lengths and settings would hide that fault.'
+    for (method, caveat), rows in table[~table.control & (table.caveat != "")].groupby(
+        ["method", "caveat"], sort=False
+    ):
+        yield f"{method}, at {count_text(len(rows), 'point')}: {caveat}"
 
 
 def _remarks(table: pd.DataFrame) -> Iterator[str]:
@@ -154,8 +171,6 @@ def _controls(controls: pd.DataFrame) -> Iterator[str]:
             yield f'The control "{method}" did not run. {rows.reason.iloc[0]}'
         elif caught:
             yield f'The control "{method}" was caught at {caught} of {count_text(judged, "point")}.'
-        else:
-            yield f'The control "{method}" was not caught: these lengths and settings would hide that fault.'
 
 
 def _formula_lines(formulas: dict[str, pd.Series]) -> Iterator[str]:

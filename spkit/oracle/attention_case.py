@@ -83,15 +83,24 @@ class AttentionCase:
         if self.is_long:
             self._long_answers(group)
         elif rank == 0:
-            _ = self._short_answers
-        inputs, upstream = self.shards(rank, fill), self.upstream(rank)
+            _ = self.whole_answers
+        judge = partial(self.judge, group=group, backward=backward)
+        return self.trial_of(call, self.shards(rank, fill), self.upstream(rank), judge, backward)
 
+    @staticmethod
+    def trial_of(
+        call: Callable[..., Tensor],
+        inputs: list[Tensor],
+        upstream: Tensor,
+        judge: Callable[..., Errors],
+        backward: bool,
+    ) -> Trial:
         def gradients(out: Tensor) -> Sequence[Tensor]:
             return torch.autograd.grad(out, inputs, upstream.to(out.dtype), materialize_grads=True)
 
         return Trial(
             forward=lambda: call(*(x if torch.is_grad_enabled() else x.detach() for x in inputs)),
-            judge=lambda out, grads: self.judge(out, grads, group, backward=backward),
+            judge=judge,
             backward=gradients if backward else None,
             can_backward=lambda out: isinstance(out, Tensor) and out.shape == upstream.shape and out.requires_grad,
         )
@@ -110,7 +119,7 @@ class AttentionCase:
         )
 
     @cached_property
-    def _short_answers(self) -> dict[Part, Expected]:
+    def whole_answers(self) -> dict[Part, Expected]:
         kernels: list[Kernel] = [by_torch, partial(by_merging, self.problem.padding.world_size)]
         if self.any_kernel:
             kernels.append(by_definition)
@@ -127,7 +136,7 @@ class AttentionCase:
         return expected | {part: replace(expected[part], row_tolerances=shared) for part in (DQ, DK)}
 
     def _compare_whole(self, by_rank: list[tuple[Shape, list[Tensor]]], backward: bool) -> Iterator[Comparison]:
-        padding, expected = self.problem.padding, self._short_answers
+        padding, expected = self.problem.padding, self.whole_answers
         shapes, results = zip(*by_rank)
         if fault := shape_fault(self.problem, shapes):
             yield expected[OUTPUT].flawed("shape", *fault)

@@ -1,8 +1,9 @@
 """A result beside its right value, row by row: how far off it is, and where it first goes wrong."""
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from math import inf
+from math import inf, isclose
 from typing import NamedTuple
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from spkit.layout.padding import Layout
 from spkit.layout.problem import FLOATS
+from spkit.oracle.masked import Masked
+from spkit.text.display import some_text
 
 _ROWS_AT_ONCE = 1024  # bounds the float64 copies of a long result
 _LEAST_FACTOR = 0.005  # one that is nearer to 1 than this explains nothing
@@ -17,7 +20,7 @@ _SHOWN = 8  # rows whose values a failure quotes
 
 
 class Part(NamedTuple):
-    kind: str  # output, gradient or submodule
+    kind: str  # output, buffer, gradient or submodule
     name: str
 
     def __str__(self) -> str:
@@ -30,7 +33,12 @@ OUTPUT = Part("output", "")
 
 
 def in_float64(x: Tensor) -> Tensor:
-    return x.detach().cpu().double()  # to the CPU first, since an NPU's float64 is float32
+    x = x.detach().cpu()  # to the CPU first, since an NPU's float64 is float32
+    return x.to(torch.complex128 if x.is_complex() else torch.float64)
+
+
+def as_real(x: Tensor) -> Tensor:
+    return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
 class Gaps(NamedTuple):
@@ -58,8 +66,12 @@ class Comparison:
     row_error: float  # of the worst row, over its size, by the measure that is nearer to its tolerance
     row_tolerance: float
     blunt: bool = False  # the unsharded result is so far off that half the right one would pass
+    all_zeros: bool = False  # the right value is, so that leaving its computation out would pass
+    flips: int = 0  # integer entries that differ, and are let off since they change with rounding even unsharded
+    reading: str = ""  # how the ranks' values were put together, where there are several ways
+    right_readings: tuple[str, ...] = ()  # those by which it passes
     # The rest describe what is wrong, if anything is.
-    flaw: str = ""  # where there are no values to compare: "shape", "no gradient" or "missing"
+    flaw: str = ""  # where there are no values to compare: "shape", "no gradient", "missing" or "changed"
     note: str = ""  # the flaw, in words
     row: int | None = None  # the first bad one, as a position in the whole sequence
     rank: int | None = None  # whose result it is
@@ -67,6 +79,7 @@ class Comparison:
     expected: tuple[float, ...] = ()  # that row's worst channel, in the rows up to it
     got: tuple[float, ...] = ()
     factor: float | None = None  # where the whole result is one multiple of the right one
+    would_pass_as: str = ""  # a reading that was not allowed
     fits: tuple[str, ...] = ()  # the dtypes that hold all its values exactly
 
     @property
@@ -78,10 +91,26 @@ class Comparison:
         return self.row_ok and (self.tolerance is None or self.error <= self.tolerance)
 
     @property
+    def is_exact(self) -> bool:
+        return self.row_tolerance == 0
+
+    @property
+    def row_excess(self) -> float:
+        if self.is_exact:
+            return inf if self.row_error else 0.0
+        return self.row_error / self.row_tolerance
+
+    @property
     def excess(self) -> float:
         """The error as a multiple of what is allowed, by the stricter of the two rules."""
-        absolute = self.error / self.tolerance if self.tolerance else 0.0
-        return max(self.row_error / self.row_tolerance, absolute)
+        return max(self.row_excess, self.error / self.tolerance if self.tolerance else 0.0)
+
+    @property
+    def why_unjudged(self) -> str:
+        """Where passing shows little."""
+        if self.all_zeros:
+            return "the right value is all zeros"
+        return "the unsharded result is too noisy in this dtype" if self.blunt else ""
 
     def placed(self, layout: Layout) -> "Comparison":
         """With the rank that holds the first bad row."""
@@ -95,6 +124,8 @@ class Comparison:
             return self.note
         if self.error == inf:
             how = "is not finite"
+        elif self.is_exact:
+            how = f"is off by up to {self.error:.6g}, and must be exact"
         elif self.row_ok:
             how = f"is off by up to {self.error:.3g}, and the tolerance is {self.tolerance:.3g}"
         else:
@@ -119,6 +150,8 @@ class Expected:
     row_tolerances: tuple[float, ...]  # for each measure in `Gaps`
     tolerance: float | None
     rows: Tensor | None = None  # which rows of the result these are, where they are not all of them
+    masked: Masked | None = None  # where there are such entries, `values` are levelled
+    all_zeros: bool = False
 
     @property
     def blunt(self) -> bool:
@@ -127,16 +160,22 @@ class Expected:
     def flawed(self, flaw: str, note: str, rank: int | None = None) -> Comparison:
         return Comparison(self.part, inf, self.tolerance, inf, self.row_tolerances[0], flaw=flaw, note=note, rank=rank)
 
+    def missing(self, rank: int | None = None) -> Comparison:
+        return self.flawed("missing", f"T{str(self.part)[1:]} is missing, or is no number or tensor.", rank)
+
     def compare(self, got: Tensor) -> Comparison:
-        got = got.detach().cpu() if self.rows is None else got.detach().cpu()[self.rows]
+        got = as_real(got.detach().cpu() if self.rows is None else got.detach().cpu()[self.rows])
         if got.shape != self.values.shape:
             return self.flawed("shape", f"{self.part} is {list(got.shape)}, and should be {list(self.values.shape)}.")
+        return self._compare(self.masked.levelled(in_float64(got)) if self.masked else got)
+
+    def _compare(self, got: Tensor) -> Comparison:
         gaps = row_gaps(got, self.values)
         measures = [(gap / self.sizes, limit) for gap, limit in zip(gaps, self.row_tolerances)]
         errors, limit = max(measures, key=lambda measure: float(measure[0].max()) / measure[1])
-        found = Comparison(self.part, float(gaps.largest.max()), self.tolerance, float(errors.max()), limit, self.blunt)
+        found = Comparison(self.part, float(gaps.largest.max()), self.tolerance, float(errors.max()), limit)
         if found.ok:
-            return found
+            return replace(found, blunt=self.blunt, all_zeros=self.all_zeros)
 
         is_bad = gaps.largest > (inf if self.tolerance is None else self.tolerance)
         for errors, limit in measures:
@@ -155,12 +194,42 @@ class Expected:
         )
 
     def _factor(self, got: Tensor) -> float | None:
-        if self.tolerance is None or self.values.numel() == 1:  # too many rows, or one number, which has any factor
+        if self.tolerance is None:  # too many rows
             return None
         factor = float((in_float64(got) * self.values).sum() / self.values.square().sum())
+        if self.values.numel() == 1:  # one number has any factor, so only a whole one, or its inverse, tells anything
+            size = max(factor, 1 / factor) if 0 < factor < inf else 1
+            return factor if size > 1.5 and isclose(size, round(size), rel_tol=self.row_tolerances[1]) else None
         rest = row_gaps(got, factor * self.values).rms / self.sizes
         is_constant = rest.max() <= self.row_tolerances[1] * abs(factor)
         return factor if is_constant and abs(factor - 1) > _LEAST_FACTOR else None
+
+
+@dataclass(frozen=True)
+class Exact(Expected):
+    """Integers and bools. One that is made from floats, as an argmax is, may still rightly change with rounding."""
+
+    roundings: Callable[[], Iterable[Tensor]] = tuple  # the unsharded result, rounded anew each time
+
+    @classmethod
+    def of(cls, part: Part, values: Tensor, roundings: Callable[[], Iterable[Tensor]] = tuple) -> "Exact":
+        return cls(part, values.cpu(), torch.ones(()), (0.0,), 0.0, roundings=roundings)
+
+    def _compare(self, got: Tensor) -> Comparison:
+        # Each test alone would lose something: float64 the last bits of an int64, and int64 a fraction.
+        differs = (got.double() != self.values.double()) | (got.long() != self.values.long())
+        is_steady = torch.ones_like(differs)
+        for other in self.roundings() if differs.any() else ():
+            if other.shape == self.values.shape:
+                is_steady &= other.cpu() == self.values
+        is_bad = differs & is_steady
+        if not is_bad.any():
+            blunt = bool(is_steady.sum() < is_steady.numel() / 2)
+            return Comparison(self.part, 0.0, 0.0, 0.0, 0.0, blunt, flips=int(differs.sum()))
+        error = float((got.double() - self.values.double()).abs()[is_bad].nan_to_num(inf).max().clamp(min=1))
+        first = tuple(is_bad.nonzero()[0].tolist())
+        right, theirs = self.values[first].item(), got[first].item()
+        return Comparison(self.part, error, 0.0, error, 0.0, row=first[0], expected=(right,), got=(theirs,))
 
 
 class Errors(NamedTuple):
@@ -175,19 +244,37 @@ class Errors(NamedTuple):
     grad_row_error: float | None = None
     grad_row_tolerance: float | None = None
     comparisons: tuple[Comparison, ...] = ()  # what the numbers come from
+    not_compared: tuple[str, ...] = ()  # in words, what came back and has no comparison
+    too_noisy: str = ""  # in words, where no output is wrong, and yet one could be anything
 
     @classmethod
-    def of(cls, comparisons: Iterable[Comparison]) -> "Errors":
+    def of(cls, comparisons: Iterable[Comparison], not_compared: Iterable[str] = ()) -> "Errors":
         comparisons = tuple(comparisons)
         numbers: dict[str, float] = {}
-        for kind, names in _COLUMNS_OF.items():
-            if found := [c for c in comparisons if c.part.kind == kind]:
+        for kinds, names in _COLUMNS_OF.items():
+            if found := [c for c in comparisons if c.part.kind in kinds]:
                 # Only float64's rows have an absolute error, but no row may be anything but finite.
                 error = max(c.error for c in found if c.tolerance is not None or c.error == inf)
-                tolerance = max(c.tolerance or 0.0 for c in found)
-                worst = max(found, key=lambda c: c.row_error / c.row_tolerance)
-                numbers |= dict(zip(names, (error, tolerance, worst.row_error, worst.row_tolerance)))
-        return cls(**numbers, comparisons=comparisons)
+                numbers |= dict(zip(names, (error, max(c.tolerance or 0.0 for c in found))))
+                if not all(c.is_exact for c in found):
+                    worst = max(found, key=lambda c: (c.row_excess, c.row_tolerance))
+                    numbers |= dict(zip(names[2:], (worst.row_error, worst.row_tolerance)))
+        return cls(**numbers, comparisons=comparisons, not_compared=tuple(dict.fromkeys(not_compared)))
+
+    def with_not_compared(self, more: Iterable[str]) -> "Errors":
+        return self._replace(not_compared=(*self.not_compared, *more))
+
+    def needing_sharp_outputs(self) -> "Errors":
+        """Not ok where an output's tolerance is so wide that half the right one would pass."""
+        blunt = [c.part for c in self.comparisons if c.part.kind == "output" and c.blunt]
+        if self.first_bad or not blunt:
+            return self
+        words = f"Even unsharded, {blunt[0]} is too noisy in this dtype to judge anything by. Use a wider dtype."
+        return self._replace(too_noisy=words)
+
+    @property
+    def is_blunt(self) -> bool:
+        return any(found.blunt for found in self.comparisons)
 
     @property
     def columns(self) -> dict[str, float | None]:
@@ -196,13 +283,15 @@ class Errors(NamedTuple):
     @property
     def first_bad(self) -> Comparison | None:
         """The first output that is wrong, or failing that the first gradient, at its first bad row."""
-        for kind in _COLUMNS_OF:
-            if bad := [c for c in self.comparisons if c.part.kind == kind and not c.ok]:
+        for kinds in _COLUMNS_OF:
+            if bad := [c for c in self.comparisons if c.part.kind in kinds and not c.ok]:
                 return min((c for c in bad if c.part == bad[0].part), key=lambda c: c.row or 0)
         return None
 
     @property
     def faults(self) -> list[str]:
+        if self.too_noisy:
+            return [self.too_noisy]
         if self.comparisons:
             return [str(self.first_bad)] if self.first_bad else []
         parts = {"output": (self.max_abs_error, self.tolerance), "gradient": (self.grad_error, self.grad_tolerance)}
@@ -218,6 +307,22 @@ class Errors(NamedTuple):
 
 
 _COLUMNS_OF = {
-    "output": ("max_abs_error", "tolerance", "row_error", "row_tolerance"),
-    "gradient": ("grad_error", "grad_tolerance", "grad_row_error", "grad_row_tolerance"),
+    ("output", "buffer"): ("max_abs_error", "tolerance", "row_error", "row_tolerance"),
+    ("gradient",): ("grad_error", "grad_tolerance", "grad_row_error", "grad_row_tolerance"),
 }
+
+
+def not_judged(cases: Sequence[Errors]) -> list[str]:
+    """In words, what came back and was not compared, or was in no case compared in a way that could tell."""
+    by_part = defaultdict(list)
+    for errors in cases:
+        for found in errors.comparisons:
+            by_part[found.part].append(found)
+    parts_by_reason = defaultdict(list)
+    for part, comparisons in by_part.items():
+        if all(found.why_unjudged for found in comparisons):
+            parts_by_reason[f"since {comparisons[-1].why_unjudged}"].append(str(part))
+        elif any(found.flips for found in comparisons):
+            parts_by_reason["in the entries that change with rounding even unsharded"].append(str(part))
+    uncompared = dict.fromkeys(words for errors in cases for words in errors.not_compared)
+    return [*uncompared, *(f"{some_text(parts, 8)}, {reason}" for reason, parts in parts_by_reason.items())]

@@ -3,10 +3,9 @@
 Sweeps, `check` and `check_module` all come through `attempt`.
 """
 
-import dis
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
@@ -21,13 +20,13 @@ from spkit.meter.meter import Meter
 from spkit.meter.replay import Recording
 from spkit.ops.groups import Group
 from spkit.oracle.comparison import Comparison, Errors
+from spkit.oracle.crash import Crash, examined
 from spkit.ranks import devices
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
 
 _MOST_LAPS, _MOST_LAPS_OF_THE_EXCHANGE = 25, 7
 _LONGEST_REASON = 1000
-LIMITS = (ValueError, AssertionError, NotImplementedError)  # what code raises on purpose, to refuse an input
 
 
 @dataclass(frozen=True)
@@ -40,6 +39,9 @@ class Trial:
     extras: Callable[[Any], dict[str, Any]] = lambda out: {}  # more columns; the first rank's count
     setup: Callable[[], Any] = lambda: None  # code under test that runs once, before `forward`
     can_backward: Callable[[Any], bool] = lambda out: True
+
+    def with_not_compared(self, more: list[str]) -> "Trial":
+        return replace(self, judge=lambda out, grads: self.judge(out, grads).with_not_compared(more))
 
 
 class Timing(NamedTuple):
@@ -83,8 +85,17 @@ class Attempt:
     status: str  # ok, wrong, unsupported, hung or crashed
     reason: str = ""
     rank: int | None = None  # the one that hung or crashed
-    refusal: str = ""  # the name of the exception's class, where the code under test refused
+    crash: Crash | None = None  # where a rank raised, even to refuse
     samples: tuple[Sample, ...] = ()  # by member, where it ran to the end
+
+    @property
+    def was_refused(self) -> bool:
+        """By the code under test, and not by the oracle."""
+        return self.status == "unsupported" and self.crash is not None and self.crash.site.phase != "preparing"
+
+    @property
+    def looks_like_a_bug(self) -> bool:
+        return self.was_refused and self.crash is not None and not self.crash.is_deliberate
 
     @property
     def errors(self) -> Errors:
@@ -92,7 +103,11 @@ class Attempt:
 
     @property
     def first_bad(self) -> Comparison | None:
-        return self.errors.first_bad if self.samples else None
+        return self.errors.first_bad if self.status == "wrong" else None
+
+    @property
+    def excess(self) -> float | None:
+        return max(found.excess for found in self.errors.comparisons) if self.samples else None
 
     @property
     def bytes_sent(self) -> int | None:
@@ -108,17 +123,17 @@ class Attempt:
 
 
 def _worst(samples: tuple[Sample, ...]) -> Errors:
-    return max((sample.errors for sample in samples), key=lambda errors: (not errors.ok, errors.max_abs_error))
+    return max((sample.errors for sample in samples), key=_severity)
+
+
+def _severity(errors: Errors) -> tuple[bool, bool, float]:
+    return not errors.ok, not errors.too_noisy, errors.max_abs_error
 
 
 def _bytes_sent(meters: list[Meter | None]) -> int | None:
     """A count that is known to be too low is no count."""
     counts = [meter.bytes_sent for meter in meters if meter and meter.complete]
     return sum(counts) if meters and len(counts) == len(meters) else None
-
-
-class Refused(Exception):
-    """Carries an exception that came before any communication."""
 
 
 def is_emulated(chip: Chip | None, ranks: Ranks) -> bool:
@@ -131,107 +146,104 @@ def require_dtype(ranks: Ranks, dtype: str) -> None:
 
 
 def attempt(ranks: Ranks, job: Job, deadline: AbstractContextManager[Any] | None = None) -> Attempt:
-    """`deadline` holds for the code under test alone: restarts, new groups and the oracle come before it."""
+    """`deadline` holds for the code under test alone, and not for restarts, new groups or the oracle.
+
+    Each phase is a call of its own. Otherwise a rank that skips one of the user's collectives would enter one of
+    spkit's in its place, and its peers would get the blame.
+    """
+    phase = "preparing"
     try:
-        ranks.run(_phase, job.is_large, _prepare, job.prepare, job.members)
-    except RankError as error:
-        if error.kind == "raised" and error.raised[error.rank].type == Unsupported.__name__:
-            return Attempt("unsupported", error.raised[error.rank].message)
-        return _failure(error)
-    try:
+        ranks.run(_begin, job, is_emulated(job.chip, ranks))
         with deadline or nullcontext():
-            emulated = is_emulated(job.chip, ranks)
-            by_rank = ranks.run(_phase, job.is_large, _run, job.chip, emulated, job.refusals, job.timing)
+            phase = "forward"
+            ranks.run(_next_phase, job.is_large)
+            phase = "backward"
+            ranks.run(_next_phase, job.is_large)
+        phase = "judging"
+        by_rank = ranks.run(_next_phase, job.is_large)
     except RankError as error:
-        refused = {rank: raised for rank, raised in error.raised.items() if raised.type == Refused.__name__}
-        if error.kind == "raised" and refused.keys() == set(job.members):
-            first = refused[job.members[0]]
-            return Attempt("unsupported", first.message, refusal=first.cause)
-        return _failure(error)
+        return _stopped(error, phase, job.members)
     samples = tuple(by_rank[rank] for rank in job.members)
-    faults = _worst(samples).faults
-    return Attempt("wrong" if faults else "ok", " ".join(faults), samples=samples)
+    errors = _worst(samples)
+    if errors.too_noisy:
+        return Attempt("unsupported", errors.too_noisy)
+    return Attempt("ok" if errors.ok else "wrong", " ".join(errors.faults), samples=samples)
 
 
-def _failure(error: RankError) -> Attempt:
-    summary = error.summary
-    if error.kind == "raised" and error.raised[error.rank].type == Refused.__name__:
-        summary = f"raised {error.raised[error.rank].message}"
-    reason = f"Rank {error.rank} {summary}"[:_LONGEST_REASON]
-    return Attempt("hung" if error.kind == "stuck" else "crashed", reason, error.rank)
+def _stopped(error: RankError, phase: str, members: range) -> Attempt:
+    crashes: dict[int, Crash] = {rank: raised.details for rank, raised in error.raised.items() if raised.details}
+    crash = crashes.get(error.rank) if error.kind == "raised" else None
+    all_refused = all(rank in crashes and crashes[rank].is_refusal for rank in members)
+    if crash and crash.is_refusal and (all_refused or phase == "preparing"):  # where the first rank alone may solve
+        first = crashes.get(members[0], crash)
+        return Attempt("unsupported", first.message, crash=first)
+
+    what = f"Rank {error.rank} {error.summary}"[:_LONGEST_REASON].rstrip().removesuffix(".")
+    where = f"That was in {crash.site.phase}{crash.site.place}" if crash else f"That was in {phase}"
+    if crash and crash.is_spkits:
+        where = f"That is an error in spkit itself, and says nothing of the code under test.\n{error.traceback}"
+    return Attempt("hung" if error.kind == "stuck" else "crashed", f"{what}. {where}.", error.rank, crash)
 
 
-_prepared: list[tuple[Trial, Group]] = []  # on a member, from one of `attempt`'s two calls to the other
+_running: list[Iterator[Sample | None]] = []  # on each rank, from one of `attempt`'s calls to the next
 
 
-def _phase(is_large: bool, phase: Callable[..., Any], *args: Any) -> Any:
+def _begin(job: Job, emulated: bool) -> None:
+    _running[:] = [_phases(job, emulated)]
+    _next_phase(job.is_large)
+
+
+def _next_phase(is_large: bool) -> Sample | None:
     with devices.returning_memory() if is_large else nullcontext():
-        return phase(*args)
+        sample = next(_running[0], None)
+        if sample:
+            _running.clear()
+        return sample
 
 
-def _prepare(prepare: Callable[[Group], Trial], members: range) -> None:
-    _prepared.clear()
-    group = devices.subgroup(members)
-    if dist.get_rank() in members:
+def _phases(job: Job, emulated: bool) -> Iterator[Sample | None]:
+    group = devices.subgroup(job.members)
+    if dist.get_rank() not in job.members:
+        return
+    with examined("preparing", (Unsupported,)):
         devices.largest(0, group)  # a group's first collective builds its communicator
-        _prepared.append((prepare(group), group))
+        trial = job.prepare(group)
+    yield None
 
-
-def _run(
-    chip: Chip | None, emulated: bool, refusals: tuple[type[Exception], ...], timing: Timing | None
-) -> Sample | None:
-    if not _prepared:
-        return None
-    trial, group = _prepared.pop()
-    grads = backward_meter = None
-    recording = Recording()
-    is_timed = timing is not None and not emulated  # emulation slows every operator, and models no speed
-    with on_chip(chip, emulated), torch.set_grad_enabled(trial.backward is not None):  # also the laps' warm-up
-        with _metered(refusals):
+    recording, meter, backward_meter, grads = Recording(), Meter(), None, None
+    is_timed = job.timing is not None and not emulated  # emulation slows every operator, and models no speed
+    with on_chip(job.chip, emulated), torch.set_grad_enabled(trial.backward is not None):  # also the laps' warm-up
+        with examined("setting up", job.refusals, setup_meter := Meter()), setup_meter:
             trial.setup()
         devices.take_peak_memory()
-        with _metered(refusals) as meter, recording if is_timed else nullcontext():
+        with examined("forward", job.refusals, meter), meter, recording if is_timed else nullcontext():
             out = trial.forward()
-        # Backward communicates, so it is for all ranks or for none.
-        if trial.backward and not devices.largest(not trial.can_backward(out), group):
-            with Meter() as backward_meter:
-                grads = trial.backward(out)
+    yield None
+
+    with examined("judging"):  # backward communicates, so it is for all ranks or for none
+        all_can = trial.backward is not None and not devices.largest(not trial.can_backward(out), group)
+    if trial.backward and all_can:
+        with examined("backward"), on_chip(job.chip, emulated), Meter() as backward_meter:
+            grads = trial.backward(out)
     peak_memory_bytes = devices.take_peak_memory()
-    errors, extras = trial.judge(out, grads), trial.extras(out)
+    yield None
+
+    with examined("judging"):
+        errors, extras = trial.judge(out, grads), trial.extras(out)
+    if backward_meter and errors.grad_error is None:
+        errors = errors.with_not_compared(["the gradients, which the judge did not compare"])
     del out, grads
 
     laps, forward_lap = Laps(), partial(devices.timed_lap, torch.no_grad()(trial.forward), group, count_wire=True)
-    with on_chip(chip, emulated):
-        if timing and emulated:
+    with examined("a timed lap"), on_chip(job.chip, emulated):
+        if job.timing and emulated:
             laps = Laps(forward_lap().bytes_wire)
-        elif timing:
-            forward = _repeat(forward_lap, timing, _MOST_LAPS)
-            backward_ms = _backward_ms(trial, group, timing.repeats) if backward_meter else None
-            exchange_ms = _exchange_ms(recording, meter, group, timing)
+        elif job.timing:
+            forward = _repeat(forward_lap, job.timing, _MOST_LAPS)
+            backward_ms = _backward_ms(trial, group, job.timing.repeats) if backward_meter else None
+            exchange_ms = _exchange_ms(recording, meter, group, job.timing)
             laps = Laps(forward[-1].bytes_wire, _median_ms(forward), backward_ms, exchange_ms)
-    return Sample(errors, extras, meter, backward_meter, peak_memory_bytes, laps)
-
-
-@contextmanager
-def _metered(refusals: tuple[type[Exception], ...]) -> Iterator[Meter]:
-    meter = Meter()
-    try:
-        with meter:
-            yield meter
-    except refusals as error:
-        if meter.calls or not meter.complete or _is_slip(error):
-            raise
-        raise Refused(str(error) if isinstance(error, Unsupported) else f"{type(error).__name__}: {error}") from error
-
-
-def _is_slip(error: Exception) -> bool:
-    """Whether the code is at fault whatever its input: a name that is not there, or a call with the wrong arguments."""
-    if isinstance(error, TypeError):  # a limit where a `raise` statement made it, and not Python itself
-        origin = error.__traceback__
-        while origin and origin.tb_next:
-            origin = origin.tb_next
-        return not origin or dis.opname[origin.tb_frame.f_code.co_code[origin.tb_lasti]] != "RAISE_VARARGS"
-    return isinstance(error, NameError | AttributeError)
+    yield Sample(errors, extras, meter, backward_meter, peak_memory_bytes, laps)
 
 
 def _exchange_ms(recording: Recording, meter: Meter, group: Group, timing: Timing) -> float | None:

@@ -5,20 +5,23 @@ Results are laid out [rows, ...]. A row is one token's values, or the whole of a
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from math import ceil, inf
+from functools import cache, partial
+from math import ceil
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from spkit.errors import Unsupported
 from spkit.layout.padding import Layout
-from spkit.ops.groups import current_device
-from spkit.oracle.comparison import OUTPUT, Errors, Expected, Gaps, Part, in_float64, row_gaps
+from spkit.oracle.comparison import Exact, Expected, Gaps, Part, as_real, in_float64, row_gaps
+from spkit.oracle.masked import Masked
 
 SLACK = 4  # times the error of the same computation, unsharded, in the same dtype
 _STEADY_VALUES = 1024  # fewer may all happen to round well, so a smaller result's error is measured several times
-_MOST_DRAWS = 8
+MOST_DRAWS = 8
+_DRAWS_OF_INTEGERS = 32  # made only where one differs, to see whether it changes with rounding
 _SHORT_SHARD = 8  # rows
 _NO_SIZE = 2**-22  # a row below this share of the largest one is rounding noise around a right value of 0
 _NEAR, _FAR = 2**-40, 2**-34  # well above float64's epsilon, while their squares are well below
@@ -28,12 +31,17 @@ Results = dict[Part, Tensor]
 Solve = Callable[[Convert], Results]  # the unsharded computation, which passes each input and weight through `Convert`
 
 
+class NotFinite(Unsupported, ArithmeticError):
+    """There is no right answer in this dtype."""
+
+
 @dataclass(frozen=True)
 class _Noise:
     """How far one part's unsharded result was from float64's, at worst."""
 
-    values: Tensor  # in float64
+    values: Tensor  # in float64, and levelled
     gaps: Gaps
+    masked: Masked | None
 
 
 def expect(
@@ -43,49 +51,60 @@ def expect(
     *,
     kernels: Sequence[Solve] = (),
     least_sizes: Mapping[Part, Tensor] | None = None,
+    least_draws: int = 1,
 ) -> dict[Part, Expected]:
     """The right results of `solve`, each with the error that it may have in `dtype` on `device`.
 
     Args:
         kernels: Other right ways to the same results. Where there are some, the worst of them sets the tolerance.
         least_sizes: By row, for parts whose terms may cancel. Rounding follows the terms, however small their sum is.
+        least_draws: How often the error is measured, even for a large result.
     """
-    noise = _measure(solve, kernels or [solve], dtype, device)
-    info, expected = torch.finfo(dtype), {}
+    reference = {part: as_real(x) for part, x in solve(widened).items()}
+    floats = {part: in_float64(x) for part, x in reference.items() if x.is_floating_point() and x.numel()}
+    exact = [part for part in reference if part not in floats]
+    noise = _measure(floats, solve, kernels or [solve], dtype, device, least_draws) if floats else {}
+    expected = {}
     for kind in dict.fromkeys(part.kind for part in noise):
         of_kind = {part: found for part, found in noise.items() if part.kind == kind}
-        values = {part: row_gaps(found.values) for part, found in of_kind.items()}  # their distance from 0
-        worst_gap = max(float(found.gaps.largest.max()) for found in of_kind.values())
-        tolerance = SLACK * worst_gap + info.eps * max(float(value.largest.max()) for value in values.values())
-        no_size = _NO_SIZE * max(float(value.rms.max()) for value in values.values())
+        # Gradients come from one backward pass, so one that should be 0 is noise beside the others. Outputs have
+        # no common scale.
+        for together in [of_kind] if kind == "gradient" else [{part: found} for part, found in of_kind.items()]:
+            expected |= _allow(together, torch.finfo(dtype), least_sizes or {})
 
-        for part, found in of_kind.items():
-            size = values[part].rms
-            if least_sizes and part in least_sizes:
-                size = size.maximum(least_sizes[part])
-            has_size = size > no_size
-            size = size.clamp(min=info.tiny)  # below that, the dtype's steps stop getting smaller
-            limits = []
-            for gap, value in zip(found.gaps, values[part]):
-                rounding = info.eps * max(float((value / size).where(has_size, 0).max()), 1)
-                measured = float((gap / size).where(has_size, 0).max())
-                limits.append(SLACK * max(measured, rounding / 2) + rounding)
-            size = size.where(has_size, max(tolerance / min(limits), info.tiny))  # held to the absolute tolerance
-            expected[part] = Expected(part, found.values, size, tuple(limits), tolerance)
-    return {part: expected[part] for part in noise}
+    @cache
+    def rounded_anew(draw: int) -> Results:
+        results = _nudged(solve, draw)(lambda x: x.to(device))
+        return {part: results[part] for part in exact if part in results}
+
+    def roundings(part: Part) -> list[Tensor]:
+        return [results[part] for results in map(rounded_anew, range(_DRAWS_OF_INTEGERS)) if part in results]
+
+    expected |= {part: Exact.of(part, reference[part], partial(roundings, part)) for part in exact}
+    return {part: expected[part] for part in reference}
 
 
-def judge(unsharded: Callable[..., Tensor], *inputs: Tensor) -> Callable[[Tensor, object], Errors]:
-    """A `Trial`'s judge of an output, [rows, ...], that should be `unsharded(*inputs)` in the first input's dtype."""
-    if not inputs[0].is_floating_point():  # integers must be exact
-        right = unsharded(*inputs).cpu()
-        return lambda out, _: Errors(float((out.cpu() - right).abs().max()) if out.shape == right.shape else inf, 0.0)
+def _allow(noise: dict[Part, _Noise], info: torch.finfo, least_sizes: Mapping[Part, Tensor]) -> dict[Part, Expected]:
+    """These parts share an absolute tolerance."""
+    values = {part: row_gaps(found.values) for part, found in noise.items()}  # their distance from 0
+    worst_gap = max(float(found.gaps.largest.max()) for found in noise.values())
+    tolerance = SLACK * worst_gap + info.eps * max(float(value.largest.max()) for value in values.values())
+    no_size = _NO_SIZE * max(float(value.rms.max()) for value in values.values())
 
-    def solve(convert: Convert) -> Results:
-        return {OUTPUT: torch.atleast_1d(unsharded(*map(convert, inputs)))}
-
-    expected = expect(solve, inputs[0].dtype, current_device())[OUTPUT]
-    return lambda out, _: Errors.of([expected.compare(torch.atleast_1d(out))])
+    expected = {}
+    for part, found in noise.items():
+        size = values[part].rms.maximum(least_sizes[part]) if part in least_sizes else values[part].rms
+        has_size = size > no_size
+        size = size.clamp(min=info.tiny)  # below that, the dtype's steps stop getting smaller
+        limits = []
+        for gap, value in zip(found.gaps, values[part]):
+            rounding = info.eps * max(float((value / size).where(has_size, 0).max()), 1)
+            measured = float((gap / size).where(has_size, 0).max())
+            limits.append(SLACK * max(measured, rounding / 2) + rounding)
+        size = size.where(has_size, max(tolerance / min(limits), info.tiny))  # held to the absolute tolerance
+        all_zeros = part.kind == "gradient" and not has_size.any()
+        expected[part] = Expected(part, found.values, size, tuple(limits), tolerance, None, found.masked, all_zeros)
+    return expected
 
 
 def kernels_for(solve: Solve, layout: Layout) -> list[Solve]:
@@ -115,20 +134,43 @@ class _MatmulsInPieces(TorchDispatchMode):
         return func(*args, **kwargs)
 
 
-def _measure(solve: Solve, kernels: Sequence[Solve], dtype: torch.dtype, device: torch.device) -> dict[Part, _Noise]:
-    reference = solve(widened)
+def _measure(
+    reference: Results,
+    solve: Solve,
+    kernels: Sequence[Solve],
+    dtype: torch.dtype,
+    device: torch.device,
+    least_draws: int,
+) -> dict[Part, _Noise]:
     gaps = {part: row_gaps(torch.zeros(len(values))) for part, values in reference.items()}
-    draws = min(ceil(_STEADY_VALUES / min(values.numel() for values in reference.values())), _MOST_DRAWS)
-    for draw in range(draws):
-        right = _nudged(solve, draw)(widened) if draw else reference
+    masks = {part: _find_masked(part, values) for part, values in reference.items()}
+    fewest = min(int((~masked.where).sum()) if masked else reference[part].numel() for part, masked in masks.items())
+    for draw in range(max(min(ceil(_STEADY_VALUES / max(fewest, 1)), MOST_DRAWS), least_draws)):
+        solved = _nudged(solve, draw)(widened) if draw else reference
         for kernel in kernels:
             for part, plain in _in_dtype(_nudged(kernel, draw), dtype, device):
                 # A nudge may send a token to another expert, and so change which results there are.
-                if part in gaps and part in right and plain.shape == right[part].shape == reference[part].shape:
-                    gaps[part] = Gaps(*map(torch.maximum, gaps[part], row_gaps(plain, right[part])))
+                if part not in gaps or part not in solved:
+                    continue
+                right, plain = as_real(solved[part]), as_real(plain)
+                if plain.shape != right.shape or right.shape != reference[part].shape:
+                    continue
+                if masks[part] and (masked := _find_masked(part, right := in_float64(right))):
+                    in_dtype = masked.as_in(plain := in_float64(plain))
+                    right, plain = masked.levelled(right), in_dtype.levelled(plain)
+                    masks[part] = masks[part] if draw else in_dtype
+                gaps[part] = Gaps(*map(torch.maximum, gaps[part], row_gaps(plain, right)))
     if overflowed := [part for part in gaps if gaps[part].largest.isinf().any()]:
-        raise ArithmeticError(f"Even unsharded, {overflowed[0]} is not finite in {dtype}. Use a wider dtype.")
-    return {part: _Noise(in_float64(values), gaps[part]) for part, values in reference.items()}
+        raise NotFinite(f"Even unsharded, {overflowed[0]} is not finite in {dtype}. Use a wider dtype.")
+    return {
+        part: _Noise(values.masked_fill(masked.where, masked.size) if masked else values, gaps[part], masked)
+        for (part, values), masked in zip(reference.items(), masks.values())
+    }
+
+
+def _find_masked(part: Part, right: Tensor) -> Masked | None:
+    """A gradient's largest entries are no mask. They are the terms whose rounding the others carry."""
+    return None if part.kind == "gradient" else Masked.find(right)
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -137,7 +179,7 @@ def wide(dtype: torch.dtype) -> torch.dtype:
 
 
 def widened(x: Tensor) -> Tensor:
-    return in_float64(x) if x.is_floating_point() else x.cpu()
+    return in_float64(x) if x.is_floating_point() or x.is_complex() else x.cpu()
 
 
 def _nudged(solve: Solve, draw: int) -> Solve:
@@ -167,4 +209,6 @@ def _in_dtype(solve: Solve, dtype: torch.dtype, device: torch.device) -> Iterato
 
     near, far = scaled(_NEAR), scaled(_FAR)
     for part in near:
-        yield part, near[part] - (far[part] - near[part]) * _NEAR / (_FAR - _NEAR)
+        if part in far and far[part].shape == near[part].shape and near[part].dtype != torch.bool:
+            effect = (far[part] - near[part]).where(far[part] != near[part], 0)  # an infinite mask has none
+            yield part, near[part] - effect * _NEAR / (_FAR - _NEAR)

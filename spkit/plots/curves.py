@@ -180,9 +180,12 @@ def depth(verdicts: "ModuleCheck | Mapping[str, ModuleCheck]", seq_len: int | No
             entries[label] = {"marker": "o", "color": colour, "zorder": 9 - index}
             axes.plot(np.arange(len(names)), heights, **entries[label])
             blamed = [f.first_divergence for f in verdict.failures if f.seq_len == seq_len and f.part == "output"]
-            for at in (names.index(name) for name in blamed if name in names):
-                axes.axvspan(at - 0.3, at + 0.3, color=colour, alpha=0.15, linewidth=0)
-                axes.text(at + 0.4, 0.5, "first divergence", color=colour, transform=axes.get_xaxis_transform())
+            jumps = [at for at, name in enumerate(names) if curves[label].status.get(name) == "differs"]
+            for name, at in zip(blamed, jumps):  # the blame may be on a module that finishes later, around this one
+                axes.axvspan(at - 1 if at else -0.3, at, color=colour, alpha=0.15, linewidth=0)
+                words, is_late = literal(f"first divergence: {name or 'the whole module'}"), at > len(names) / 2
+                x, side = (at - 1.1, "right") if is_late else (at + 0.1, "left")
+                axes.text(x, 0.5, words, ha=side, color=colour, transform=axes.get_xaxis_transform())
         axes.axhline(1, **TOLERANCE)
         step = 1 + len(names) // _MOST_LABELS
         labels = [literal(name or "the whole module") for name in names[::step]]

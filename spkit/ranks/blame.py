@@ -12,7 +12,7 @@ class Raised(NamedTuple):
     type: str
     message: str
     traceback: str
-    cause: str = ""  # the type of the exception that this one was raised from
+    details: Any = None  # what the exception carried as `spkit_details`
 
 
 class State(NamedTuple):

@@ -76,8 +76,8 @@ def _serve(link: Link) -> str:
             with redirect_stdout(_Forward(link, "stdout")), redirect_stderr(_Forward(link, "stderr")):
                 reply: tuple[str, Any] = "result", dumps(_ORDERS[order[0]](*order[1]))
         except BaseException as error:  # sys.exit in a cell's function is that call's failure, not the worker's
-            cause = type(error.__cause__).__name__ if error.__cause__ else ""
-            reply = "error", (type(error).__name__, str(error), traceback.format_exc(), cause)
+            details = getattr(error, "spkit_details", None)
+            reply = "error", (type(error).__name__, str(error), traceback.format_exc(), details)
         if files := list(_new_own_modules()):
             link.send("imported", files)
         link.send(*reply)

@@ -18,8 +18,8 @@ from spkit.layout.chips import can, first_supported
 from spkit.layout.routes import ROUTES, broadcast_way, int64_reduce_way
 from spkit.meter.emulation import emulate
 from spkit.ops.groups import Group, current_device, stack_ranks
-from spkit.oracle.comparison import Errors
 from spkit.oracle.harness import Trial
+from spkit.oracle.judge import judge
 from spkit.studies import attention
 
 IntegerCall = Callable[[Tensor, Point, Group], Tensor]
@@ -34,9 +34,7 @@ def _prepare(collective: str, call: IntegerCall, point: Point, group: Group) -> 
     ]
     expected = values[0] if collective == "broadcast" else torch.stack(values).sum(0)
     mine = values[dist.get_rank(group)].to(current_device())
-    return Trial(
-        lambda: call(mine.clone(), point, group), lambda out, _: Errors(float((out.cpu() - expected).abs().max()), 0.0)
-    )
+    return Trial(lambda: call(mine.clone(), point, group), judge(torch.clone, expected))
 
 
 def _call(collective: str, route: str, x: Tensor, point: Point, group: Group) -> Tensor:

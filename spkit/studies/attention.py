@@ -24,7 +24,8 @@ from spkit.ops.attention import attention
 from spkit.ops.groups import Group, assume
 from spkit.ops.ulysses import ulysses_attention
 from spkit.oracle.attention_case import AttentionCase
-from spkit.oracle.harness import LIMITS, Trial
+from spkit.oracle.crash import LIMITS
+from spkit.oracle.harness import Trial
 from spkit.ranks.devices import largest
 
 _PARAMETER_OF = {"batch": "", "window": "window", "documents": "cu_seqlens"}  # of a user's function, by axis
@@ -40,10 +41,10 @@ def _case(problem: Problem, seed: int, any_kernel: bool) -> AttentionCase:
     return AttentionCase(problem, seed, any_kernel=any_kernel)
 
 
-def _prepare(call: AttentionCall, point: Point, group: Group) -> Trial:
+def _prepare(call: AttentionCall, any_kernel: bool, point: Point, group: Group) -> Trial:
     mask = {"causal": point.causal, "cu_seqlens": point.cu_seqlens, "window": point.window}
     settings = {"seq_len": point.seq_len, "group": group, "order": point.padding.order, **mask}
-    case = _case(point.problem, point.seed, call is _plain)  # whose kernel is torch's choice
+    case = _case(point.problem, point.seed, any_kernel)
     return case.trial(lambda q, k, v: call(q, k, v, point, settings), group)
 
 
@@ -83,8 +84,11 @@ def _strategy(strategy: str, q: Tensor, k: Tensor, v: Tensor, point: Point, sett
     return attention(q, k, v, **options(strategy, point.world_size), **settings)
 
 
-def _method(name: str, call: AttentionCall, strategy: str | None = None, **fields: Any) -> Method:
-    return Method(name, partial(_prepare, call), applies=OPTIONAL_AXES, memory=partial(_memory, strategy), **fields)
+def _method(
+    name: str, call: AttentionCall, strategy: str | None = None, any_kernel: bool = False, **fields: Any
+) -> Method:
+    prepare = partial(_prepare, call, any_kernel)
+    return Method(name, prepare, applies=OPTIONAL_AXES, memory=partial(_memory, strategy), **fields)
 
 
 def _with_peak_memory(method: Method) -> Method:
@@ -123,11 +127,12 @@ def method(
 
     It gets `window`, the documents as `cu_seqlens`, and the value of any of the run's own axes, where it names them.
     """
-    own = OwnAttention(fn)
+    own = OwnAttention(fn, order=order)
 
     def prepare(point: Point, group: Group) -> Trial:
         case = _case(point.problem, point.seed, True)
-        return case.trial(own.bound_to(case, group, point.axes), group, backward=backward)
+        trial = case.trial(own.bound_to(case, group, point.axes), group, backward=backward)
+        return trial.with_not_compared(own.never_set(point.axes))
 
     return Method(
         name or str(getattr(fn, "__name__", "yours")),
@@ -136,7 +141,7 @@ def method(
         fixed={"order": one_of("order", order, ALL_ORDERS)},
         refusals=LIMITS,
         editable=True,
-        applies=[axis for axis, parameter in _PARAMETER_OF.items() if not parameter or own.names(parameter)],
+        applies=[axis for axis, parameter in _PARAMETER_OF.items() if not parameter or own.takes(parameter)],
         memory=partial(_memory, None),
     )
 
@@ -163,7 +168,7 @@ def _predict_plain(point: Point) -> Row:
     return {"bytes_predicted": sent, "bytes_backward_predicted": sent}
 
 
-PLAIN = _method("plain ulysses", _plain, predict=_predict_plain)
+PLAIN = _method("plain ulysses", _plain, any_kernel=True, predict=_predict_plain)  # its kernel is torch's choice
 
 
 def _rank(settings: dict[str, Any]) -> int:

@@ -13,8 +13,9 @@ from spkit.lab.study import Memory, Method, Point, Row
 from spkit.layout.cost import predict_decode, require_decode_heads
 from spkit.ops.decode import decode_attention
 from spkit.ops.groups import Group
+from spkit.oracle.crash import LIMITS
 from spkit.oracle.decode_case import DecodeCase
-from spkit.oracle.harness import LIMITS, Trial
+from spkit.oracle.harness import Trial
 from spkit.studies.attention import points_shared
 from spkit.text.values import integer
 

@@ -1,16 +1,18 @@
 """Your own sharded module as a method of a sweep."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from torch import nn
 
-from spkit.checks.sharded import Inputs, ModuleUnderTest, Parallelize, Sharded, Sync
+from spkit.checks.sharded import Setting, Sharded
+from spkit.checks.unsharded import Inputs, Loss, ModuleUnderTest, Parallelize, Sync
 from spkit.errors import one_of
 from spkit.lab.study import Method, Point
 from spkit.layout.padding import ORDERS
 from spkit.models import Geometry
 from spkit.ops.groups import Group
-from spkit.oracle.harness import LIMITS, Trial
+from spkit.oracle.crash import LIMITS
+from spkit.oracle.harness import Trial
 
 
 def method(
@@ -23,14 +25,16 @@ def method(
     order: str = "contiguous",
     split: Mapping[str, int] | None = None,
     sync: Sync | None = None,
+    loss: Loss = None,
+    sharded_inputs: Collection[int | str] | None = None,
     backward: bool = True,
     control: bool = False,
 ) -> Method:
     """The arguments are those of `spkit.check_module`. The rows' `model` is the name of the module's class."""
-    under_test = ModuleUnderTest(module, parallelize, inputs, dim, split or {}, sync, backward)
+    under_test = ModuleUnderTest(module, parallelize, inputs, dim, split or {}, sync, backward, loss, sharded_inputs)
 
     def prepare(point: Point, group: Group) -> Trial:
-        return Sharded(under_test, point.padding, point.dtype, point.seed, group).trial()
+        return Sharded(under_test, Setting(point.padding, point.dtype, point.seed), group).trial()
 
     model = Geometry(1, 1, 1, 1, name=type(module).__name__)  # only its name is used
     return Method(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from spkit import hf
 from spkit.checks.hf_model import UnshardedBatch
-from spkit.checks.sharded import converted
+from spkit.checks.unsharded import converted
 from spkit.errors import Unsupported
 from spkit.hf.probe import Traits
 from spkit.lab.study import Method, Point, Row

@@ -20,7 +20,7 @@ from spkit.ops.collectives import all_reduce
 from spkit.ops.groups import Group, current_device, rank_and_size, stack_ranks
 from spkit.oracle.comparison import Errors
 from spkit.oracle.harness import Trial
-from spkit.oracle.tolerance import judge
+from spkit.oracle.judge import judge
 from spkit.planner.cluster import Cluster
 from spkit.planner.step import Step
 from spkit.planner.work import Split, Workload, bounds_of

@@ -38,3 +38,9 @@ def bytes_text(count: float) -> str:
             break
         count /= 1024
     return f"{count:.4g} {unit}"
+
+
+def some_text(names: Sequence[str], most: int = 3) -> str:
+    """'a, b, c and 2 more'"""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

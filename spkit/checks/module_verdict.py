@@ -1,0 +1,79 @@
+"""What `spkit.check_module` returns."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import pandas as pd
+
+from spkit.checks.verdict import Finding, Verdict
+from spkit.oracle.crash import Site
+from spkit.text.display import bytes_text, count_text, some_text
+
+COLUMNS = ["seq_len", "name", "kind", "status", "error", "tolerance", "excess", "bytes_sent", "note"]
+
+
+@dataclass(frozen=True)
+class ModuleFailure:
+    seq_len: int
+    status: str
+    message: str
+    first_divergence: str | None  # a submodule, "" for the module itself, a parameter or a buffer. None for a crash.
+    cause: str  # empty where the evidence points to none
+    part: str = ""  # what is wrong: output, buffer or gradient
+    row: int | None = None  # the first bad one, as a position in the whole sequence
+    rank: int | None = None
+    factor: float | None = None  # where what is wrong is one multiple of the right value
+    site: Site | None = None  # of a crash: the exception, phase, file and line
+    inside: str | None = None  # the submodule that crashed
+
+
+@dataclass(frozen=True, repr=False)
+class ModuleCheck(Verdict):
+    """`table` has a row for each submodule, buffer and gradient at each length, and `cases` one for each length."""
+
+    failures: list[ModuleFailure]  # the shortest first
+
+    @property
+    def smallest_failing_len(self) -> int | None:
+        return self.failures[0].seq_len if self.failures else None
+
+    @property
+    def first_divergence(self) -> str | None:
+        """The earliest submodule whose result differs although what came before it agreed, or else the parameter."""
+        located = [failure for failure in self.failures if failure.first_divergence is not None]
+        # A fault in forward spoils the gradients too, and at some lengths it shows only there.
+        in_forward = [failure for failure in located if failure.part == "output"]
+        # The longest length goes first, since at the shortest one layout looks like another. A shorter one may still
+        # point further inside.
+        place = None
+        for other in reversed([failure.first_divergence or "" for failure in in_forward or located]):
+            if not place or other.startswith(f"{place}."):
+                place = other
+        return place
+
+    def _remarks(self) -> Iterator[str]:
+        if self.failures:
+            yield f"The smallest failing length is {self.smallest_failing_len}."
+        if self.first_divergence is not None:
+            yield f"It first diverges at {place_text(self.first_divergence)}."
+        for last in self.cases.dropna(subset="bytes_sent").tail(1).itertuples():
+            backward = "" if pd.isna(last.bytes_backward) else f" and {bytes_text(last.bytes_backward)} backward"
+            yield f"At S = {last.seq_len} the ranks sent {bytes_text(last.bytes_sent)} forward{backward}."
+        is_lined_up = (self.table.status != "not lined up").groupby(self.table["name"], sort=False).any()
+        if names := [name or "the module itself" for name in is_lined_up.index[~is_lined_up]]:
+            yield f"{count_text(len(names), 'submodule')} could not be lined up: {some_text(names)}."
+
+    def _faults(self) -> Iterator[Finding]:
+        alike = defaultdict(list)
+        for failure in self.failures:
+            if failure.status != "unsupported":
+                alike[failure.status, failure.first_divergence, failure.site].append(failure)
+        for first, *others in alike.values():
+            place = first.first_divergence
+            where = "" if place is None else f"It first diverges at {place_text(place)}. "
+            yield Finding(first.status, 1 + len(others), f"S={first.seq_len}", where + first.message, first.cause)
+
+
+def place_text(name: str) -> str:
+    return name or "the module's own code, outside its submodules"

@@ -1,0 +1,107 @@
+"""What goes into and comes out of each submodule: in forward, or as gradients in backward."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from spkit.checks.sharded import plain_copy
+from spkit.meter.meter import Meter
+from spkit.oracle.leaves import leaves
+
+
+class Invocation(NamedTuple):
+    module: str
+    nth: int  # a submodule may be called several times
+
+
+class Tap(NamedTuple):
+    call: Invocation
+    is_result: bool  # an output in forward, or an input's gradient in backward. Otherwise it is given to the call.
+    key: int | str  # which of the call's tensors
+
+
+class Recording:
+    """`values` are in the order in which they came about. The root is the submodule named ""."""
+
+    def __init__(self, submodules: Mapping[str, nn.Module], of_backward: bool, meter: Meter | None = None) -> None:
+        self.values: dict[Tap, Tensor] = {}
+        self.stacks: dict[Invocation, tuple[Invocation, ...]] = {}  # the calls around each, from the root to itself
+        self.bytes_sent: Counter[str] = Counter()
+        self.running = ""  # the submodule whose own code is running
+        self._submodules, self._of_backward, self._meter = submodules, of_backward, meter
+        self._open: list[tuple[Invocation, int]] = []  # each with the bytes that had been sent when it began
+        self._calls: Counter[str] = Counter()
+
+    def run(self, forward: Callable[[], Any], backward: Callable[[Any], Any]) -> "Recording":
+        # Hooks would change a compiled graph, or never run.
+        with torch.set_grad_enabled(self._of_backward), torch.compiler.set_stance("force_eager"):
+            with self._hooked():
+                self._enter("", None, (), {})
+                out = self._leave(forward())
+            if self._of_backward:
+                backward(out)
+        return self
+
+    @contextmanager
+    def _hooked(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for name, module in self._submodules.items():
+                if name:  # outside the module's own hooks, which may gather its input or reduce its output
+                    enter = partial(self._enter, name)
+                    hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
+                    hooks.enter_context(module.register_forward_hook(lambda module, args, out: self._leave(out)))
+            yield
+
+    @property
+    def _sent(self) -> int:
+        return self._meter.bytes_sent if self._meter else 0
+
+    def _enter(self, name: str, module: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        call = Invocation(name, self._calls[name])
+        self._calls[name] += 1
+        self._open.append((call, self._sent))
+        self.stacks[call], self.running = tuple(call for call, _ in self._open), name
+        if self._of_backward:
+            args, kwargs = _aliased((args, kwargs))
+            for index, x in enumerate(x for x in _floats((args, kwargs)).values() if x.requires_grad):
+                x.register_hook(partial(self._keep, Tap(call, True, index)))
+        # The activation, and not a list of positions: given wrong ones, it is the submodule's output that is wrong.
+        elif activations := [x for x in _floats((args, kwargs)).values() if x.ndim > 1]:
+            self._keep(Tap(call, False, 0), activations[0])
+        return args, kwargs
+
+    def _leave(self, out: Any) -> Any:
+        call, sent_before = self._open.pop()
+        self.bytes_sent[call.module] += self._sent - sent_before
+        out = _aliased(out) if self._of_backward else out
+        for path, x in _floats(out).items():
+            if not self._of_backward:
+                self._keep(Tap(call, True, path), x)
+            elif x.requires_grad and call.module:
+                x.register_hook(partial(self._keep, Tap(call, False, path)))
+        self.running = self.around(call)
+        return out
+
+    def _keep(self, tap: Tap, x: Tensor | None) -> None:
+        if x is not None:
+            self.values[tap] = plain_copy(x)
+        self.running = self.around(tap.call) if tap.is_result else tap.call.module
+
+    def around(self, call: Invocation) -> str:
+        """The submodule that made the call."""
+        return self.stacks[call][-2].module if call.module else ""
+
+
+def _floats(tree: Any) -> dict[str, Tensor]:
+    return {path: x for path, x in leaves(tree) if isinstance(x, Tensor) and x.is_floating_point()}
+
+
+def _aliased(tree: Any) -> Any:
+    """A view's gradient is what comes by this one call, and not by the tensor's other uses."""
+    return tree_map_only(Tensor, lambda x: x.view_as(x) if x.requires_grad else x, tree)

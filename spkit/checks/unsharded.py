@@ -1,0 +1,307 @@
+"""A user's module, run unsharded: what goes in and comes out, and the right answers."""
+
+import copy
+import inspect
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, NamedTuple
+from zlib import crc32
+
+import torch
+from torch import Tensor, nn
+
+from spkit.errors import one_of, suggestion
+from spkit.layout.padding import Layout
+from spkit.ops.groups import Group
+from spkit.oracle.comparison import Part, as_real
+from spkit.oracle.conventions import OF_A_LOSS
+from spkit.oracle.leaves import leaves, not_compared, outputs_of
+from spkit.oracle.tolerance import Convert, Results
+
+Parallelize = Callable[[nn.Module, Layout, Group], Callable[..., Any]]
+Inputs = Callable[[int], Any]
+Sync = Callable[[Any, Group], Any]
+Loss = str | Mapping[Any, str] | None
+
+
+def converted(module: nn.Module, convert: Convert) -> nn.Module:
+    """A copy with every parameter and buffer passed through `convert`."""
+    module = copy.deepcopy(module)
+    for x in chain(module.parameters(), module.buffers()):
+        x.data, x.grad = convert(x.data), None
+    return module
+
+
+def state_of(module: nn.Module) -> dict[Part, Tensor]:
+    """Parameters too, since forward may change one that is not trained, as it does a codebook."""
+    return {Part("buffer", name): x for name, x in chain(module.named_buffers(), module.named_parameters())}
+
+
+def gradient_of(x: Tensor) -> Tensor:
+    return torch.zeros_like(x.detach()) if x.grad is None else x.grad.to_dense() if x.grad.is_sparse else x.grad
+
+
+def is_differentiable(x: Tensor) -> bool:
+    return x.is_floating_point() or x.is_complex()
+
+
+def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.detach().to("cpu", dtype if x.is_floating_point() else x.dtype)
+
+
+class Arguments(NamedTuple):
+    """Of one call. Each tensor in them is known as the part that its gradient is."""
+
+    by_position: tuple[Any, ...]
+    by_name: dict[str, Any]
+
+    @classmethod
+    def of(cls, given: Any) -> "Arguments":
+        if isinstance(given, Mapping):
+            return cls((), dict(given))
+        return cls(tuple(given) if isinstance(given, tuple | list) else (given,), {})
+
+    @property
+    def tensors(self) -> dict[Part, Tensor]:
+        found: dict[int, tuple[Part, Tensor]] = {}  # one that is passed twice is one input
+        for key, argument in chain(enumerate(self.by_position), self.by_name.items()):
+            for path, leaf in leaves(argument, f"input {key}"):
+                if isinstance(leaf, Tensor):
+                    found.setdefault(id(leaf), (Part("gradient", path), leaf))
+        return dict(found.values())
+
+    def with_tensors(self, new: Mapping[Part, Tensor]) -> "Arguments":
+        return copy.deepcopy(self, {id(x): new[part] for part, x in self.tensors.items()})
+
+    def pass_to(self, module: Callable[..., Any], tensors: Mapping[Part, Tensor]) -> Any:
+        """It gets copies of those, as a model's activations are, so that it may write to them."""
+        given = self.with_tensors({part: x.clone() for part, x in tensors.items()})
+        return module(*given.by_position, **given.by_name)
+
+
+class Seen(NamedTuple):
+    """In one unsharded forward pass."""
+
+    shapes: dict[Part, torch.Size]  # of the inputs, the outputs, and the buffers that it changed
+    differentiable: set[Part]  # of the outputs
+    not_compared: list[str]
+
+
+class Structure(NamedTuple):
+    """What holds at every length. At any one of them, a size may equal S by chance."""
+
+    with_tokens: frozenset[Part]  # along `dim`
+    left_out: frozenset[Part]  # its shape follows S in some other way, so nothing says how ranks should hold it
+    changed: tuple[Part, ...]  # buffers
+    differentiable: frozenset[Part]
+    not_compared: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ModuleUnderTest:
+    module: nn.Module
+    parallelize: Parallelize
+    inputs: Inputs
+    dim: int
+    split: Mapping[str, int]
+    sync: Sync | None
+    backward: bool
+    loss: Loss = None
+    sharded_inputs: Collection[int | str] | None = None
+    cuts_itself: bool = False  # every rank gets the whole inputs, and returns the whole outputs
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.module, nn.Module):
+            raise ValueError(f"module must be the unsharded torch.nn.Module, not {self.module!r}.")
+        functions = {"parallelize(copy, layout, group)": self.parallelize, "inputs(seq_len)": self.inputs}
+        for signature, function in (functions | {"sync(module, group)": self.sync or print}).items():
+            if not callable(function):
+                raise ValueError(f"Pass a function {signature}, not a {type(function).__name__}.")
+        if type(self.dim) is not int:
+            raise ValueError(f"dim must be the number of the tokens' dimension, not {self.dim!r}.")
+        if not isinstance(self.split, Mapping):
+            raise ValueError(
+                f"split must give each cut parameter's dimension, as in {{'up.weight': 0}}, not {self.split!r}."
+            )
+        parameters = dict(self.module.named_parameters())
+        for name, dim in self.split.items():
+            if name not in parameters:
+                raise ValueError(f"split: the module has no parameter {name!r}.{suggestion(name, parameters)}")
+            if type(dim) is not int or not -parameters[name].ndim <= dim < parameters[name].ndim:
+                raise ValueError(f"split: {name} is {list(parameters[name].shape)}, and has no dimension {dim!r}.")
+        if self.sync and not self.backward:
+            raise ValueError("sync reduces gradients, and with backward=False there are none. Leave one of them out.")
+        for name in self.loss.values() if isinstance(self.loss, Mapping) else filter(None, [self.loss]):
+            one_of("loss", name, OF_A_LOSS)
+        if self.sharded_inputs is not None and self.cuts_itself:
+            raise ValueError('Under order="whole" spkit shards no input. Leave sharded_inputs out.')
+        if not isinstance(self.sharded_inputs, list | tuple | set | None):
+            raise ValueError(f"sharded_inputs must be a list of positions or keywords, not {self.sharded_inputs!r}.")
+
+    def call(self, module: nn.Module, arguments: Arguments, tensors: Mapping[Part, Tensor]) -> Any:
+        """The unsharded forward pass."""
+        return arguments.pass_to(module, tensors)
+
+    def as_sharded(self, x: Tensor) -> Tensor:
+        """A tensor of that pass, with its tokens arranged as the sequence that the ranks share."""
+        return x
+
+    def has_tokens(self, shape: torch.Size, rows: int) -> bool:
+        return -len(shape) <= self.dim < len(shape) and shape[self.dim] == rows
+
+    def by_row(self, x: Tensor, has_tokens: bool) -> Tensor:
+        """As the oracle takes it: [seq, ...], or one row."""
+        return as_real(x.detach().movedim(self.dim, 0) if has_tokens else x.detach()[None])
+
+    def draw(self, seq_len: int, dtype: torch.dtype, seed: int) -> Arguments:
+        """The whole inputs, on the CPU."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            given = Arguments.of(self.inputs(seq_len))
+        return given.with_tensors({part: in_dtype(x, dtype) for part, x in given.tensors.items()})
+
+    def in_dtype(self, dtype: torch.dtype) -> nn.Module:
+        return converted(self.module, lambda x: in_dtype(x, dtype))
+
+    def leaves_of(self, arguments: Arguments, convert: Convert) -> dict[Part, Tensor]:
+        return {
+            part: convert(x).detach().requires_grad_(self.backward and is_differentiable(x))
+            for part, x in arguments.tensors.items()
+        }
+
+    def observe(self, unsharded: nn.Module, arguments: Arguments) -> Seen:
+        module, random_state = copy.deepcopy(unsharded), torch.get_rng_state()
+        with torch.set_grad_enabled(self.backward):
+            result = self.call(module, arguments, self.leaves_of(arguments, lambda x: x))
+        if not random_state.equal(torch.get_rng_state()):
+            raise ValueError(
+                "The module draws random numbers, so it has no one right answer. For dropout, call .eval()."
+            )
+        outputs, before = outputs_of(result), state_of(unsharded)
+        if not outputs:
+            raise ValueError("The module must return a tensor, or a tuple, dict or dataclass with some.")
+        for part, x in outputs.items():
+            if x.isnan().any():
+                raise ArithmeticError(f"{part} is not finite")
+        differentiable = {part for part, x in outputs.items() if x.requires_grad}
+        if self.backward and not differentiable:
+            raise ValueError("The unsharded module's output has no gradient. For inference code, pass backward=False.")
+        changed = {part: x for part, x in state_of(module).items() if part not in before or not x.equal(before[part])}
+        shapes = {part: x.shape for part, x in (arguments.tensors | outputs | changed).items()}
+        return Seen(shapes, differentiable, [*not_compared(result, outputs), *self.unset_parameters(arguments)])
+
+    def unset_parameters(self, arguments: Arguments) -> Iterable[str]:
+        parameters = list(inspect.signature(self.module.forward).parameters.values())[len(arguments.by_position) :]
+        unset = [
+            each.name for each in parameters if each.default is not each.empty and each.name not in arguments.by_name
+        ]
+        return [f"{', '.join(unset)} of forward, which the inputs do not set"] if unset else []
+
+    def other_lengths(self, seq_len: int) -> Iterable[int]:
+        """To tell what follows the length, where only one is tried."""
+        return [*(length for length in (32, 48) if length != seq_len), 2 * seq_len, seq_len // 2 or 3]
+
+    def structure(self, seen: Mapping[int, Seen], dtype: torch.dtype, seed: int) -> Structure:
+        """From what was seen at some lengths."""
+        seen = dict(seen)
+        for length in self.other_lengths(max(seen)) if len(seen) == 1 else ():
+            try:
+                arguments = self.draw(length, dtype, seed)
+                if self.cuts_itself or any(self.has_tokens(x.shape, length) for x in arguments.tensors.values()):
+                    seen[length] = self.observe(self.in_dtype(dtype), arguments)
+                    break
+            except Exception:  # the user's code need not take a length that they did not ask for
+                continue
+
+        parts = dict.fromkeys(part for each in seen.values() for part in each.shapes)
+        shapes = {part: {n: each.shapes[part] for n, each in seen.items() if part in each.shapes} for part in parts}
+        with_tokens = {part for part in parts if all(self.has_tokens(shape, n) for n, shape in shapes[part].items())}
+        left_out = []
+        if not self.cuts_itself:
+            inputs = [part for part in parts if part.kind == "gradient"]
+            with_tokens -= {*inputs} - self._sharded(inputs, with_tokens, seen)
+            results = [part for part in parts if part not in inputs and part not in with_tokens]
+            left_out = [part for part in results if len(set(shapes[part].values())) > 1]
+        if all(part in left_out for part in parts if part.kind == "output"):
+            length, shape = max(shapes[left_out[0]].items())
+            raise ValueError(
+                f"The module must return tokens along dim={self.dim}, or a scalar loss, but {left_out[0]} is "
+                f"{list(shape)} for {length} tokens."
+            )
+        self._require_losses([part for part in parts if part.kind == "output" and part not in with_tokens])
+        words = [f"{part}, whose shape follows S, but not as tokens along dim={self.dim}" for part in left_out]
+        return Structure(
+            frozenset(with_tokens),
+            frozenset(left_out),
+            tuple(part for part in parts if part.kind == "buffer" and part not in left_out),
+            frozenset(part for each in seen.values() for part in each.differentiable if part not in left_out),
+            (*words, *dict.fromkeys(words for each in seen.values() for words in each.not_compared)),
+        )
+
+    def _require_losses(self, without_tokens: list[Part]) -> None:
+        if self.loss and not without_tokens:
+            raise ValueError("loss says how to read an output without tokens, and the module returns none.")
+        for key in self.loss if isinstance(self.loss, Mapping) else ():
+            if not any(part.name.endswith(f"[{key!r}]") for part in without_tokens):
+                known = ", ".join(map(str, without_tokens))
+                raise ValueError(f"loss: no output without tokens has the key {key!r}. The module returns {known}.")
+
+    def _sharded(self, inputs: list[Part], with_tokens: set[Part], seen: Mapping[int, Seen]) -> set[Part]:
+        length = max(seen)
+        given = ", ".join(f"{part.name} is {list(x)}" for part, x in seen[length].shapes.items() if part in inputs)
+        rule = f"{length} tokens along dim={self.dim}, but {given or 'it gave no tensor'}"
+        if self.sharded_inputs is None:
+            sharded = with_tokens.intersection(inputs)
+            if not sharded:
+                raise ValueError(f"inputs({length}) must give a tensor with {rule}.")
+            if len(seen) == 1 and len(inputs) > len(sharded):
+                raise ValueError(
+                    f"With one length, spkit cannot tell which inputs to cut: {given}. Pass sharded_inputs."
+                )
+            return sharded
+        sharded = set()
+        for key in self.sharded_inputs:
+            named = {part for part in inputs if f"{part.name}[".startswith(f"input {key}[")}
+            if not named or not named <= with_tokens:
+                raise ValueError(f"sharded_inputs: input {key} must have {rule}.")
+            sharded |= named
+        return sharded
+
+    def solve(self, module: nn.Module, arguments: Arguments, structure: Structure, convert: Convert) -> Results:
+        """The unsharded outputs and buffers, and the gradients in the order in which backward reaches them."""
+        module, inputs = converted(module, convert), self.leaves_of(arguments, convert)
+        with torch.set_grad_enabled(self.backward):
+            outputs = outputs_of(self.call(module, arguments, inputs))
+        results = {part: x for part, x in outputs.items() if part not in structure.left_out}
+        if self.backward:
+            trained = {name: x for name, x in module.named_parameters() if x.requires_grad}
+            reached: list[str] = []
+            for name, parameter in trained.items():
+                parameter.register_post_accumulate_grad_hook(lambda _, name=name: reached.append(name))
+            run_backward(outputs, structure)
+            results |= {Part("gradient", name): gradient_of(trained[name]) for name in [*reached, *trained]}
+            results |= {part: gradient_of(x) for part, x in inputs.items() if x.requires_grad}
+        results |= {part: x for part, x in state_of(module).items() if part in structure.changed}
+        return {part: self.by_row(x, part in structure.with_tokens) for part, x in results.items()}
+
+
+def upstream(part: Part, shape: Iterable[int], is_complex: bool) -> Tensor:
+    """The whole gradient from above for an output: 1 for a loss, and otherwise random."""
+    shape, chance = torch.Size(shape), torch.Generator().manual_seed(crc32(part.name.encode()))
+    if not shape:
+        return torch.ones(())
+    # Every dtype holds these exactly, so the reference and the ranks get the same.
+    real = torch.randint(-96, 97, shape, generator=chance) / 64
+    return torch.complex(real, torch.randint(-96, 97, shape, generator=chance) / 64) if is_complex else real
+
+
+def run_backward(
+    outputs: Mapping[Part, Tensor], structure: Structure, from_above: Callable[[Part, Tensor], Tensor] | None = None
+) -> None:
+    roots = {part: x for part, x in outputs.items() if part in structure.differentiable and x.requires_grad}
+    grads = [
+        (from_above(part, x) if from_above else upstream(part, x.shape, x.is_complex())).to(x.device, x.dtype)
+        for part, x in roots.items()
+    ]
+    torch.autograd.backward(list(roots.values()), grads)

@@ -1,0 +1,94 @@
+"""The ways in which ranks may hold a value that is no shard, such as a loss. One of them must hold in every case."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from spkit.oracle.comparison import Comparison, Expected, Part, in_float64
+from spkit.oracle.harness import Attempt
+from spkit.text.display import some_text
+
+Case = TypeVar("Case")
+Settled = Mapping[Part, str]  # the name of the reading that each part is held to
+
+
+class Reading(NamedTuple):
+    name: str
+    words: str
+    adds_up: bool = False  # over the ranks. Otherwise each rank's is judged by itself.
+    times_p: bool = False
+
+
+WHOLE = Reading("whole", "whole on each rank")
+SHARE = Reading("share", "shares that add up over the ranks", adds_up=True)
+SHARE_TIMES_P = Reading("share_times_p", "P times each rank's share, of which only the mean is right", True, True)
+WHOLE_TIMES_P = Reading("whole_times_p", "P times the whole on each rank", times_p=True)
+SHARD = Reading("shard", "")
+SHARD_TIMES_P = Reading("shard_times_p", "P times the right one, as it is where ranks average", times_p=True)
+OF_A_LOSS = {reading.name: reading for reading in (WHOLE, SHARE, SHARE_TIMES_P, WHOLE_TIMES_P)}
+READINGS = OF_A_LOSS | {reading.name: reading for reading in (SHARD, SHARD_TIMES_P)}
+
+
+def compare(
+    right: Expected, pieces: list[Tensor], allowed: Sequence[Reading], ranks: int, settled: Settled
+) -> Comparison:
+    """By the first allowed reading that passes, or else the nearest. `pieces` are by rank, or their shards joined."""
+    found = {reading: _read(right, pieces, reading, ranks) for reading in allowed}
+    held_to = [reading for reading in allowed if reading.name == settled.get(right.part)] or allowed
+    are_copies = all(piece.equal(pieces[0]) for piece in pieces)
+    nearest = held_to[0] if are_copies else min(held_to, key=lambda reading: found[reading].excess)
+    chosen = next((reading for reading in held_to if found[reading].ok), nearest)
+
+    passing = tuple(reading.name for reading in allowed if found[reading].ok)
+    comparison = replace(found[chosen], right_readings=passing)
+    if len(allowed) > 1 or chosen.times_p:
+        comparison = replace(comparison, reading=chosen.name)
+    if not comparison.ok and len(pieces) > 1:
+        others = (reading for reading in OF_A_LOSS.values() if _read(right, pieces, reading, ranks).ok)
+        comparison = replace(comparison, would_pass_as=next((reading.name for reading in others), ""))
+    return comparison
+
+
+def _read(right: Expected, pieces: list[Tensor], reading: Reading, ranks: int) -> Comparison:
+    if reading.adds_up:
+        pieces = [torch.stack([in_float64(x) if x.is_floating_point() else x.long() for x in pieces]).sum(0)]
+    if reading.times_p:
+        pieces = [in_float64(x) / ranks for x in pieces]
+    if len(pieces) == 1:
+        return right.compare(pieces[0])
+    found = [replace(right.compare(piece), rank=rank) for rank, piece in enumerate(pieces)]
+    return next((each for each in found if not each.ok), None) or max(found, key=lambda each: each.excess)
+
+
+def hold_throughout(results: dict[Case, Attempt], run_again: Callable[[Case, Settled], Attempt | None]) -> Settled:
+    """Each part is held to the reading that suits most cases. Those that passed by another are judged again."""
+    votes: dict[Part, Counter[str]] = defaultdict(Counter)
+    for found in _with_a_reading(results.values()):
+        votes[found.part].update(found.right_readings)
+    settled = {part: max(READINGS, key=counts.__getitem__) for part, counts in votes.items() if counts}
+    for case, attempt in results.items():
+        if any(found.ok and found.reading != settled[found.part] for found in _with_a_reading([attempt])):
+            results[case] = run_again(case, settled) or attempt
+    return settled
+
+
+def readings_of(attempts: Iterable[Attempt]) -> dict[str, str]:
+    """By part, in words, the name of the reading by which it passed."""
+    return {str(found.part): found.reading for found in _with_a_reading(attempts) if found.ok and not found.all_zeros}
+
+
+def in_words(readings: Mapping[str, str]) -> Iterator[str]:
+    for name in dict.fromkeys(readings.values()):
+        if READINGS[name].words:
+            parts = [part for part in readings if readings[part] == name]
+            yield f"It read {some_text(parts)} as {READINGS[name].words}."
+
+
+def _with_a_reading(attempts: Iterable[Attempt]) -> Iterator[Comparison]:
+    for attempt in attempts:
+        if attempt.samples:
+            yield from (found for found in attempt.errors.comparisons if found.reading)

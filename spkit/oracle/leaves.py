@@ -1,0 +1,62 @@
+"""What is inside the things that users' code takes and returns. Each leaf is known by the keys that lead to it."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import fields, is_dataclass
+from numbers import Number
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten_with_path
+
+from spkit.oracle.comparison import Part
+
+
+def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each with a path such as ['states'][0]. A field counts as a key, so the kind of container does not matter."""
+    children = _children(tree)
+    if children is None:
+        yield path, tree
+        return
+    for key, child in children.items():
+        yield from leaves(child, f"{path}[{key!r}]")
+
+
+def _children(node: Any) -> Mapping[Any, Any] | None:
+    if isinstance(node, Mapping):
+        return node
+    if isinstance(node, tuple | list):
+        return dict(zip(getattr(node, "_fields", range(len(node))), node))
+    if is_dataclass(node) and not isinstance(node, type):
+        return {field.name: getattr(node, field.name, None) for field in fields(node)}
+    if isinstance(node, SimpleNamespace):
+        return vars(node)
+    registered = tree_flatten_with_path(node, is_leaf=lambda x: x is not node)[0]  # a container that torch knows
+    return {keys[0]: child for keys, child in registered} if not registered or registered[0][0] else None
+
+
+def outputs_of(result: Any) -> dict[Part, Tensor]:
+    """Every tensor, array and number in it, as a tensor."""
+    outputs = {}
+    for path, leaf in leaves(result):
+        if isinstance(leaf, Number | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind in "biufc":
+            leaf = torch.from_numpy(np.array(leaf))
+        if isinstance(leaf, Tensor):
+            leaf = leaf.to_local() if hasattr(leaf, "to_local") else leaf
+            outputs[Part("output", path)] = leaf if leaf.layout == torch.strided else leaf.to_dense()
+    return outputs
+
+
+def not_compared(result: Any, known: Collection[Part]) -> Iterator[str]:
+    """In words, each leaf that is none of the `known` outputs."""
+    comparable = outputs_of(result)
+    for path, leaf in leaves(result):
+        part = Part("output", path)
+        if leaf is None or part in known:
+            continue
+        if part in comparable:
+            yield f"{part}, which has no unsharded counterpart"
+        else:
+            yield f"{part}, since a {type(leaf).__name__} cannot be compared"
