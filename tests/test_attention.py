@@ -21,6 +21,7 @@ from spkit.meter.dry_run import fake_rank
 from spkit.ops import transport
 from spkit.ops.attention import _executor
 from spkit.ops.groups import chip_of
+from spkit.ops.ulysses import ulysses_attention
 from spkit.oracle.attention_case import AttentionCase
 
 HEADS = [(1, 1), (4, 4), (7, 1), (8, 2), (9, 3), (14, 2), (6, 6)]
@@ -41,8 +42,8 @@ def verify(rank, group, case, options, fill=float("nan")):
     """Right outputs and gradients, zeros in the pad rows, and the predicted bytes. Returns the backward bytes."""
     problem = case.problem
     inputs = [x.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_() for x in case.shards(rank, fill)]
-    real, upstream = problem.padding.real_len(rank), case.upstream(rank)
-    upstream[:, real:] = fill
+    is_pad, upstream = problem.padding.is_padding(rank), case.upstream(rank)
+    upstream[:, is_pad] = fill
     with spkit.ascend.emulate(problem.chip) if problem.chip else nullcontext():
         with spkit.Meter() as forward:
             out = spkit.attention(*inputs, group=group, **options, **settings_of(problem))
@@ -52,7 +53,7 @@ def verify(rank, group, case, options, fill=float("nan")):
     faults = case.judge(out, grads, group).faults
     assert not faults, f"{faults} {where}"
     assert out.dtype == inputs[0].dtype and out.is_contiguous() and out.shape == upstream.shape, where
-    assert not any(x[:, real:].any() for x in (out, *grads)), where
+    assert not any(x[:, is_pad].any() for x in (out, *grads)), where
     if problem.chip or not chip_of(out.device.type):
         require_predicted(forward, rank, group, spkit.predict(problem, **options))
     return backward.bytes_sent, [call.kind for call in forward.calls + backward.calls]
@@ -127,6 +128,46 @@ def test_under_a_chips_limits(gloo8, chip, world_size):
 @pytest.mark.parametrize("mask", [{"causal": True}, {"window": 300}, {"causal": True, "cu_seqlens": [0, 5, 900, 1201]}])
 def test_several_blocks_of_queries(ranks, mask):
     verify_all(ranks, 4, [Problem.of(Geometry(6, 2, 8, 8), 1201, 4, order="zigzag", **mask)])
+
+
+THD = {"cu_seqlens": [0, 1, 14, 14, 20, 22, 37], "order": "thd"}  # on 3 ranks, each has pad rows between real ones
+
+
+@pytest.mark.parametrize("mask", [{}, {"causal": True, "window": 4}, {"causal": True, "chip": "910a"}])
+def test_pad_rows_inside_a_shard(gloo, mask):
+    verify_all(gloo, SUBGROUP, [Problem.of(Geometry(4, 2, 6, 6), 37, 3, batch=2, **THD, **mask)])
+
+
+def test_the_long_oracle_finds_the_real_rows_of_a_thd_shard(ranks):
+    def fn(rank, group):
+        problem = Problem.of(Geometry(2, 1, 8, 8), 301, 3, causal=True, cu_seqlens=[0, 7, 200, 301], order="thd")
+        case = AttentionCase(problem, most_scores=1)
+        assert case.is_long
+        verify(rank, group, case, {"strategy": "ring"})
+
+    on(ranks, SUBGROUP, fn)
+
+
+def test_a_thd_layout_places_the_tokens_and_cu_seqlens_mask_them(ranks):
+    def fn(rank, group):
+        bounds, layout = THD["cu_seqlens"], spkit.Layout.thd(THD["cu_seqlens"], 3)
+        x = layout.shard(draw(1, 37, 3, 8), rank, dim=1, fill=float("nan")).requires_grad_()
+        attend = partial(spkit.attention, x, x, x, group=group, order=layout)
+        with torch.inference_mode():  # which must leave nothing in the schedule that training cannot use
+            attend()
+        plain = ulysses_attention(x, x, x, seq_len=37, group=group, order=layout)
+        close(attend(), plain)
+        close(*(torch.autograd.grad(out.sum(), x) for out in (attend(), plain)))
+        other_documents = Problem.of(Geometry(3, 3, 8, 8), 37, 3, cu_seqlens=[0, 9, 37], order=layout)
+        verify(rank, group, AttentionCase(other_documents), {"strategy": "gather_kv"})
+
+        padded = layout.cu_seqlens_padded
+        refused(lambda: attend(cu_seqlens=padded), "bounds in the whole, unpadded sequence")
+        refused(lambda: attend(cu_seqlens=padded, seq_len=padded[-1]), "Count real tokens only")
+        refused(lambda: attend(cu_seqlens=bounds, order=spkit.Layout.thd(padded, 3)), "ends at 37.*unpadded")
+        refused(lambda: attend(cu_seqlens=bounds, order="thd"), r"spkit.Layout.thd\(cu_seqlens")
+
+    on(ranks, SUBGROUP, fn)
 
 
 def probe(rank, group, seq_len, **settings):

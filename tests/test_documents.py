@@ -1,7 +1,7 @@
-"""Any placement of tokens, and the two for packed documents."""
+"""Any placement of tokens, and those for packed documents."""
 
 import pickle
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from statistics import mean
 
 import numpy as np
@@ -19,17 +19,22 @@ from spkit.checks.cases import prefill_cases
 from spkit.layout.balance import fewest_rows
 
 packs = st.lists(st.integers(1, 60), min_size=1, max_size=8).map(lambda lengths: [0, *accumulate(lengths)])
+world_sizes = st.integers(1, 6)
 
 
-@given(st.integers(1, 50), st.integers(1, 6), st.integers(0, 99))
-def test_any_layout_has_paddings_methods(seq_len, world_size, seed):
-    layout, x = scattered(seq_len, world_size, seed), torch.arange(seq_len).expand(2, -1)
+@given(
+    st.builds(scattered, st.integers(1, 50), world_sizes, st.integers(0, 99))
+    | st.builds(Layout.thd, packs, world_sizes)
+)
+def test_any_layout_has_paddings_methods(layout):
+    world_size, x = layout.world_size, torch.arange(layout.seq_len).expand(2, -1)
     positions = [layout.positions(rank) for rank in range(world_size)]
     assert sorted(torch.cat(positions).tolist()) == list(range(layout.padded_len))
     for rank, at in enumerate(positions):
         assert torch.equal(layout.shard(x, rank, dim=1, fill=-1)[1], at.where(~layout.is_padding(rank), -1))
-        real = at[: layout.real_len(rank)].tolist()
-        assert [layout.holder(token) for token in real] == [(rank, row) for row in range(len(real))]
+        real = at[layout.real_rows(rank)].tolist()
+        assert real == at[~layout.is_padding(rank)].tolist() == [i for span in layout.spans(rank) for i in span]
+        assert [layout.holder(token) for token in at.tolist()] == [(rank, row) for row in range(len(at))]
     joined = torch.cat([layout.shard(x, rank, dim=1) for rank in range(world_size)], 1)
     assert torch.equal(joined, layout.to_rank_order(x, 1)) and torch.equal(layout.from_rank_order(joined, 1), x)
     assert {pickle.loads(pickle.dumps(layout)), layout.order} == {layout}
@@ -56,6 +61,8 @@ def test_spans_as_people_write_them():
         (lambda: Layout([[], []]), "at least one token"),
         (lambda: Layout.balanced([0, 5, 3, 8], 2), "entry 2 is 3"),
         (lambda: Layout.per_document([], 2), "cu_seqlens"),
+        (lambda: Layout.thd([0, 5, 3, 8], 2), "entry 2 is 3"),
+        (lambda: Layout.thd([0, 8], 0), "world_size"),
         (lambda: Problem.of("gpt2", 7, 1, order=Layout([[(0, 8)]])), "token 7 is past the end"),
     ],
 )
@@ -82,6 +89,36 @@ def test_no_rank_has_more_than_its_share_of_tokens_or_much_more_work(bounds, wor
 
 def test_per_document_is_zigzag_in_each():
     assert Layout.per_document([0, 4, 13], 2).spans(0) == (range(0, 1), range(3, 6), range(10, 13))
+
+
+def test_thd_pads_each_document():
+    layout, pad = Layout.thd(torch.tensor([0, 5, 5, 8]), 2), -1
+    assert layout.cu_seqlens_padded == [0, 8, 8, 12] and (layout.seq_len, layout.pad_len) == (8, 4)
+    shards = [layout.shard(torch.arange(8), rank, fill=pad).tolist() for rank in range(2)]
+    assert shards == [[0, 1, pad, pad, 5, pad], [2, 3, 4, pad, 6, 7]]
+    assert Layout.per_document([0, 5, 8], 2).cu_seqlens_padded is None and Padding(8, 2).cu_seqlens_padded is None
+
+
+@given(packs, world_sizes)
+def test_a_thd_shard_is_each_documents_zigzag_shard_in_turn(bounds, world_size):
+    layout, documents = Layout.thd(bounds, world_size), [torch.arange(*ends) for ends in pairwise(bounds)]
+    zigzags = [Padding(len(document), world_size, "zigzag") for document in documents]
+    assert layout.cu_seqlens_padded == [0, *accumulate(zigzag.padded_len for zigzag in zigzags)]
+    for rank in range(world_size):
+        parts = [zigzag.shard(document, rank, fill=-1) for zigzag, document in zip(zigzags, documents)]
+        assert torch.equal(layout.shard(torch.arange(bounds[-1]), rank, fill=-1), torch.cat(parts))
+
+
+def test_the_study_prices_thds_padding(tmp_path):
+    run = spkit.Run(
+        "thd", out_dir=tmp_path / "run", seq_lens=20, world_size=2, documents=[5], causal=True, model="gpt2"
+    )
+    table = run.record(studies.documents.predictions(run.points(), 1, {}))
+    assert dict(zip(table.method, table.pad_share))["thd"] == 4 * 3 / 20
+    assert (
+        "thd's pad rows are 60.00% of the tokens, and per_document's 0.00%" in [*studies.documents.findings(table)][1]
+    )
+    assert any(length % 2 for length in studies.documents.published(256, multiple=1).lengths)
 
 
 @pytest.mark.parametrize(("seq_len", "world_size", "imbalance"), [(65536, 8, 1.02), (262144, 32, 1.05)])
@@ -128,7 +165,8 @@ def test_collectives_and_attention_compile_once_for_all_layouts(ranks):
         torch._dynamo.reset()
         fast = torch.compile(layer, fullgraph=True, backend="aot_eager")
         for seq_len in range(9, 21):  # more than torch would compile one by one
-            layout, x = scattered(seq_len, 3, seq_len), draw(1, seq_len, 2, 8).requires_grad_()
+            layout = scattered(seq_len, 3, seq_len) if seq_len % 3 else Layout.thd([0, 2, 7, seq_len], 3)
+            x = draw(1, seq_len, 2, 8).requires_grad_()
             exactly(spkit.reduce_scatter(x, group=group, dim=1, order=layout), 3 * layout.shard(x, rank, dim=1))
             outs = layer(x, layout), fast(x, layout)
             exactly(*outs)

@@ -80,6 +80,7 @@ def _training_step(rank, group, kind, settings, strategy, order):
         ("llama", {}, SUBGROUP, "auto", "zigzag"),
         ("llama", {}, 4, "gather_kv", "balanced"),
         ("llama", {}, 3, "ring", "per_document"),
+        ("llama", {}, 3, "gather_kv", "thd"),
         ("qwen2", WINDOWED, 4, "gather_kv", "zigzag"),
         ("qwen2", {}, 4, "inner", "contiguous"),
         ("gpt2", {"attn_pdrop": 0, "resid_pdrop": 0, "embd_pdrop": 0}, 4, "hybrid", "contiguous"),  # learned positions

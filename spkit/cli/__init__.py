@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         "--causal", nargs="?", const="true", metavar="BOOL", help="by default false for a layer, and a model's own"
     )
     plan.add_argument(
-        "--order", help="contiguous, zigzag, per_document or balanced; by default contiguous, and a model's best"
+        "--order", help="contiguous, zigzag, per_document, balanced or thd; by default contiguous, and a model's best"
     )
     plan.add_argument("--documents", metavar="FILE", help="lengths to draw a pack of documents from")
     plan.add_argument("--seed", help="of that pack")

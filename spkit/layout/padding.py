@@ -5,7 +5,7 @@ from __future__ import annotations
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,44 +20,64 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 ORDERS = ("contiguous", "zigzag")
-DOCUMENT_ORDERS = ("per_document", "balanced")  # these depend on the documents' lengths
+DOCUMENT_ORDERS = ("per_document", "balanced", "thd")  # these depend on the documents' lengths
 ALL_ORDERS = ORDERS + DOCUMENT_ORDERS
+
+
+@dataclass(frozen=True)
+class PadRows:
+    """Among a rank's spans, so many pad rows."""
+
+    rows: int
+
+    def __len__(self) -> int:
+        return self.rows
 
 
 class Layout:
     """Any placement of tokens on ranks: for each rank, rising ranges of global positions.
 
-    Shards are padded to the longest, and a shard's real rows come before its pad rows. Pad rows count as positions
-    from `seq_len` on. So the padded sequence is a row of chunks, and each rank holds some of them.
+    Shards are padded at the end to the longest. Pad rows may lie inside a shard too, as those of `thd` do. Wherever
+    they lie, they count as positions from `seq_len` on. So the padded sequence is a row of chunks, first of tokens and
+    then of pad rows, and a shard is a list of chunks.
     """
 
     seq_len: int
     world_size: int
+    _padded_bounds: tuple[int, ...] = ()
 
     def __init__(
         self, spans_by_rank: Iterable[Iterable[Any]], seq_len: int | None = None, name: str = "custom"
     ) -> None:
-        held = [_rising(spans, rank) for rank, spans in enumerate(spans_by_rank)]
-        chunks = sorted((span.start, span.stop, rank) for rank, spans in enumerate(held) for span in spans)
-        self.seq_len, self.world_size, self._name = _covered(chunks, seq_len), len(held), name
+        shards = [_rising(spans, rank) for rank, spans in enumerate(spans_by_rank)]
+        real = [
+            (run.start, run.stop, rank) for rank, runs in enumerate(shards) for run in runs if isinstance(run, range)
+        ]
+        self.seq_len, self.world_size, self._name = _covered(sorted(real), seq_len), len(shards), name
+        self._shard_len = max(sum(map(len, runs)) for runs in shards)
+
+        chunks, padded_len = [], self.seq_len  # the start, stop and rank of each, shard after shard
+        for rank, runs in enumerate(shards):
+            for run in (*runs, PadRows(self._shard_len - sum(map(len, runs)))):
+                if isinstance(run, range):
+                    chunks.append((run.start, run.stop, rank))
+                elif run.rows:
+                    chunks.append((padded_len, padded_len + run.rows, rank))
+                    padded_len += run.rows
         # What a custom operator takes in the layout's place. torch.compile reads an array as a tensor.
         self.table = np.array(chunks, dtype=np.int64)
+        self._key = (self.seq_len, self.table.tobytes())
 
-        self._shard_len = max(map(count, held))
-        self._edges = [0, *(stop for _, stop, _ in chunks)]
-        self._chunks_held: list[list[int]] = [[] for _ in held]
-        for chunk, (_, _, rank) in enumerate(chunks):
-            self._chunks_held[rank].append(chunk)
-        for rank, spans in enumerate(held):
-            if pad_rows := self._shard_len - count(spans):
-                self._chunks_held[rank].append(len(self._edges) - 1)
-                self._edges.append(self._edges[-1] + pad_rows)
-        self._ranks = {chunk: rank for rank, chunks_held in enumerate(self._chunks_held) for chunk in chunks_held}
-        self._key = (self.world_size, self.table.tobytes())
+        self._edges = [*sorted(start for start, _, _ in chunks), padded_len]
+        chunk_at = {start: chunk for chunk, start in enumerate(self._edges)}
+        self._ranks = {chunk_at[start]: rank for start, _, rank in chunks}
+        self._chunks_held: list[list[int]] = [[] for _ in shards]
+        for start, _, rank in chunks:
+            self._chunks_held[rank].append(chunk_at[start])
 
     @staticmethod
     def per_document(cu_seqlens: Iterable[int], world_size: int) -> Layout:
-        """Zigzag within each document, as in Megatron. Remainders are dealt out, so no document is padded."""
+        """Zigzag within each document. Remainders are dealt out, so no document is padded."""
         spans = balance.per_document(_bounds(cu_seqlens), whole("world_size", world_size))
         return Layout(spans, name="per_document")
 
@@ -66,6 +86,31 @@ class Layout:
         """At most ceil(S/P) tokens a rank, even attention work, and then few K/V rows to send. It is deterministic."""
         spans = balance.balanced(_bounds(cu_seqlens), whole("world_size", world_size), bool(causal))
         return Layout(spans, name="balanced")
+
+    @staticmethod
+    def thd(cu_seqlens: Iterable[int], world_size: int) -> Layout:
+        """Megatron's packed format. Each document is padded to a multiple of 2P, and rank r holds its chunks r, 2P-1-r.
+
+        `cu_seqlens` are the bounds without padding. A shard holds its two chunks of one document after another, so
+        pad rows lie inside it.
+        """
+        bounds, chunk_count = _bounds(cu_seqlens, keep_empty=True), 2 * whole("world_size", world_size)
+        shards: list[list[range | PadRows]] = [[] for _ in range(chunk_count // 2)]
+        padded_lens = []
+        for start, stop in pairwise(bounds):
+            chunk_len = (stop - start + chunk_count - 1) // chunk_count
+            padded_lens.append(chunk_len * chunk_count)
+            for chunk in range(chunk_count):
+                tokens = range(start, stop)[chunk * chunk_len : (chunk + 1) * chunk_len]
+                shards[min(chunk, chunk_count - 1 - chunk)] += [tokens, PadRows(chunk_len - len(tokens))]
+        layout = Layout(shards, name="thd")
+        layout._padded_bounds = (0, *accumulate(padded_lens))
+        return layout
+
+    @property
+    def cu_seqlens_padded(self) -> list[int] | None:
+        """Of a `thd` layout, the documents' global bounds with each one's pad rows counted in. Of any other, None."""
+        return list(self._padded_bounds) or None
 
     @property
     def order(self) -> str | Layout:
@@ -115,13 +160,24 @@ class Layout:
     def real_len(self, rank: int) -> int:
         return count(self.spans(rank))
 
+    def real_rows(self, rank: int) -> slice | Tensor:
+        """The index of the real rows of `rank`'s shard. Where they come first it is a slice, which copies nothing."""
+        import torch
+
+        chunks = self._chunks(rank)
+        if list(chunks) == sorted(chunks):
+            return slice(0, self.real_len(rank))
+        is_real = np.repeat([self._edge(chunk) < self.seq_len for chunk in chunks], self._lengths(chunks))
+        return torch.from_numpy(np.flatnonzero(is_real))
+
     def holder(self, token: int) -> tuple[int, int]:
         """The rank that holds a token, and its row in that rank's shard. Pad rows count as tokens from `seq_len` on."""
         if not 0 <= token < self.padded_len:
             raise ValueError(f"token must be from 0 to {self.padded_len - 1}, pad rows included, not {token}.")
         chunk = bisect_right(range(self._chunk_count), token, key=self._edge) - 1
         rank = self._rank_with(chunk)
-        rows_before = sum(self._lengths(earlier for earlier in self._chunks_of(rank) if earlier < chunk))
+        chunks = self._chunks_of(rank)
+        rows_before = sum(self._lengths(chunks[: chunks.index(chunk)]))
         return rank, rows_before + token - self._edge(chunk)
 
     def positions(self, rank: int) -> Tensor:
@@ -131,24 +187,26 @@ class Layout:
         return torch.cat([torch.arange(self._edge(chunk), self._edge(chunk + 1)) for chunk in self._chunks(rank)])
 
     def is_padding(self, rank: int | None = None) -> Tensor:
-        """True on the pad rows of `rank`'s shard, or of the whole padded sequence."""
+        """True on the pad rows of `rank`'s shard, or of the whole sequence as `pad` gives it."""
         import torch
 
         return (torch.arange(self.padded_len) if rank is None else self.positions(rank)) >= self.seq_len
 
     def pad(self, x: Tensor, dim: int = 0, fill: float = 0) -> Tensor:
-        """[seq, ...] -> [padded, ...]"""
+        """[seq, ...] -> [padded, ...], which `positions` index. So all pad rows come last, in every layout."""
         self.require_full(x.size(dim))
         return extend(x, self.padded_len, dim, fill)
 
     def shard(self, x: Tensor, rank: int, dim: int = 0, fill: float = 0) -> Tensor:
         """[seq, ...] -> [seq/P, ...], a copy of `rank`'s rows."""
+        rising = sorted(self._chunks(rank))
         sizes, reached = [], 0  # in turn, of the rows before a chunk and of the chunk
-        for chunk in self._chunks(rank):
+        for chunk in rising:
             sizes += [self._edge(chunk) - reached, self._edge(chunk + 1) - self._edge(chunk)]
             reached = self._edge(chunk + 1)
         # One split, since the gradient of a slice for each chunk would be a whole tensor for each.
-        return concat(self.pad(x, dim, fill).split([*sizes, self.padded_len - reached], dim)[1::2], dim)
+        pieces = dict(zip(rising, self.pad(x, dim, fill).split([*sizes, self.padded_len - reached], dim)[1::2]))
+        return concat([pieces[chunk] for chunk in self._chunks(rank)], dim)
 
     def to_rank_order(self, x: Tensor, dim: int = 0) -> Tensor:
         """[seq, ...] -> [padded, ...]: all the shards, one after another."""
@@ -199,7 +257,7 @@ class Layout:
         return [self._edge(chunk + 1) - self._edge(chunk) for chunk in chunks]
 
     def __eq__(self, other: object) -> bool:
-        return type(other) is Layout and self._key == other._key
+        return type(other) is Layout and (self._key, self._padded_bounds) == (other._key, other._padded_bounds)
 
     def __hash__(self) -> int:
         return hash(self._key)
@@ -266,27 +324,34 @@ def find_layout(order: str | Layout, seq_len: int, world_size: int, mask: Mask |
             raise ValueError(f"order is a layout for {order.world_size} ranks, but there are {world_size}.")
         if order.seq_len != seq_len:
             fault = "is past the end" if order.seq_len > seq_len else "is on no rank"
+            hint = " Count real tokens only, and make Layout.thd from the bounds without padding."
             raise ValueError(
                 f"order is a layout of {order.seq_len} tokens, but the sequence has {seq_len}: "
-                f"token {min(order.seq_len, seq_len)} {fault}."
+                f"token {min(order.seq_len, seq_len)} {fault}.{hint if order.cu_seqlens_padded else ''}"
             )
         return order
     if mask and one_of("order", order, ALL_ORDERS) == "per_document":
         return Layout.per_document(mask.bounds, world_size)
     if mask and order == "balanced":
         return Layout.balanced(mask.bounds, world_size, mask.causal)
+    if mask and order == "thd":
+        return Layout.thd(mask.bounds, world_size)
     return Padding(seq_len, world_size, order)
 
 
-def _bounds(cu_seqlens: Any) -> tuple[int, ...]:
+def _bounds(cu_seqlens: Any, keep_empty: bool = False) -> tuple[int, ...]:
     bounds = cu_seqlens.tolist() if hasattr(cu_seqlens, "tolist") else list(cu_seqlens)
-    return Mask.of(whole("The last of cu_seqlens", bounds[-1] if bounds else 0), cu_seqlens=bounds).bounds
+    mask = Mask.of(whole("The last of cu_seqlens", bounds[-1] if bounds else 0), cu_seqlens=bounds)
+    return tuple(map(int, bounds)) if keep_empty else mask.bounds
 
 
-def _rising(spans: Iterable[Any], rank: int) -> Spans:
-    """One rank's spans, each a range or a pair of start and stop, without the empty ones."""
-    runs = []
+def _rising(spans: Iterable[Any], rank: int) -> list[range | PadRows]:
+    """One rank's spans, each a range, a pair of start and stop, or pad rows, without the empty ranges."""
+    runs: list[range | PadRows] = []
     for span in spans:
+        if isinstance(span, PadRows):
+            runs.append(span)
+            continue
         ends = (span.start, span.stop) if isinstance(span, range) and span.step == 1 else span
         if not isinstance(ends, tuple | list | np.ndarray) or len(ends) != 2:
             raise ValueError(
@@ -295,10 +360,10 @@ def _rising(spans: Iterable[Any], rank: int) -> Spans:
         start = whole(f"The start of a span of rank {rank}", ends[0], 0)
         if run := range(start, whole(f"The stop of rank {rank}'s span from {start}", ends[1], start)):
             runs.append(run)
-    for before, span in pairwise(runs):
+    for before, span in pairwise(run for run in runs if isinstance(run, range)):
         if span.start < before.start:
             raise ValueError(f"Rank {rank}'s spans must rise, but token {span.start} follows {before.stop - 1}.")
-    return tuple(runs)
+    return runs
 
 
 def _covered(chunks: list[tuple[int, int, int]], seq_len: int | None) -> int:

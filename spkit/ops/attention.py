@@ -48,8 +48,8 @@ def attention(
     Args:
         seq_len: The true length. None means no padding, or a Layout's length. What
             pad rows hold never matters, and they come back as 0.
-        cu_seqlens: Global bounds of packed documents, [0, ..., seq_len]. They are read on the host, so a list or a
-            CPU tensor saves a wait for the device.
+        cu_seqlens: Global bounds of packed documents, [0, ..., seq_len], without pad rows. They are read on the host,
+            so a list or a CPU tensor saves a wait for the device.
         window: Token i sees token j only where |i - j| < window.
         strategy: "ulysses", "inner", "gather_kv", "hybrid", "ring", or "auto" for the fewest bytes at balanced work.
         order: How the shards were cut: "contiguous", "zigzag" or a `Layout`.

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spkit.layout.chips import first_supported
-from spkit.layout.padding import Layout, Padding, find_layout
+from spkit.layout.padding import Layout, Padding, PadRows, find_layout
 from spkit.ops.groups import (
     Group,
     chip_of,
@@ -48,14 +48,16 @@ def as_operands(layout: Layout) -> tuple[str, Tensor | None]:
 
 
 def from_operands(order: str, spans: Tensor | None, seq_len: int, world_size: int) -> Layout:
-    return Padding(seq_len, world_size, order) if spans is None else _of_spans(spans.numpy().tobytes(), world_size)
+    if spans is None:
+        return Padding(seq_len, world_size, order)
+    return _of_spans(spans.numpy().tobytes(), seq_len, world_size)
 
 
 @lru_cache(maxsize=16)
-def _of_spans(table: bytes, world_size: int) -> Layout:
-    spans_by_rank: list[list[range]] = [[] for _ in range(world_size)]
+def _of_spans(table: bytes, seq_len: int, world_size: int) -> Layout:
+    spans_by_rank: list[list[range | PadRows]] = [[] for _ in range(world_size)]
     for start, stop, rank in np.frombuffer(table, np.int64).reshape(-1, 3).tolist():
-        spans_by_rank[rank].append(range(start, stop))
+        spans_by_rank[rank].append(range(start, stop) if start < seq_len else PadRows(stop - start))
     return Layout(spans_by_rank)
 
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from spkit.layout.padding import concat, extend
+from spkit.layout.padding import concat
 from spkit.ops.groups import Group, sum_dtype
 from spkit.ops.schedule import Exchange, Schedule
 from spkit.ops.tile import Partial, TileAttention, attend_by_torch
@@ -48,11 +48,18 @@ class Executor:
         return self._padded(*_send(schedule.like_queries.back, group, out))
 
     def _real_rows(self, *shards: Tensor) -> Sequence[Tensor]:
-        rows = self.schedule.real_len
-        return shards if rows == shards[0].size(1) else [x[:, :rows] for x in shards]
+        if self.schedule.real_len == shards[0].size(1):
+            return shards
+        return [x[:, self.schedule.real_rows] for x in shards]
 
     def _padded(self, out: Tensor) -> Tensor:
-        return extend(out, self.schedule.plan.padding.shard_len, dim=1).contiguous()
+        batch, rows, heads, dim = out.shape
+        shard_len = self.schedule.plan.padding.shard_len
+        if rows == shard_len:
+            return out.contiguous()
+        shard = out.new_zeros(batch, shard_len, heads, dim)
+        shard[:, self.schedule.real_rows] = out
+        return shard
 
 
 class PlannedAttention(torch.autograd.Function):

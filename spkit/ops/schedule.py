@@ -105,6 +105,13 @@ class Schedule:
         self._together = is_small and is_one_width and not problem.by_gather
 
     @cached_property
+    def real_rows(self) -> slice | Tensor:
+        """Of this rank's shard, as an index."""
+        with torch.inference_mode(False):  # a later call may train, and autograd must then save the index
+            rows = self.plan.padding.real_rows(self.rank)
+            return rows if isinstance(rows, slice) else rows.to(self._me.device)
+
+    @cached_property
     def spread(self) -> Exchange:
         """q and the first step's kv, from shards to tiles."""
         return Exchange([self._queries, *[self._keys(0)] * self.kv_tensors], self._together)

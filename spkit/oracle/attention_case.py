@@ -10,7 +10,6 @@ from functools import cached_property, partial
 import torch
 from torch import Tensor
 
-from spkit.layout.padding import extend
 from spkit.layout.problem import Problem
 from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle.comparison import OUTPUT, Comparison, Errors, Expected, Part
@@ -74,8 +73,11 @@ class AttentionCase:
         return self._shard("upstream", rank, fill=0)
 
     def _shard(self, name: str, rank: int, fill: float) -> Tensor:
-        rows = self.inputs.draw(name, tokens_of(self.problem.padding, rank))
-        return extend(rows, self.problem.padding.shard_len, 1, fill).to(current_device()).contiguous()
+        layout = self.problem.padding
+        rows = self.inputs.draw(name, tokens_of(layout, rank))
+        shard = rows.new_full((rows.size(0), layout.shard_len, *rows.shape[2:]), fill)
+        shard[:, layout.real_rows(rank)] = rows
+        return shard.to(current_device())
 
     def trial(self, call: Callable[..., Tensor], group: Group, *, backward: bool = True, fill: float = DIRT) -> Trial:
         """`call(q, k, v)` on this rank's shards. The right answers are worked out now, before any of it runs."""

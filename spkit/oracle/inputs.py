@@ -33,7 +33,7 @@ def normal_rows(seed: Sequence[int], tokens: np.ndarray, shape: Sequence[int]) -
 
 def tokens_of(layout: Layout, rank: int) -> np.ndarray:
     """The positions of a shard's real rows."""
-    return layout.positions(rank)[: layout.real_len(rank)].numpy()
+    return layout.positions(rank)[layout.real_rows(rank)].numpy()
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,7 @@ class LongAnswers:
     def _compare(self, results: list[Tensor], rank: int) -> list[Comparison]:
         tokens, comparisons = tokens_of(self.problem.padding, rank), []
         for part, result in zip(PARTS, results):
-            got = result.detach()[:, : len(tokens)].cpu().transpose(0, 1)
+            got = result.detach()[:, self.problem.padding.real_rows(rank)].cpu().transpose(0, 1)
             for expected in filter(None, (self.sample.get(part), self.every_row[part])):
                 found = expected.compare(got)
                 if found.row is not None:  # one rank's factor is not the whole result's

@@ -8,7 +8,7 @@ import numpy as np
 from spkit.errors import Unsupported
 from spkit.layout.chips import DTYPE_BYTES
 from spkit.layout.mask import Mask
-from spkit.layout.padding import ALL_ORDERS, ORDERS, Layout, find_layout
+from spkit.layout.padding import ORDERS, Layout, find_layout
 from spkit.models import Attention, Geometry, Model
 from spkit.models.layers import Weights
 
@@ -50,7 +50,7 @@ def bounds_of(attention: Attention, seq_len: int, cu_seqlens: tuple[int, ...] | 
 def orders_for(causal: bool, has_documents: bool) -> tuple[str, ...]:
     """The orders that are worth trying."""
     if has_documents:
-        return ALL_ORDERS
+        return (*ORDERS, "per_document", "balanced")  # "thd" is per_document with more pad rows
     return ORDERS if causal else ORDERS[:1]
 
 

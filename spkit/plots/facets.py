@@ -12,7 +12,8 @@ from spkit.text.display import count_text
 _AXES = {axis.name: axis for axis in AXES}
 _CHOSEN_BY_METHODS = ("causal", "order")  # a method that is fixed to one of these still belongs beside the others
 _LONG_LABEL = 24  # characters
-_PREDICTED_COLUMNS = ("bytes_predicted", "bytes_backward_predicted", "work_imbalance", "gather_share")  # in any row
+# Predicted in any row, whatever its source.
+_PREDICTED_COLUMNS = ("bytes_predicted", "bytes_backward_predicted", "work_imbalance", "gather_share", "pad_share")
 
 
 def complete(table: pd.DataFrame) -> pd.DataFrame:

@@ -118,7 +118,7 @@ def layouts(orders: Mapping[str, Layout], cu_seqlens: Sequence[int], causal: boo
         cost = predict(problem, "gather_kv")
         rows = cost.bytes_total // 8  # a row of k and v is two numbers in fp32
         axes.set(xlabel="token", ylabel="keys seen", xlim=(0, len(keys)))
-        entitle(axes, f"{name}: imbalance {cost.imbalance:.2f}, {rows} K/V rows sent")
+        entitle(axes, f"{name}: imbalance {cost.imbalance:.2f}, {rows} K/V rows sent, {layout.pad_len} pad rows")
     ranks = max(layout.world_size for layout in orders.values())
     legend(panels, {f"rank {rank}": {"color": _of_rank(rank, 0.85), "linewidth": 8} for rank in range(ranks)})
     return figure

@@ -200,7 +200,9 @@ def _local_shard_only(q: Tensor, k: Tensor, v: Tensor, point: Point, settings: d
     real_ends = (rank * rows + layout.real_len(rank) for rank in range(point.world_size))
     bounds = sorted([*range(0, layout.padded_len + 1, rows), *real_ends])  # each shard is a document of its own
     settings = settings | {"seq_len": layout.padded_len, "order": "contiguous", "cu_seqlens": bounds}
-    return attention(q, k, v, strategy="gather_kv", **settings)
+    real_first = layout.is_padding(_rank(settings)).int().argsort(stable=True)
+    out = attention(*(x[:, real_first] for x in (q, k, v)), strategy="gather_kv", **settings)
+    return out[:, real_first.argsort()]
 
 
 def _zigzag_as_contiguous(q: Tensor, k: Tensor, v: Tensor, point: Point, settings: dict[str, Any]) -> Tensor:

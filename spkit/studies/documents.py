@@ -28,12 +28,13 @@ _SAMPLE = 50_000
 
 
 @lru_cache(maxsize=4)
-def published(longest: int) -> Documents:
-    """A sample of those lengths, drawn evenly within a bin, rounded up to a multiple of 16, and cut to `longest`."""
+def published(longest: int, multiple: int = 16) -> Documents:
+    """A sample of those lengths, drawn evenly within a bin, rounded up to a `multiple`, and cut to `longest`."""
     chance, stops = random.Random(0), list(LENGTH_BINS)
     bins = chance.choices(list(zip([0, *stops], stops)), list(LENGTH_BINS.values()), k=_SAMPLE)
-    lengths = (min(-(-chance.randint(start + 1, stop) // 16) * 16, longest) for start, stop in bins)
-    return Documents(tuple(lengths), f"published lengths up to {longest}")
+    lengths = (min(-(-chance.randint(start + 1, stop) // multiple) * multiple, longest) for start, stop in bins)
+    rounding = "" if multiple == 16 else f" in steps of {multiple}"  # rows are stored under the name
+    return Documents(tuple(lengths), f"published lengths up to {longest}{rounding}")
 
 
 def predictions(
@@ -62,15 +63,27 @@ def _priced(point: Point, place: Placer | None) -> Row:
         "bytes_predicted": cost.bytes_total,
         "work_imbalance": cost.imbalance,
         "gather_share": cost.bytes_total / (all_rows * row_bytes),
+        "pad_share": problem.padding.pad_len / point.seq_len,
         "least_gather_share": fewest_rows(problem.mask.bounds, point.world_size, point.causal) / all_rows,
     }
 
 
 def findings(table: pd.DataFrame) -> Iterator[str]:
-    for _, rows in table[table.method == "balanced"].groupby(["world_size", "causal", "documents"]):
+    for _, layouts in table.groupby(["world_size", "causal", "documents"]):
+        rows, thd, unpadded = (layouts[layouts.method == name] for name in ("balanced", "thd", "per_document"))
+        if rows.empty:
+            continue
         first = rows.iloc[0]
         yield (
             f"On {rows.pack.nunique()} packs of {first.seq_len:,} tokens and {first.world_size} ranks, balanced is "
             f"predicted to send {rows.gather_share.mean():.3f} of a full all-gather, at an imbalance of at most "
             f"{rows.work_imbalance.max():.3f}. No layout as even can go below {rows.least_gather_share.mean():.3f}."
         )
+        if not thd.empty and not unpadded.empty:
+            yield (
+                f"On those packs thd's pad rows are {thd.pad_share.mean():.2%} of the tokens, and per_document's "
+                f"{unpadded.pad_share.mean():.2%}. Whatever sends or computes whole shards pays that much more. "
+                f"gather_kv leaves pad rows behind: in thd it is predicted to send {thd.gather_share.mean():.3f} of a "
+                f"full all-gather at a mean imbalance of {thd.work_imbalance.mean():.3f}, and in per_document "
+                f"{unpadded.gather_share.mean():.3f} at {unpadded.work_imbalance.mean():.3f}."
+            )
