@@ -24,8 +24,9 @@ OPERATORS = {  # those that the methods below end in
 
 
 def backend_class() -> type | None:
-    torch_npu = sys.modules.get("torch_npu")
-    return torch_npu._C._distributed_c10d.ProcessGroupHCCL if torch_npu else None
+    """None without torch_npu, and for a substitute or a stub of that name, which has no compiled part."""
+    compiled = getattr(sys.modules.get("torch_npu"), "_C", None)
+    return compiled._distributed_c10d.ProcessGroupHCCL if compiled else None
 
 
 def batch_isend_irecv(group: ProcessGroup, op_type: list[str], tensors: list[Tensor], peers: list[int]) -> Calls:
