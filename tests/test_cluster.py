@@ -195,12 +195,23 @@ def test_a_worker_of_another_version_or_key_is_turned_away(lone_worker, tmp_path
     assert "another key" in stranger.communicate()[1] and "has spkit 0.0.1" in outdated.communicate()[1]
 
 
-def test_workers_wait_out_a_pause_and_are_dismissed_after_a_last_call_that_hung(lone_worker):
+@pytest.fixture
+def rendezvous():
     server = socket.create_server(("127.0.0.1", 0))  # torchrun's store, held to loopback
     store = TCPStore(
         *server.getsockname(), is_master=True, wait_for_workers=False, master_listen_fd=server.detach(), use_libuv=False
     )
-    rendezvous = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+    yield {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+
+
+def test_kept_workers_do_not_keep_their_substitute_kernels(lone_worker, rendezvous):
+    lone_worker(GLOO_SOCKET_IFNAME="lo", **rendezvous)
+    spkit.Ranks(1, cpu_kernels=True).close(keep_workers=True)
+    with spkit.Ranks(1) as ranks:
+        assert ranks.run(lambda: sys.modules["spkit.cpu_kernels.supply"].supplied) == [[]]
+
+
+def test_workers_wait_out_a_pause_and_are_dismissed_after_a_last_call_that_hung(lone_worker, rendezvous):
     worker = lone_worker(GLOO_SOCKET_IFNAME="lo", **rendezvous)
     with spkit.Ranks(1) as ranks:
         ranks.run(lambda: os.putenv("SPKIT_JOIN_TIMEOUT", "0.01"))  # so that, once restarted, it tries only once

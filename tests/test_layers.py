@@ -16,7 +16,8 @@ from support import PATIENCE_S
 pytestmark = pytest.mark.quick
 
 ROOT = Path(__file__).parents[1]
-WORKBENCH = ["cli", "plots", "studies", "planner", "trace", "doctor", "checks", "lab", "oracle", "ranks", "meter", "hf"]
+WORKBENCH = ["cli", "plots", "studies", "planner", "trace", "doctor", "checks", "lab", "oracle", "ranks"]
+WORKBENCH += ["cpu_kernels", "meter", "hf"]
 LAYERS = [*WORKBENCH, "compat", "ascend", "ops", "layout", "models", "text", "errors"]
 # Released names that live above their package, and load on first use.
 LAZY = {("hf/__init__.py", "spkit.checks.hf_model"), ("ascend/__init__.py", "spkit.meter.emulation")}

@@ -36,8 +36,8 @@ class JoinError(ConnectionError):
 
 
 class Pool:
-    def __init__(self, world_size: int, device: str) -> None:
-        self.world_size, self.device = world_size, device
+    def __init__(self, world_size: int, device: str, cpu_kernels: bool) -> None:
+        self.world_size, self.device, self.cpu_kernels = world_size, device, cpu_kernels
         self.hosts = Cluster() if on_cluster() else Local(world_size, device)
         self.links: dict[int, Link] = {}  # a cluster may have more workers than ranks, and the rest stand by
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
@@ -54,7 +54,7 @@ class Pool:
             token = secrets.token_hex(8)
             try:
                 store_file = self._gather(token, deadline)
-                settings = self.device, self.world_size, store_file, token
+                settings = self.device, self.world_size, store_file, token, self.cpu_kernels, sys.path
                 return self.ask("start", settings, max(deadline - time.monotonic(), 10))
             except RankError as error:
                 self.abandon()

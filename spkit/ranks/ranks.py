@@ -23,11 +23,22 @@ class Ranks:
     They start on this machine or, where SPKIT_ADDRESS is set, are the first `world_size` that torchrun started.
     `timeout` is each call's deadline in seconds. After a failure that leaves ranks waiting for each other, the next
     call gets new ones, as it does once a module of your own that they imported has been edited.
+
+    With `cpu_kernels`, CPU ranks get substitutes for flash_attn, torch_npu's fused attention and the like
+    (docs/cpu_kernels.md). `substitutes` names those that they got.
     """
 
-    def __init__(self, world_size: int, device: str = "cpu", *, timeout: float = 600) -> None:
+    def __init__(
+        self, world_size: int, device: str = "cpu", *, timeout: float = 600, cpu_kernels: bool = False
+    ) -> None:
         self.world_size, self.timeout = whole("world_size", world_size), seconds("timeout", timeout)
-        self._pool = Pool(self.world_size, one_of("device", device, DEVICES))
+        if not isinstance(cpu_kernels, bool):
+            raise ValueError(f"cpu_kernels must be True or False, not {cpu_kernels!r}.")
+        if one_of("device", device, DEVICES) != "cpu" and cpu_kernels:
+            raise ValueError(f'cpu_kernels is for CPU ranks, and device is "{device}". Drop it, or pass device="cpu".')
+        self.cpu_kernels = cpu_kernels
+        self.substitutes: list[str] = []
+        self._pool = Pool(self.world_size, device, cpu_kernels)
         self._busy, self._extensions = threading.Lock(), 0
         self._finalizer = weakref.finalize(self, self._pool.close)
         try:
@@ -48,7 +59,9 @@ class Ranks:
             for other in list(_sole_users):
                 if not other._busy.locked():
                     other.restart()  # it takes the cards back at its next call
-        return self._pool.start()
+        hardware = self._pool.start()
+        self.substitutes = list(dict.fromkeys(name for rank in hardware for name in rank.pop("substitutes", ())))
+        return hardware
 
     def run(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> list[Any]:
         """`fn(*args, **kwargs)` on every rank, and the results by rank. Tensors come back on the CPU."""
@@ -108,4 +121,5 @@ class Ranks:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Ranks({self.world_size}, device={self.device!r})" + (" (closed)" if self.closed else "")
+        kernels = ", cpu_kernels=True" if self.cpu_kernels else ""
+        return f"Ranks({self.world_size}, device={self.device!r}{kernels})" + (" (closed)" if self.closed else "")

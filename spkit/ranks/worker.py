@@ -18,6 +18,7 @@ import psutil
 import torch.distributed as dist
 
 import spkit.compat  # noqa: F401  It registers torch.ops.spkit, which a cell's function may name
+from spkit.cpu_kernels.supply import supplied, supply
 from spkit.meter import wire
 from spkit.meter.collective import is_installed
 from spkit.meter.internals import collectives_by_group
@@ -45,7 +46,8 @@ def main(silence_s: float | None) -> None:
     load_dynamo()
     address, key = read_address(os.environ.get("SPKIT_ADDRESS")), read_key(os.environ.get("SPKIT_KEY_FILE"))
     while _serve(_connect(address, key, silence_s)) == "detach":
-        pass
+        if supplied:  # the next driver may not want substitutes, and libraries hold on to those that they imported
+            _restart()
 
 
 def _connect(address: tuple[str, int], key: bytes, silence_s: float | None) -> Link:
@@ -86,9 +88,14 @@ def _serve(link: Link) -> str:
     return order[0]
 
 
-def _start(device: str, world_size: int, store_file: str | None, token: str) -> dict[str, Any]:
+def _start(
+    device: str, world_size: int, store_file: str | None, token: str, cpu_kernels: bool, path: list[str]
+) -> dict[str, Any]:
     rank = int(os.environ["RANK"])
     description = devices.bind(device, int(os.environ["LOCAL_RANK"]))
+    if cpu_kernels:
+        sys.path.extend(entry for entry in path if entry not in sys.path)  # a real package may be only there
+        description["substitutes"] = supply()
     if store_file:
         store: dist.Store = dist.FileStore(store_file, -1)
     else:  # torchrun's store outlives restarts, so each start takes keys of its own
