@@ -1,8 +1,8 @@
 """A stand-in for torch_npu, for tests only: a device "npu" in CPU memory, and an HCCL made of gloo.
 
-STAND_IN_CHIP picks the chip. It shares no code and no table with spkit, and says nothing of a real chip's speed.
-It is there so that the code paths of an NPU run at all. Of a chip's arithmetic it has one fact: a 310P multiplies
-float32 matrices in fp16.
+STAND_IN_CHIP picks the chip. Its fused attention is that of spkit.cpu_kernels. It shares no other code and no table
+with spkit, and says nothing of a real chip's speed. It is there so that the code paths of an NPU run at all. Of a
+chip's arithmetic it has one fact: a 310P multiplies float32 matrices in fp16.
 """
 
 
