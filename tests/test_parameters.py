@@ -1,4 +1,5 @@
 import json
+from html import escape
 from pathlib import Path
 
 import numpy as np
@@ -45,13 +46,17 @@ def test_lists_of_lengths(typed):
     [
         *((128, [128]), (1e3, [1000]), ("1e3", [1000]), ("4k", [4096]), ("32K", [32768]), ("1_024", [1024])),
         *(("1.5k", [1536]), ("1M", [2**20]), ("[32,768]", [32, 768]), ("32, 768", [32, 768]), ("1,2,4", [1, 2, 4])),
+        *(("256,512", [256, 512]), ("384,512", [384, 512]), ("100,200", [100, 200]), ("[24,576]", [24, 576])),
     ],
 )
 def test_spellings_of_a_length(typed, meant):
     assert read("seq_lens", typed) == meant
 
 
-@pytest.mark.parametrize("typed", ["1,024", "10,000", "32,768", (32, 768), "[1,024]", "1.024", "10 000", "128 16,384"])
+@pytest.mark.parametrize(
+    "typed",
+    ["1,024", "10,000", "32,768", (32, 768), "[1,024]", "1.024", "10 000", "128 16,384", "24,576", (24, 576), "1,536"],
+)
 def test_ambiguous_lengths(typed):
     with pytest.raises(ValueError, match=r"seq_lens: .* is ambiguous"):
         read("seq_lens", typed)
@@ -191,6 +196,20 @@ def test_values_are_typed_as_under_papermill_unless_that_would_change_one_of_spk
         '{"length": {"0": 100, "1": 1024, "2": 7}}',
         '{"name": "x", "lengths": [100, 1024, 7]}',
         '[{"id": 1, "tokens": 100}, {"id": 2, "tokens": 1024}, {"id": 3, "tokens": 7}]',
+        "1.000000000000000000e+02\n1.024000000000000000e+03\n7.000000000000000000e+00\n",  # np.savetxt
+        "id length\n0 100\n1 1024\n2 7\n",
+        "# id length\n0 100\n1 1024\n2 7\n",
+        "# 3 documents\n100\n# and now a long one\n1K\n7\n",
+        "100 1024 7\n",
+        "name length\na.txt 100\nb.txt 1024\nc.txt 7\n",
+        'text,len\n# Heading,100\n"two\n# lines\n\n3,4",1024\na|b,7\n',
+        'text\tlen\n"never closed\t100\nb\t1024\nc\t7\n',
+        "id,len\n1,100\n2,1024\n3,7\nGrand Total,1131\n",
+        "length,id\n100,1\n1024,2\n7,3\n",
+        ",0\n0,100\n1,1024\n2,7\n",  # a pandas Series
+        '{"0":100,"1":1024,"2":7}',
+        '{"length": 100}\n\n{"length": 1024} \n{"length": 7}\n\n',
+        '{"seq_lens": [100, 1024]}\n{"seq_lens": [7]}\n',
     ],
 )
 def test_files_of_documents(tmp_path, content):
@@ -210,12 +229,48 @@ def test_files_of_documents(tmp_path, content):
         ("id,len\n1,5\n2,many\n", "line 3"),
         ("\n", "holds no lengths"),
         ("[5, null]", "entry 2"),
+        ("seq_len,num_docs\n10,500\n900,2\n", "histogram"),
+        ("长度,数量\n10,500\n900,2\n", "histogram"),
+        ("length,proportion\n10,0.9\n900,0.1\n", "histogram"),
+        ('{"512": 9, "64": 1}', "Say which holds"),
+        ('{"input_ids": [101, 2023, 102]}\n{"input_ids": [101, 102]}\n', "ids or offsets"),
+        ('{"tokens": [101, 2023, 102]}', "ids or offsets"),
+        ('{"cu_seqlens": [0, 40, 44, 64]}', "ids or offsets"),
+        ("[[101, 2023], [101, 102]]", "entry 1"),
+        ("1 512\n2 300\n", "'1 512' on line 1: no header"),
+        ("512 tokens\n300\n77\n", "'512 tokens' on line 1"),
+        ("length\nn/a\n300\n77\n", "'n/a' on line 2"),
+        ("length\n5\n#DIV/0!\n77\n", "'#DIV/0!' on line 3"),
+        ("nan\n300\n77\n", "'nan' on line 1"),
+        ("id,len\n1,5\n2,1,024\n", "'2,1,024' on line 3"),
+        ('{"len": 5}\n{"len": 6\n', "not JSON"),
     ],
 )
 def test_files_of_documents_that_would_be_a_guess(tmp_path, content, match):
-    (file := tmp_path / "lengths.csv").write_text(content)
+    (file := tmp_path / "lengths.csv").write_text(content, encoding="utf-8")
     with pytest.raises(ValueError, match=match):
         read("documents", file)
+
+
+def test_what_was_read_and_left_out_is_shown(tmp_path, capsys):
+    (file := tmp_path / "a.csv").write_text("语料\n标题,长度\n朱镕基,3000\n空,0\n镕,77\n合计,3077\n", encoding="gbk")
+    said = (
+        f"Read 2 documents, of 77 to 3,000 tokens, from column '长度' of {file}, "
+        "leaving out 2 lines: ['语料', '合计,3077'], without 1 of length 0."
+    )
+    assert escape(said) in spkit.Run("study", out_dir=tmp_path / "run", documents=file)._repr_html_()
+    for ranks in ("--world-size=2", "--nodes=1x2"):
+        assert main(["plan", "--model=qwen2.5-7b", "--seq-len=4k", ranks, f"--documents={file}"]) == 0
+        assert said in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [("length\n512 300\n128\n", "spaces for thousands"), ("a,len\nx,5\ny,6\nAll,11\n", "sum of the others")],
+)
+def test_a_doubtful_reading_is_pointed_out(tmp_path, content, said):
+    (file := tmp_path / "lengths.csv").write_text(content)
+    assert said in read("documents", file)[0].summary
 
 
 def test_documents_as_an_axis_and_their_packs(tmp_path):

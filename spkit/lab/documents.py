@@ -1,22 +1,28 @@
 """The lengths of the user's documents, read from a file, and the packs that are drawn from them."""
 
+import csv
 import json
 import os
 import random
 import re
+import reprlib
 import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from spkit.text.tables import DELIMITERS, below_header, read_rows, read_text
+from spkit.text.display import count_text
+from spkit.text.tables import DELIMITERS, Rows, read_rows, read_text
 from spkit.text.values import COUNT_UNITS, integer, is_none, items_of, number, without_thousands_marks
 
-_LENGTH_NAMES = re.compile(r"(?<![a-z])(seq|doc|n|num)?(len|length|token)s?(?![a-z])|长度", re.IGNORECASE)
-_COUNT_NAMES = ("count", "counts", "freq", "frequency", "percent", "weight")
-_TOTAL_NAMES = ("total", "sum", "合计", "总计")
-_NUMERIC = re.compile(r"[-+]?\d[\d\W_]*[km]?")  # a cell of one number or several, and so not of a header
+_LENGTH_NAME = re.compile(r"(?i)(?<![a-z])(?<!cu_)(seq|doc|n|num)?(len|length|token)s?(?![a-z])|长度")
+_LIST_NAME = re.compile(r"(?i)(?!cu_).*(len(gth)?s?|sizes?|counts|_tokens|长度)|doc(ument)?s")  # a list may hold ids
+_COUNT_NAME = re.compile(r"(?i)counts?|freq|frequency|percent|weight")
+_TOTAL = re.compile(r"(?i)((grand )?total|sum|合计|总计) ?:?")
+_NUMERIC = re.compile(r"(?i)[-+]?\d([\d\W_km]|e[-+\d])*|nan")  # a cell of one number or several, and so not of a header
+_COMMENT = re.compile(r"#(?!N/A|\S+[!?]$)")  # and not a spreadsheet's error, such as #REF!
+_SERIES_HEADER = ["", "0"]  # from pandas, for an index and values that have no name
 _SHOWN = 6
 
 
@@ -24,6 +30,7 @@ _SHOWN = 6
 class Documents:
     lengths: tuple[int, ...] = field(repr=False)
     name: str = ""  # for lengths that spkit brings
+    source: str = field(default="the list", compare=False)  # or a file's column, with the lines that were left out
 
     def pack(self, seq_len: int, seed: int) -> list[int]:
         """cu_seqlens for documents drawn with replacement. The last is cut short to fit."""
@@ -31,6 +38,11 @@ class Documents:
         while bounds[-1] < seq_len:
             bounds.append(min(bounds[-1] + chance.choice(self.lengths), seq_len))
         return bounds
+
+    @property
+    def summary(self) -> str:
+        count, shortest, longest = count_text(len(self.lengths), "document"), min(self.lengths), max(self.lengths)
+        return f"Read {count}, of {shortest:,} to {longest:,} tokens, from {self.name or self.source}."
 
     def __str__(self) -> str:
         """What rows are stored under, so it tells different lengths apart."""
@@ -48,95 +60,150 @@ def parse_documents(name: str, value: Any) -> list[Documents | None]:
     if isinstance(value, Iterable) and not isinstance(value, str | Mapping):
         items = value.tolist() if hasattr(value, "tolist") else list(value)
         if all(number(item, COUNT_UNITS) is not None for item in items):
-            return [_documents([(name, item) for item in items], name)]
+            return [_documents([(name, item) for item in items], "the list")]
         return list(dict.fromkeys(each for item in items for each in parse_documents(name, item)))
     text = str(value).strip()
     if is_none(value):
         return [None]
     if not os.path.exists(text) and re.fullmatch(r"[\d\s\W_kKmM]*\d[\s\W_kKmM]*", text):
-        return [_documents([(name, text)], name)]
-    return [_documents(_read_lengths(text), f"{name}: {text}")]
+        return [_documents([(name, item) for item in items_of(name, text)], "the list")]
+    return [_read(text)]
 
 
 def _documents(cells: list[tuple[str, Any]], source: str) -> Documents:
     """`cells` say where each value is from. Empty documents take no part in a pack."""
-    lengths = (integer(where, item, 0, 2**63) for where, cell in cells for item in items_of(where, cell))
-    if not (kept := tuple(filter(None, lengths))):
-        raise ValueError(f"{source} holds no lengths.")
-    return Documents(kept)
+    lengths = [integer(where, value, 0, 2**63) for where, value in cells]
+    if not any(lengths):
+        raise ValueError(f"documents: {source} holds no lengths.")
+    if empty := lengths.count(0):
+        source += f", without {empty} of length 0"
+    if len(lengths) > 2 and lengths[-1] == sum(lengths[:-1]):
+        source += ". The last is the sum of the others: delete it if it is a total"
+    return Documents(tuple(filter(None, lengths)), source=source)
 
 
-def _read_lengths(text: str) -> list[tuple[str, Any]]:
-    """Each length in a file, unparsed, with where it stands. `text` is a path, or `path:column` for one of several."""
-    path, column = Path(text).expanduser(), None
+class _Table(NamedTuple):
+    names: list[str]
+    rows: dict[str, list[Any]]  # by where each stands
+    remarks: list[str]  # on what was left out or joined
+
+
+def _read(text: str) -> Documents:
+    """From a path, or `path:column`. Each line is read, or named as left out, or quoted in an error."""
+    path, column = Path(text).expanduser(), ""
     if not path.exists() and ":" in text:
-        name, column = text.rsplit(":", 1)
-        path = Path(name).expanduser()
+        file, column = text.rsplit(":", 1)
+        path = Path(file).expanduser()
+    if not path.exists() or path.is_dir():
+        raise ValueError(f"documents: {text!r} is neither lengths nor a file that can be read.")
+    content = read_text(path)
+    table = (_from_json if re.match(r"\s*[\[{]", content) else _from_csv)(path, content)
+    index, cells = _pick(path, table, column.strip()), []
+    name = table.names[index]
+    for where, row in table.rows.items():
+        values = [value := row[index]]
+        if _is_series(value) or (isinstance(value, list | dict) and (column or _LIST_NAME.fullmatch(name))):
+            values = list(value.values() if isinstance(value, dict) else value)
+        elif isinstance(value, list | dict) and name:
+            raise ValueError(f"{where}: {name!r} may hold ids or offsets. If it holds lengths, pass {path}:{name}.")
+        cells += [(where, value) for value in values]
+    source = f"column {name!r} of {path}" if name else str(path)
+    return _documents(cells, ", ".join([source, *table.remarks]))
+
+
+def _from_json(path: Path, content: str) -> _Table:
+    # One object, or one a line, becomes a list of records with the same line numbers.
+    as_list = "[" + re.sub(r"}(?=\s*\n\s*{)", "},", content) + "]" if content.lstrip()[0] == "{" else content
     try:
-        content = read_text(path)
-    except OSError as error:
+        entries = json.loads(as_list)
+    except json.JSONDecodeError as error:
+        line = content.split("\n")[error.lineno - 1]
+        raise ValueError(f"{path}, {line[:60]!r} on line {error.lineno}: this is not JSON ({error.msg}).") from None
+    records = [entry if isinstance(entry, dict) and not _is_series(entry) else {"": entry} for entry in entries]
+    names = list(records[0]) if records else [""]
+    if len(records) == 1:  # whose single values only describe its lists
+        names = [name for name in names if isinstance(records[0][name], list | dict)] or names
+    return _Table(names, {f"{path}, entry {n}": list(map(each.get, names)) for n, each in enumerate(records, 1)}, [])
+
+
+def _is_series(value: Any) -> bool:
+    """As pandas writes one. With other keys, it may be a histogram."""
+    return isinstance(value, dict) and set(value) == set(map(str, range(len(value))))
+
+
+def _from_csv(path: Path, content: str) -> _Table:
+    lines = dict(enumerate(content.split("\n"), 1))
+    where = {number: f"{path}, {line[:60]!r} on line {number}" for number, line in lines.items()}
+    parted = (_rows(content, delimiter) for delimiter in DELIMITERS)
+    written = max(parted, key=lambda rows: sum(len(cells) > 1 for cells in rows.values()) / max(len(rows), 1))
+    header, rows = _below_header(written)
+    spaced = [len(cells) == 1 and " " in cells[0] for cells in rows.values()]
+    if any(spaced) and (not header or (all(spaced) and " " in header[0])):  # or the spaces part thousands
+        header, rows = _below_header(written := _rows(re.sub(r"\A# ", "", content), " "))  # as np.savetxt heads it
+    left_out = [lines[number] for number in written if number not in rows and written[number] != header]
+    remarks = [f"leaving out {count_text(len(left_out), 'line')}: {reprlib.repr(left_out)}"] if left_out else []
+
+    if len(rows) == 1 and not any(header[1:]) and (not header or any(spaced) or rows[min(rows)][1:]):  # a list
+        items = items_of(where[min(rows)], lines[min(rows)].replace("|", " "))
+        return _Table([""], {f"{where[min(rows)]}, entry {n}": [item] for n, item in enumerate(items, 1)}, remarks)
+    if any(spaced) and len(header) == 1:
+        remarks.append("taking spaces for thousands separators")
+    filled = sorted({index for cells in rows.values() for index, cell in enumerate(cells) if cell}) or [0]
+    if len(filled) > 1 and not any(header[filled[-1] :]):
         raise ValueError(
-            f"documents: {text!r} is neither lengths nor a file that can be read ({error.strerror})."
-        ) from None
-    if content.lstrip()[:1] in ("[", "{"):
-        return [(f"{path}, entry {n}", value) for n, value in enumerate(_from_json(path, content, column), 1)]
-    return [(f"{path}, line {n}", cell) for n, cell in _from_csv(path, content, column)]
+            f"{where[max(rows, key=lambda number: len(rows[number]))]}: no header names all these columns. Write one "
+            "length a line, without thousands separators, or name the columns."
+        )
+
+    def kept(cells: list[str]) -> list[str]:
+        return [without_thousands_marks(cells[index]) if index < len(cells) else "" for index in filled]
+
+    return _Table(kept(header), {where[number]: kept(cells) for number, cells in rows.items()}, remarks)
 
 
-def _from_json(path: Path, content: str, column: str | None) -> list[Any]:
+def _rows(content: str, delimiter: str) -> Rows:
     try:
-        lines = content.strip().split("\n")
-        is_one_a_line = len(lines) > 1 and all(line.startswith("{") and line.endswith("}") for line in lines)
-        data = list(map(json.loads, lines)) if is_one_a_line else json.loads(content)
-    except ValueError as error:
-        raise ValueError(f"documents: {path} cannot be read as JSON: {error}") from None
-    if isinstance(data, dict):
-        lists = [name for name, value in data.items() if isinstance(value, list | dict)]
-        data = data[_pick(path, lists, column)]
-        data = list(data.values()) if isinstance(data, dict) else data  # as pandas writes a column
-    if data and all(isinstance(record, dict) for record in data):
-        name = _pick(path, list(data[0]), column)
-        return [record.get(name) for record in data]
-    return data
+        return read_rows(content, delimiter, strict=True)
+    except csv.Error:  # a quote that is never closed would join all the lines after it
+        return read_rows(content, delimiter, quoting=csv.QUOTE_NONE)
 
 
-def _from_csv(path: Path, content: str, column: str | None) -> list[tuple[int, str]]:
-    text = re.sub(r'(?m)^(#.*|[ \t\xa0,;|"]*)$', "", content)  # comments, and rows of nothing but delimiters
-    last_line = re.sub(r'"[^"]*"', "", text.rstrip("\n").rpartition("\n")[2])
-    rows = read_rows(text, next((mark for mark in DELIMITERS if mark in last_line), ";"))
-    if not rows:
-        return []
-    start = next((line for line, cells in rows.items() if any(map(_NUMERIC.fullmatch, cells))), max(rows))
-    header, rows = below_header(rows, max((line for line in rows if line < start), default=0))
-    if rows and rows[max(rows)][0].lower().strip(": ") in _TOTAL_NAMES:
+def _below_header(written: Rows) -> tuple[list[str], Rows]:
+    """The header stands before the first number. It is a comment only where there is nothing else."""
+    numeric = {line for line, cells in written.items() if any(map(_NUMERIC.fullmatch, cells))}
+    rows = {line: cells for line, cells in written.items() if line in numeric or not _COMMENT.match(cells[0])}
+    start = 2 if written.get(1) == _SERIES_HEADER else min(numeric, default=max(rows, default=0))
+    above = [line for line in rows if line < start] or [line for line in written if line < start]
+    # So that a first length that went wrong, such as "n/a", does not pass for the header.
+    named = [line for line in above if any(" " not in cell and _LENGTH_NAME.search(cell) for cell in written[line])]
+    if named and len(written[named[-1]]) == len(written[above[-1]]):
+        above, start = named, named[-1] + 1
+    header = written[above[-1]] if above else []
+    if len(header) == 1 and header[0][0].isdigit():  # "512 tokens" is a length gone wrong
+        header, start = [], above[-1]
+    rows = {line: cells for line, cells in rows.items() if line >= start and cells != header}
+    if rows and _TOTAL.fullmatch(rows[max(rows)][0]):
         del rows[max(rows)]
-
-    filled = sorted({index for row in rows.values() for index, cell in enumerate(row) if cell})
-    if filled and any(header[filled[-1] :]):
-        names = {header[index]: index for index in filled}
-        index = names[_pick(path, list(names), column)]
-    elif len(filled) == 1 and not column:
-        index = filled[0]
-    elif len(rows) == 1 and not column:
-        return [(start, text.split("\n")[start - 1].replace("|", " "))]
-    else:
-        raise ValueError(
-            f"documents: {path} has rows of {len(filled)} numbers, and no header that names them all. Write one length "
-            "a line, without thousands separators, or name the columns."
-        )
-    return [(line, without_thousands_marks(row[index]) if index < len(row) else "") for line, row in rows.items()]
+    return header, rows
 
 
-def _pick(path: Path, names: list[str], column: str | None) -> str:
+def _pick(path: Path, table: _Table, column: str) -> int:
+    names, rows = table.names, list(table.rows.values())
     if column:
-        fitting = [name for name in names if name.lower() == column.strip().lower()]
+        fitting = [index for index, name in enumerate(names) if name.lower() == column.lower()]
+    elif len(names) == 1 or names == _SERIES_HEADER:
+        return len(names) - 1
     else:
-        fitting = names if len(names) == 1 else [name for name in names if _LENGTH_NAMES.search(name)]
-    if not column and len(names) > 1 and any(name.lower() in _COUNT_NAMES for name in names):
-        raise ValueError(
-            f"documents: {path} looks like a histogram, and spkit would not weigh its rows. List each document's "
-            f"length, or name the column as in {path}:NAME to draw its values evenly."
-        )
+        fitting = [index for index, name in enumerate(names) if _LENGTH_NAME.search(name)]
+        # Whatever its columns are called, a histogram has each length once and then a number.
+        is_tally = fitting == [0] and 1 < len(rows) == len({str(row[0]) for row in rows}) and names[1].lower() != "id"
+        if any(map(_COUNT_NAME.fullmatch, names)) or (
+            is_tally and all(_NUMERIC.fullmatch(str(row[1])) for row in rows)
+        ):
+            raise ValueError(
+                f"documents: {path} looks like a histogram, and spkit would not weigh its rows. List each document's "
+                f"length, or name the column as in {path}:NAME to draw its values evenly."
+            )
     if len(fitting) != 1:
-        raise ValueError(f"documents: {path} has the columns {names}. Say which holds the lengths, as in {path}:NAME.")
+        raise ValueError(f"{path} has the columns {names[:20]}. Say which holds the lengths, as in {path}:NAME.")
     return fitting[0]

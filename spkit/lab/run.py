@@ -223,6 +223,6 @@ class Run:
     def _repr_html_(self) -> str:
         settings = self._store.description["settings"].items()
         rows = ((name, ", ".join(map(str, value)) if isinstance(value, list) else value) for name, value in settings)
-        return html_table(
-            " ".join([*self._model_notes, f"Results go to {self._store.csv}"]), ("setting", "value"), rows
-        )
+        read = [documents.summary for documents in self.settings["documents"] if documents]
+        caption = " ".join([*self._model_notes, *read, f"Results go to {self._store.csv}"])
+        return html_table(caption, ("setting", "value"), rows)

@@ -22,6 +22,7 @@ class Answer:
     cluster: Cluster
     tps: Sequence[int] = ()  # by default, all that divide the cards
     orders: Sequence[str] = ()  # by default, all that suit the mask
+    read: Sequence[str] = ()  # what the user's files were read as
 
     @cached_property
     def outcomes(self) -> dict[Split, Step | Unsupported]:
@@ -95,7 +96,7 @@ class Answer:
 
     @cached_property
     def notes(self) -> list[str]:
-        return [*self.work.model.notes, *self._alternatives(), *self._caveats()]
+        return [*self.read, *self.work.model.notes, *self._alternatives(), *self._caveats()]
 
     def _alternatives(self) -> Iterator[str]:
         if not (pick := self.pick) or self.work.phase == "decode":

@@ -88,6 +88,7 @@ class LayerQuestion(NamedTuple):
     problem: Problem
     order: str
     documents: int
+    read: str = ""  # what those were drawn from
 
 
 def layer_questions(
@@ -110,7 +111,8 @@ def layer_questions(
                     batch=integer("--batch", batch), window=attention.window,
                     cu_seqlens=bounds_of(attention, length, bounds), latent=geometry is attention.latent,
                 )  # fmt: skip
-                yield LayerQuestion(each, attention, problem, order_name, len(bounds) - 1 if bounds else 0)
+                read = documents.summary if documents else ""
+                yield LayerQuestion(each, attention, problem, order_name, len(bounds) - 1 if bounds else 0, read)
 
 
 def _with_window(model: Model, window: str | None) -> Model:
@@ -161,6 +163,8 @@ def _options(question: LayerQuestion, cost: Cost) -> dict[str, Any]:
 
 def _notes(question: LayerQuestion, pick: Cost) -> Iterator[str]:
     model, attention, problem = question.model, question.attention, question.problem
+    if question.read:
+        yield question.read
     if rival := cheaper_order(problem):
         order, cost = rival
         yield (

@@ -126,7 +126,7 @@ def answers(
         if phase == "decode" and not (is_causal and each.vocab_size):
             raise ValueError(f"Decode needs a causal model with a vocabulary, and {each.name} is not planned as one.")
         work = Workload(each, length, rows, phase, kind, is_causal, pack(lengths, length, seed), bits)
-        found.append(Answer(work, cluster.in_dtype(kind), tps, orders))
+        found.append(Answer(work, cluster.in_dtype(kind), tps, orders, read=(lengths.summary,) if lengths else ()))
     return found
 
 

@@ -4,11 +4,10 @@ import csv
 import io
 import re
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from charset_normalizer import from_bytes
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb2312"]  # what editors and spreadsheets save
 DELIMITERS = "\t;|,"  # the comma is last, since numbers have commas too
 
 Rows = dict[int, list[str]]  # the cells, by the number of their line
@@ -16,7 +15,10 @@ Rows = dict[int, list[str]]  # the cells, by the number of their line
 
 def read_text(path: Path) -> str:
     """With plain line ends."""
-    text = from_bytes(path.read_bytes(), cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False).best()
+    data, encodings = path.read_bytes(), ["utf_8", "utf_16", "cp1252"]  # what editors and spreadsheets save
+    if re.search(rb"[\xa1-\xfe]{2}", data):  # GBK would also take any lone accent and the letter after it
+        encodings.append("gbk")
+    text = from_bytes(data, cp_isolation=encodings, threshold=1, preemptive_behaviour=False).best()
     if text is None:
         raise ValueError(f"{path} is not text in a known encoding. Save it as UTF-8.")
     return re.sub(r"\r+\n|\r", "\n", str(text))
@@ -27,10 +29,10 @@ class Table(NamedTuple):
     rows: Rows  # below the header, without repeats of it
 
 
-def read_rows(text: str, delimiter: str) -> Rows:
+def read_rows(text: str, delimiter: str, **dialect: Any) -> Rows:
     """Without the empty rows, and without the spaces around a cell."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))  # the traffic matrix of many ranks is one long cell
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True, **dialect)
     rows = {}
     for row in reader:
         if any(cells := [cell.strip() for cell in row]):

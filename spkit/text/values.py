@@ -139,8 +139,9 @@ def _split(name: str, text: str) -> Iterator[str]:
     bracketed = text[:1] + text[-1:] in ("[]", "()")
     text = unicodedata.normalize("NFKC", text[1:-1] if bracketed else text).replace("、", ",")
     for run in re.findall(r"(?<![\w.,])\d+(?:,\d+)+|\d+ 0\d+", text):
-        grouped = re.fullmatch(r"\d{1,3}(,\d{3})+", run) and int(run.replace(",", "")).bit_count() == 1
-        if (grouped and not bracketed) or re.search(r"[, ]0\d", run):
+        # 24,576 is a round number in binary, and 576 is not. Of 256,512 it is the parts that are round.
+        grouped = re.fullmatch(r"\d{1,3}(,\d{3})+", run) and int(run.replace(",", "")) % 512 == 0
+        if (grouped and int(run[-3:]).bit_count() > 1 and not bracketed) or re.search(r"[, ]0\d", run):
             raise ValueError(
                 f"{name}: {run!r} is ambiguous, since the separator may part thousands or values. Write a number "
                 "without separators, as in 32768 or 32k, and a list in brackets, as in [32, 768]."
