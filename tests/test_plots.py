@@ -236,7 +236,8 @@ def test_sliders_redraw_the_prediction():
     for sliders in (plots.attention_sliders, plots.padding_sliders):
         *_, length, ranks, table = sliders(spkit.Problem.of("gpt2", 1, 1).geometry).children
         assert "MiB" in table.value
-        before, length.value = table.value, 32768
-        assert table.value != before and length.value == 32768
+        for typed, shown in (("4k", "S = 4,096"), ("1e3", "S = 1,000"), ("4x", "not a whole"), ("32768", "S = 32,768")):
+            before, length.value = table.value.partition("</p>")[2], typed
+            assert shown in table.value and table.value.partition("</p>")[2] != before
         ranks.value = 1
         assert ">0 B<" in table.value

@@ -5,7 +5,6 @@ from functools import lru_cache
 from html import escape
 from typing import Any
 
-from spkit.errors import MAX_SEQ_LEN
 from spkit.layout.chips import DTYPE_BYTES
 from spkit.layout.padding import Padding
 from spkit.layout.problem import Problem
@@ -16,6 +15,7 @@ from spkit.planner.question import answers, plan
 from spkit.planner.work import PHASES
 from spkit.plots.steps import planned
 from spkit.text.display import bytes_text, html_table
+from spkit.text.values import integer
 
 _LENGTHS = sorted({*range(1, 18), *(2**n + odd for n in range(5, 21) for odd in (0, 1))})
 
@@ -27,12 +27,16 @@ def _sliders(model: Geometry, describe: Callable[[Geometry, int, int], str]) -> 
     choice = widgets.Dropdown(options=list(models), description="model")
     # A slider's own readout takes typing, and then ignores any value that is not one of its steps.
     slider = widgets.SelectionSlider(options=_LENGTHS, value=4097, description="S", readout=False)
-    length = widgets.BoundedIntText(4097, min=1, max=MAX_SEQ_LEN, description="S =")
+    length = widgets.Text("4097", description="S =", continuous_update=False)  # a box for integers drops the k of 4k
     ranks, table = widgets.IntSlider(4, min=1, max=64, description="P"), widgets.HTML()
-    widgets.dlink((slider, "value"), (length, "value"))
+    widgets.dlink((slider, "value"), (length, "value"), str)
 
     def update() -> None:
-        table.value = _spaced(describe(models[choice.value], length.value, ranks.value))
+        try:
+            seq_len = integer("S", length.value)
+            table.value = f"<p>S = {seq_len:,}</p>" + _spaced(describe(models[choice.value], seq_len, ranks.value))
+        except ValueError as error:
+            table.value = f"<p>{escape(str(error))}</p>"
 
     return _panel([choice, slider, length, ranks], [table], update)
 
