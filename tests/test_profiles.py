@@ -39,6 +39,21 @@ def test_a_folder_of_ranks_and_one_ranks_file(tmp_path):
     assert spkit.load_profile(str(files[1])).equals(table[table["rank"] == 1].reset_index(drop=True))
 
 
+def test_a_linked_rank_is_read_once_and_jupyters_copies_are_not(tmp_path):
+    collectives, profile = {"hcom_allReduce__1_0_1@7": operation(0, HCCS=1)}, tmp_path / "profile"
+    first, second = (
+        write_rank(folder, rank, collectives).parents[1] for rank, folder in enumerate((profile, tmp_path))
+    )
+    for name, target in {"linked": second, "latest": first, "loop": profile}.items():
+        (profile / name).symlink_to(target)
+    (first / ".ipynb_checkpoints").mkdir()
+    (first / ".ipynb_checkpoints" / "profiler_info_0-checkpoint.json").write_text("{}")
+    assert spkit.load_profile(profile)["rank"].tolist() == [0, 1]
+    second.rename(tmp_path / "gone")
+    with pytest.raises(ValueError, match="linked is a broken link"):
+        spkit.load_profile(profile)
+
+
 def test_level_0_is_told_what_to_do(tmp_path):
     write_rank(tmp_path / "one of two", 0, {"hcom_allReduce__1_0_1@7": operation(0, HCCS=1)})
     without_file = write_rank(tmp_path / "one of two", 1, None)

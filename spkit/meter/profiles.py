@@ -1,6 +1,7 @@
 """What torch_npu's profiler saw of the collectives: on an NPU, the count that stands in the place of the sockets'."""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,14 +48,31 @@ def _find_files(path: Path) -> list[Path]:
         raise ValueError(f"There is no {path}. Pass the folder that the profiler wrote, or a {_FILE} in it.")
     if path.is_file():
         return [path]
-    files = sorted(path.rglob(_FILE))
-    for folder in (path, *(info.parent for info in path.rglob("profiler_info*.json"))):  # each rank has one
+    found = list(_walk(path))
+    files = [file for file in found if file.name == _FILE]
+    for folder in (path, *(info.parent for info in found if info.match("profiler_info*.json"))):  # each rank has one
         if not any(folder in file.parents for file in files):
             raise ValueError(
                 f"{folder} has no {_FILE}. torch_npu's profiler writes none at its default level 0, or where it "
                 f"exports only a database. {_HOW}"
             )
     return files
+
+
+def _walk(path: Path) -> Iterator[Path]:
+    """Through links, but into each folder once, and not into hidden ones, where Jupyter keeps copies."""
+    seen = set()
+    for folder, inner, names in os.walk(path, followlinks=True):
+        if (real := os.path.realpath(folder)) in seen:
+            inner.clear()
+            continue
+        seen.add(real)
+        # A folder's own name comes before a link's, since it may tell the rank.
+        inner[:] = sorted((name for name in inner if name[0] != "."), key=lambda name: Path(folder, name).is_symlink())
+        for file in (Path(folder, name) for name in names):
+            if not file.exists():
+                raise ValueError(f"{file} is a broken link, which may have been a rank's. Mend it or delete it.")
+            yield file
 
 
 def _read(file: Path) -> list[dict[str, Any]]:
