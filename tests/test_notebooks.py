@@ -183,7 +183,10 @@ def own_notebook(path, *cells):
 def test_a_users_own_notebook_gets_its_parameters_whatever_its_comments_and_paths(tmp_path):
     parameters = "seq_lens = [3]  # S = tokens\nout_dir = None  # None = a new folder\nuse_fix: bool = True\nlayers = 1"
     notebook = own_notebook(
-        tmp_path / "{mine}.ipynb", parameters, "open(out_dir + '/seen', 'w').write(repr((seq_lens, use_fix, layers)))"
+        tmp_path / "{mine}.ipynb",
+        parameters,
+        "open(out_dir + '/seen', 'w').write(repr((seq_lens, use_fix, layers)))",
+        "open(out_dir + '/metrics.csv', 'w').write('loss'); open(out_dir + '/metrics.json', 'w').write('{}')",
     )
     out, arguments = tmp_path / "r{x}", ["-p", "seq_lens", "5", "-p", "use_fix", "False", "-p", "layers", "3"]
     assert main(["report", notebook, "--out", str(out), *arguments]) == 0

@@ -145,7 +145,13 @@ def _run(path: Path, folder: Path, values: dict[str, Any], kernel: Kernel) -> Se
 
 
 def _stamps(folder: Path) -> dict[Path, int]:
-    return {file: file.stat().st_mtime_ns for file in folder.glob("*.json") if file.with_suffix(".csv").exists()}
+    """Of spkit's results. A notebook may write a CSV and a JSON file of its own there too."""
+    stamps = {}
+    for file in folder.glob("*.json"):
+        with suppress(ValueError, OSError):
+            if file.with_suffix(".csv").exists() and {"notebook", "settings"} <= read_description(file).keys():
+                stamps[file] = file.stat().st_mtime_ns
+    return stamps
 
 
 def render(sections: list[Section], folder: Path) -> str:
