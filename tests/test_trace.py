@@ -4,10 +4,13 @@ import csv
 import gc
 import os
 import re
+import runpy
+import shutil
 import signal
 import subprocess
 import sys
 from itertools import pairwise
+from pathlib import Path
 
 import pandas as pd
 import psutil
@@ -22,6 +25,7 @@ from spkit.cli import main
 from spkit.meter.dry_run import fake_rank
 from spkit.trace import files
 from spkit.trace.record import Recorder
+from spkit.trace.report import paragraphs, write_csv
 from spkit.trace.summary import Summary
 
 TRAIN = """\
@@ -90,6 +94,16 @@ def test_ddp_fsdp_and_dtensor_under_torchrun(tmp_path):
     assert "src_data_rank=None" in done.stdout and (tmp_path / "out" / "traffic.png").stat().st_size
 
 
+def test_two_nodes_agree_on_the_run(tmp_path):
+    (tmp_path / "idle.py").write_text("")  # which never makes a store of its own
+    torchrun = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {free_port()}"
+    commands = (f"{torchrun} --node-rank {node} -m spkit trace --out {node} idle.py" for node in "01")
+    for node in [subprocess.Popen([sys.executable, *command.split()], cwd=tmp_path) for command in commands]:
+        node.wait(PATIENCE_S)
+    first, second = (files.read_run(files.path_of(tmp_path / str(rank), rank)) for rank in range(2))
+    assert first == second != ""
+
+
 def test_a_hang_that_is_interrupted_after_a_rank_was_killed(tmp_path):
     (tmp_path / "hangs.py").write_text(HANGS)
     shared = {
@@ -117,18 +131,21 @@ def test_a_hang_that_is_interrupted_after_a_rank_was_killed(tmp_path):
             first.kill()
             second.kill()
     eventually(lambda: all(map(has_ended, scripts)))
-    assert first.returncode == 1
+    assert first.returncode == 1 and "name no run" not in shown
     assert "first disagree at call 2 of the group of ranks 0-1: not every rank made it" in shown
     assert "rank 0: hangs.py:4, broadcast of float32 [3], with root 1" in shown
     assert re.search(r"rank 1: never made it.*hangs\.py:3, all_reduce", shown)
     assert "On rank 0 the script was told to stop" in shown and "On rank 1 the script has no recorded end" in shown
 
 
-def record(folder, script, ranks=3, chip=None):
+def record(folder, script, ranks=3, chip=None, through=()):
     """Calls that differ would hang real ranks, so each rank in turn runs on torch's backend that moves nothing."""
+    folder.mkdir(exist_ok=True)
+    store = dist.HashStore()
     for rank in range(ranks):
-        files.begin(path := files.path_of(folder, rank), "script.py", ranks, chip.title if chip else "")
-        with pytest.MonkeyPatch.context() as patch, fake_rank(rank, ranks), Recorder(path, chip):
+        files.begin(path := files.path_of(folder, rank), "script.py", ranks, chip.title if chip else "", through)
+        (recorder := Recorder(path, chip, through)).join_run(store)
+        with pytest.MonkeyPatch.context() as patch, fake_rank(rank, ranks), recorder:
             patch.setenv("RANK", str(rank))
             script(rank)
         files.append(path, "end", {"status": 0})
@@ -234,14 +251,68 @@ def test_a_ranks_memory_does_not_grow_with_the_steps(tmp_path):
     assert min(after - before for before, after in pairwise(blocks)) < 125
 
 
-def test_an_earlier_runs_file_and_a_cut_line_are_not_taken_for_records(tmp_path, capsys):
-    record(tmp_path, lambda rank: dist.all_reduce(torch.ones(3)))
-    os.utime(tmp_path / "rank2.jsonl", (0, 0))
-    with (tmp_path / "rank1.jsonl").open("a") as file:
-        file.write('{"call":{"ca')
-    assert main(["trace", str(tmp_path)]) == 1 and "no records of rank 2 here" in capsys.readouterr().out
-    with (tmp_path / "calls.csv").open() as file:
-        assert [(row["rank"], row["bytes_sent"]) for row in csv.DictReader(file)] == [("0", "16"), ("1", "16")]
+def sent_by_rank(folder):
+    with (folder / "calls.csv").open() as file:
+        return [(row["rank"], row["bytes_sent"]) for row in csv.DictReader(file)]
+
+
+def test_a_file_of_another_run_is_refused_whatever_the_mtimes(tmp_path, capsys):
+    for folder in (tmp_path, tmp_path / "other"):
+        record(folder, lambda rank: dist.all_reduce(torch.ones(3)))
+    os.utime(tmp_path / "rank1.jsonl", (0, 0))
+    assert Summary(tmp_path).ok
+    shutil.copy(tmp_path / "other" / "rank2.jsonl", tmp_path)
+    assert main(["trace", str(tmp_path)]) == 1 and "rank 2 are not of the same run" in capsys.readouterr().out
+    assert sent_by_rank(tmp_path) == [("0", "16"), ("1", "16")]
+
+
+@pytest.mark.parametrize("after", ["", "\n", '{"end":{"status":1}}\n'])
+def test_the_calls_before_a_cut_line_are_reported(tmp_path, after):
+    record(tmp_path, lambda rank: [dist.all_reduce(torch.ones(3)) for _ in range(2)], ranks=2)
+    *whole, last_call, _ = (path := tmp_path / "rank1.jsonl").read_text().splitlines(keepends=True)
+    path.write_text("".join(whole) + last_call[:40] + after)
+    summary = Summary(tmp_path)
+    assert summary.traffic == [[0, 24], [12, 0]] and not summary.ok and not summary.disagreement
+    assert "rank1.jsonl is cut short or damaged at line 4" in paragraphs(summary, tmp_path)[-1]
+
+
+def test_format_1_opens_whole(tmp_path, capsys):
+    """The files are as commit 4272921 wrote them."""
+    shutil.copytree(Path(__file__).parent / "data" / "trace_format_1", tmp_path, dirs_exist_ok=True)
+    os.utime(tmp_path / "rank1.jsonl", (0, 0))
+    assert main(["trace", str(tmp_path)]) == 1
+    shown = capsys.readouterr().out
+    assert all(text in shown for text in ("60 B in 6 calls", "calls agree", "no float32 broadcast", "name no run"))
+    assert sent_by_rank(tmp_path) == [("0", "16"), ("0", "0"), ("0", "8"), ("1", "16"), ("1", "12"), ("1", "8")]
+
+
+def test_a_name_like_a_formula_stays_text(tmp_path):
+    summary = record(tmp_path, lambda rank: exec(compile("dist.barrier()", "=2+2", "exec")), ranks=1)
+    write_csv(summary, tmp_path / "calls.csv")
+    assert pd.read_csv(tmp_path / "calls.csv").file.tolist() == ["'=2+2"]
+
+
+@pytest.mark.parametrize(
+    ("through", "lines", "unmatched"),
+    [
+        ([], [("comm.py", 2)], []),
+        (["reduce"], [("comm.py", 3)], []),
+        (["reduce", "logged"], [("model.py", 1), ("model.py", 2)], []),
+        (["lib/comm.py"], [("model.py", 1), ("model.py", 2)], []),
+        (["lib/"], [("model.py", 1), ("model.py", 2)], []),
+        (["li", "reduc", "logged"], [("comm.py", 2)], ["li", "logged", "reduc"]),
+    ],
+)
+def test_a_call_is_charged_to_its_helpers_caller(tmp_path, monkeypatch, through, lines, unmatched):
+    monkeypatch.chdir(tmp_path)
+    Path("lib").mkdir()
+    Path("lib/comm.py").write_text("import torch\ndef reduce(): torch.distributed.barrier()\ndef logged(): reduce()\n")
+    Path("model.py").write_text("logged()\nlogged()\n")
+    helpers = runpy.run_path(str(tmp_path / "lib/comm.py"))
+    summary = record(tmp_path, lambda rank: runpy.run_path("model.py", helpers), ranks=1, through=through)
+    assert [(Path(site.file).name, site.line) for site in summary.by_line] == lines
+    assert re.findall(r"--through (\S+) matched nothing", paragraphs(summary, tmp_path)[-1]) == unmatched
+    assert summary.ok == (not unmatched)
 
 
 def test_what_cannot_be_counted_is_noted_and_the_script_goes_on(tmp_path):
@@ -251,7 +322,12 @@ def test_what_cannot_be_counted_is_noted_and_the_script_goes_on(tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "match"),
-    [("none.py", "no script"), (".", "has no rank0.jsonl"), (f"--chip 950 {__file__}", "unknown")],
+    [
+        ("none.py", "no script"),
+        (".", "has no rank0.jsonl"),
+        (f"--chip 950 {__file__}", "unknown"),
+        ("--through f .", "nothing else"),
+    ],
 )
 def test_bad_arguments(arguments, match, capsys):
     assert main(["trace", *arguments.split()]) == 2 and match in capsys.readouterr().err

@@ -103,6 +103,13 @@ def _parser() -> argparse.ArgumentParser:
     trace = command("trace", "cli.trace:trace", "run a script unchanged under the meter; for torchrun to start")
     trace.add_argument("--chip", help="list the calls that it would refuse: 310p, 910a, a2, a3, or a doctor's file")
     trace.add_argument("--out", type=Path, metavar="DIR", help="by default runs/trace")
+    trace.add_argument(
+        "--through",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="a file, folder or function whose calls are charged to its caller; may be repeated",
+    )
     trace.add_argument("script", type=Path, metavar="SCRIPT", help="or an earlier trace's DIR, to report on it again")
     trace.add_argument("arguments", nargs=argparse.REMAINDER, metavar="ARG", help="the script's own")
 

@@ -15,9 +15,9 @@ from spkit.trace import files
 _GRACE_S = 5  # after a signal, for the script to end, and then again for the other ranks. torchrun allows 30 in all.
 
 
-def trace(script: Path, arguments: list[str], chip: str | None, out: Path | None) -> int:
+def trace(script: Path, arguments: list[str], chip: str | None, out: Path | None, through: list[str]) -> int:
     if script.is_dir():
-        if chip or out or arguments:
+        if chip or out or through or arguments:
             raise ValueError(f"{script} is a folder, so its records are only read again. Pass nothing else with it.")
         return _report(script)
     if not script.is_file():
@@ -26,7 +26,7 @@ def trace(script: Path, arguments: list[str], chip: str | None, out: Path | None
     rank, folder = int(os.environ.get("RANK", 0)), (out or Path("runs/trace")).absolute()
     folder.mkdir(parents=True, exist_ok=True)
     path = files.path_of(folder, rank)
-    files.begin(path, script.name, int(os.environ.get("WORLD_SIZE", 1)), title)
+    files.begin(path, script.name, int(os.environ.get("WORLD_SIZE", 1)), title, through)
 
     patience = _Patience()
     recorder = [sys.executable, "-m", "spkit.trace.record", str(os.getpid()), str(path), chip or ""]
@@ -38,7 +38,7 @@ def trace(script: Path, arguments: list[str], chip: str | None, out: Path | None
         return int(child.returncode != 0)
 
     patience = _Patience(is_short=patience.is_short or child.returncode != 0)
-    patience.wait(lambda: all(map(files.has_ended, files.paths_of_run(folder).values())))
+    patience.wait(lambda: all(map(files.has_ended, files.files_of_run(folder).paths.values())))
     return _report(folder)
 
 
@@ -69,8 +69,9 @@ def _report(folder: Path) -> int:
     from spkit.trace.summary import Summary
 
     summary = Summary(folder)
+    print("", *paragraphs(summary, folder), "", sep="\n\n", end="", flush=True)  # first, since the disk may be full
     write_csv(summary, folder / "calls.csv")
     title = f"Who sends what to whom in {summary.start.script} (metered)"
     rank_to_rank(summary.traffic, title, summary.missing).savefig(folder / "traffic.png", dpi=150)
-    print("", *paragraphs(summary, folder), f"Saved calls.csv and traffic.png in {folder}.", sep="\n\n", flush=True)
+    print(f"Saved calls.csv and traffic.png in {folder}.", flush=True)
     return int(not summary.ok)

@@ -102,7 +102,7 @@ class Origin(NamedTuple):
     file: str  # empty where no code of the user's is on the stack
     line: int
     phase: str  # forward or backward
-    through: list[Function]  # from the collective out to that line's own
+    through: list[Function]  # from the collective out to the user's innermost
 
 
 def is_installed(file: str) -> bool:
@@ -110,15 +110,22 @@ def is_installed(file: str) -> bool:
     return file.startswith(_INSTALLED)
 
 
-def find_origin() -> Origin:
-    """A device's backward thread and a backend's callbacks act for the main thread, so its stack continues theirs."""
+def find_origin(is_helper: Callable[[str, str], bool] | None = None) -> Origin:
+    """The innermost line of the user's, or its caller's where `is_helper(file, function)` and it has one.
+
+    A device's backward thread and a backend's callbacks act for the main thread, so its stack continues theirs.
+    """
     stack = list(walk_stack(sys._getframe(1)))  # with this frame in it, the list would be a cycle that holds tensors
     if threading.current_thread() is not (main := threading.main_thread()):
         stack += walk_stack(sys._current_frames()[main.ident or 0])
     phase = "backward" if any(frame.f_code is code for frame, _ in stack for code in _BACKWARD) else "forward"
-    through = []
+    origin = Origin("", 0, phase, [])
     for frame, line in stack:
-        through.append(Function(frame.f_code.co_filename, frame.f_code.co_name, frame.f_globals))
-        if not is_installed(frame.f_code.co_filename):
-            return Origin(frame.f_code.co_filename, line, phase, through)
-    return Origin("", 0, phase, through)
+        file, name = frame.f_code.co_filename, frame.f_code.co_name
+        if not origin.file:
+            origin.through.append(Function(file, name, frame.f_globals))
+        if not is_installed(file):
+            origin = origin._replace(file=file, line=line)
+            if not (is_helper and is_helper(file, getattr(frame.f_code, "co_qualname", name))):  # new in Python 3.11
+                break
+    return origin

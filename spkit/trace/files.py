@@ -1,18 +1,20 @@
 """A rank's file: one JSON object a line, written as things happen, so that it outlives a hang or a kill.
 
-Each line has one key. `start` comes first, and `end` last. Between them are `call`, and `unseen` for what has no count.
+Each line has one key. `start` comes first, and `end` last. Between them are `run`, a name that the ranks share, before
+any call; `call`; `unseen` for what has no count; and `through` for a helper that was met. Format 1 had no `run` and no
+`through`.
 """
 
 import json
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _LONGEST_END = 256  # bytes
-_STAGGER_S = 2  # by which another rank may start before rank 0
 
 
 class Start(NamedTuple):
@@ -20,7 +22,8 @@ class Start(NamedTuple):
     script: str
     world_size: int
     chip: str  # its title, or empty
-    time: float  # by the file system's clock
+    time: float  # by its own node's clock
+    through: Sequence[str] = ()
 
 
 class End(NamedTuple):
@@ -32,48 +35,72 @@ def path_of(folder: Path, rank: int) -> Path:
     return folder / f"rank{rank}.jsonl"
 
 
-def begin(path: Path, script: str, world_size: int, chip: str) -> None:
+def begin(path: Path, script: str, world_size: int, chip: str, through: Sequence[str] = ()) -> None:
     path.write_bytes(b"")
-    append(path, "start", Start(FORMAT_VERSION, script, world_size, chip, path.stat().st_mtime)._asdict())
+    append(path, "start", Start(FORMAT_VERSION, script, world_size, chip, time.time(), through)._asdict())
 
 
 def append(path: Path, key: str, body: Any) -> None:
-    with path.open("ab", buffering=0) as file:
+    with path.open("ab") as file:  # without a buffer, a full disk would shorten the line and raise nothing
         file.write(json.dumps({key: body}, separators=(",", ":")).encode() + b"\n")
 
 
 def read(path: Path) -> Iterator[tuple[str, Any]]:
+    """A line that a kill or a full disk has cut short ends the file, as the key `cut` with its number."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
-            if line.strip() and line.endswith(b"\n"):  # or the writer was killed in the middle of it
+            if line.strip():
                 try:
                     ((key, body),) = json.loads(line).items()
                 except (ValueError, AttributeError):
-                    raise ValueError(f"{path}, line {number}: this is not a record of `spkit trace`.") from None
+                    yield "cut", number
+                    return
                 yield key, body
 
 
-def read_start(folder: Path) -> Start:
-    first = path_of(folder, 0)
-    if not first.is_file():
-        raise ValueError(
-            f"{folder} has no {first.name}. Pass a script to run, or the --out folder of an earlier trace."
-        )
-    body = dict(islice(read(first), 1)).get("start", {})
-    if body.get("format_version") != FORMAT_VERSION:
-        raise ValueError(f"{first} is not from this release of `spkit trace`.")
+def read_start(path: Path) -> Start | None:
+    body = dict(islice(read(path), 1)).get("start")
+    if not isinstance(body, dict) or body.get("format_version") not in (1, FORMAT_VERSION):
+        return None
     return Start(**body)
 
 
-def paths_of_run(folder: Path) -> dict[int, Path]:
-    """By rank. A file that is older than rank 0's start was left by an earlier run."""
-    start = read_start(folder)
-    paths = {rank: path_of(folder, rank) for rank in range(start.world_size)}
-    return {rank: path for rank, path in paths.items() if not rank or _written_since(path, start.time - _STAGGER_S)}
+def read_run(path: Path) -> str:
+    """Empty in format 1, and where the script ended before the ranks had met."""
+    for key, body in read(path):
+        if key in ("run", "call"):
+            return body if key == "run" else ""
+    return ""
 
 
-def _written_since(path: Path, time: float) -> bool:
-    return path.is_file() and path.stat().st_mtime >= time
+class RunFiles(NamedTuple):
+    start: Start  # rank 0's
+    paths: dict[int, Path]  # by rank
+    foreign: list[int]  # ranks whose file is of another run
+    unnamed: list[int]  # ranks whose file names no run, and is taken to be of this one
+
+
+def files_of_run(folder: Path) -> RunFiles:
+    """The run is that of rank 0."""
+    if not (first := path_of(folder, 0)).is_file():
+        raise ValueError(
+            f"{folder} has no {first.name}. Pass a script to run, or the --out folder of an earlier trace."
+        )
+    if not (start := read_start(first)):
+        raise ValueError(f"{first} does not start as a file of `spkit trace` does, in this release or an earlier one.")
+    found, run = RunFiles(start, {}, [], []), ""
+    for rank in range(start.world_size):
+        if (path := path_of(folder, rank)).is_file() and (own_start := read_start(path)):
+            own_run = read_run(path)
+            run = run or own_run
+            is_alike = (own_start.format_version, own_start.world_size) == (start.format_version, start.world_size)
+            if not is_alike or own_run not in (run, ""):
+                found.foreign.append(rank)
+                continue
+            found.paths[rank] = path
+            if not own_run:
+                found.unnamed.append(rank)
+    return found
 
 
 def has_ended(path: Path) -> bool:

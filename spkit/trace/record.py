@@ -2,12 +2,14 @@
 
 import os
 import runpy
+import secrets
 import sys
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -51,20 +53,39 @@ class Record:
 class Recorder(Meter):
     """Writes each call before it is made, since it may never return, and keeps none."""
 
-    def __init__(self, path: Path, chip: Chip | None) -> None:
+    def __init__(self, path: Path, chip: Chip | None, through: Sequence[str] = ()) -> None:
         super().__init__()
-        self._path, self._chip = path, chip
+        self._path, self._chip, self._has_joined = path, chip, False
+        self._helpers = {name: Path(name).expanduser().resolve() for name in through}  # before the script moves
+        self._is_helper = cache(self._note_helper)
+
+    def join_run(self, store: dist.Store) -> None:
+        """Each rank offers a name, and all get the first. None waits for another, which may never come."""
+        self._has_joined = True
+        with suppress(dist.DistError):  # the store has gone with its host
+            files.append(self._path, "run", store.compare_set("spkit/trace/run", "", secrets.token_hex(8)).decode())
+
+    def _note_helper(self, file: str, function: str) -> bool:
+        real = Path(file).resolve()
+        names = [
+            name for name, path in self._helpers.items() if real.is_relative_to(path) or f".{name}." in f".{function}."
+        ]
+        for name in names:
+            files.append(self._path, "through", name)
+        return bool(names)
 
     @contextmanager
     def around(self, collective: Collective) -> Iterator[None]:
         if dist.get_rank() != int(os.environ.get("RANK", 0)):
             raise ValueError(f"This is rank {dist.get_rank()}, and RANK does not say so. Start it with torchrun.")
-        files.append(self._path, "call", self._record(collective, find_origin()).to_json())
+        if not self._has_joined:
+            self.join_run(dist.distributed_c10d._get_default_store())
+        files.append(self._path, "call", self._record(collective, find_origin(self._is_helper)).to_json())
         with self.accounting(collective.group):
             yield
 
     def unknown(self, reason: str) -> None:
-        origin = find_origin()
+        origin = find_origin(self._is_helper)
         files.append(self._path, "unseen", f"{origin.file}:{origin.line}: {reason}")
 
     def missed(self, calls: int) -> None:
@@ -104,9 +125,14 @@ def _end_with(parent: int) -> None:
 def main(parent: str, path: str, chip_name: str, script: str, *arguments: str) -> None:
     threading.Thread(target=_end_with, args=(int(parent),), daemon=True).start()
     chip = find_chip(chip_name) if chip_name else None
+    start = files.read_start(Path(path))
+    recorder = Recorder(Path(path), chip, start.through if start else ())
+    # torchrun's RUN_ID is "none" by default, but its store is new with each run, and is there before the script's own.
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        recorder.join_run(dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
     sys.argv, sys.path[0] = [script, *arguments], os.path.dirname(os.path.realpath(script))
     # spkit's own collectives, and the shims if the script installs them, go the way that they would on the chip.
-    with assume(chip, on_cpu=True) if chip else nullcontext(), Recorder(Path(path), chip):
+    with assume(chip, on_cpu=True) if chip else nullcontext(), recorder:
         runpy.run_path(os.path.abspath(script), run_name="__main__")
 
 

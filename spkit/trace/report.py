@@ -1,11 +1,11 @@
 """A trace in words, and as a CSV."""
 
-import csv
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from textwrap import fill
 
+from spkit.lab.results import csv_line
 from spkit.meter.meter import ByLine, Site, ranks_text
 from spkit.ranks.hosts import describe_exit
 from spkit.text.display import bytes_text, count_text, text_table
@@ -13,6 +13,8 @@ from spkit.trace.record import Record
 from spkit.trace.summary import Meeting, Summary
 
 _MOST_ROWS = 40
+_OF_A_CALL = ("collective", "op", "dtype", "shape", "group", "phase")
+_COLUMNS = ("rank", "file", "line", *_OF_A_CALL, "calls", "bytes_sent", "refusal", "way_out", "shims")
 
 
 def paragraphs(summary: Summary, folder: Path) -> list[str]:
@@ -22,14 +24,13 @@ def paragraphs(summary: Summary, folder: Path) -> list[str]:
 
 def write_csv(summary: Summary, path: Path) -> None:
     with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.writer(file)
-        what = ("collective", "op", "dtype", "shape", "group", "phase")
-        writer.writerow(["rank", "file", "line", *what, "calls", "bytes_sent", "refusal", "way_out", "shims"])
+        file.write(",".join(_COLUMNS) + "\n")
         for rank, table in summary.by_rank.items():
             for site, total in table.items():
                 call = site.kind, site.op, site.dtype, list(site.shape), list(site.group), site.phase
                 refusal = summary.refusals.get(site, ("", "", ""))
-                writer.writerow([rank, site.file, site.line, *call, total.calls, total.bytes_sent, *refusal])
+                row = rank, site.file, site.line, *call, total.calls, total.bytes_sent, *refusal
+                file.write(csv_line(dict(zip(_COLUMNS, row, strict=True)), _COLUMNS))
 
 
 def _table(summary: Summary) -> str:
@@ -51,7 +52,8 @@ def _table(summary: Summary) -> str:
 
 def _agreement(summary: Summary) -> str:
     if not summary.disagreement:
-        return "In each group, the ranks' calls agree in kind, size and order." if len(summary.last) > 1 else ""
+        can_tell = len(summary.last) > 1 and not summary.cut
+        return "In each group, the ranks' calls agree in kind, size and order." if can_tell else ""
     found, what = summary.disagreement
     ranks = found.channel.ranks
     where = f"the group of {_ranks(ranks)}"
@@ -112,9 +114,23 @@ def _gaps(summary: Summary, folder: Path) -> str:
             cut_short["was told to stop" if end.was_told_to_stop else describe_exit(end.status)].append(rank)
     lines = [f"On {_ranks(ranks)} the script {how}, so the trace stops short." for how, ranks in cut_short.items()]
     lines += [f"The count of {_ranks(sorted(ranks))} is too low. {why}" for why, ranks in summary.unseen.items()]
+    for rank, line in summary.cut.items():
+        lines.append(
+            f"rank{rank}.jsonl is cut short or damaged at line {line}. Only the calls before that are counted."
+        )
+    for name in sorted(summary.unmatched):
+        lines.append(
+            f"--through {name} matched nothing. Name the file, the folder or the function of a line in the table."
+        )
+    if summary.unnamed and len(summary.by_rank) > 1:
+        lines.append(
+            f"The records of {_ranks(summary.unnamed)} name no run. Whether they are of this one is unchecked."
+        )
+    if summary.foreign:
+        lines.append(f"The records of {_ranks(summary.foreign)} are not of the same run as rank 0's, and are refused.")
     if summary.missing:
         lines.append(
-            f"There are no records of {_ranks(summary.missing)} here. Copy the other nodes' rank*.jsonl into this "
+            f"This run has no records of {_ranks(summary.missing)} here. Copy the other nodes' rank*.jsonl into this "
             f"folder, and run `spkit trace {folder}`."
         )
     return "\n".join(lines)

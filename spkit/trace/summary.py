@@ -18,7 +18,7 @@ from spkit.trace.record import Record
 
 class Summary:
     def __init__(self, folder: Path) -> None:
-        self.start, paths = files.read_start(folder), files.paths_of_run(folder)
+        self.start, paths, self.foreign, self.unnamed = files.files_of_run(folder)
         everyone = range(self.start.world_size)
         self.missing = [rank for rank in everyone if rank not in paths]
         self.by_line = ByLine()  # summed over ranks
@@ -28,11 +28,17 @@ class Summary:
         self.unseen: dict[str, set[int]] = defaultdict(set)  # the ranks, by what had no count
         self.last: dict[int, Record] = {}
         self.ends: dict[int, files.End | None] = dict.fromkeys(paths)
+        self.cut: dict[int, int] = {}  # by rank, the line at which its file cannot be read
+        self.unmatched = set(self.start.through)  # helpers that no call came through
 
         records = {rank: self._read(rank, path) for rank, path in paths.items()}
         self.disagreement = first_disagreement(records)
         for rest in records.values():
             deque(rest, maxlen=0)  # the totals also hold what came after a disagreement
+        if self.disagreement and not self.disagreement.what:
+            absent = {rank for rank, record in self.disagreement.meeting.calls.items() if not record}
+            if absent <= self.cut.keys():  # they may have made the call
+                self.disagreement = None
 
     def _read(self, rank: int, path: Path) -> Iterator[Record]:
         for key, body in files.read(path):
@@ -40,6 +46,10 @@ class Summary:
                 self.ends[rank] = files.End(**body)
             elif key == "unseen":
                 self.unseen[body].add(rank)
+            elif key == "cut":
+                self.cut[rank] = body
+            elif key == "through":
+                self.unmatched.discard(body)
             elif key == "call":
                 self._add(rank, record := Record.from_json(body))
                 yield record
@@ -57,8 +67,8 @@ class Summary:
     def ok(self) -> bool:
         has_failed = any(not end or end.status for end in self.ends.values())
         # A call that was not seen was not checked against the chip either.
-        is_unchecked = self.missing or (self.unseen and self.start.chip)
-        return not (has_failed or is_unchecked or self.refusals or self.disagreement)
+        is_unchecked = self.missing or self.cut or (self.unseen and self.start.chip)
+        return not (has_failed or is_unchecked or self.refusals or self.disagreement or self.unmatched)
 
 
 class Channel(NamedTuple):
