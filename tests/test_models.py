@@ -38,6 +38,8 @@ ARCHITECTURES = {
     "ernie4_5_moe": {},
     "nemotron_h": {"layers_block_type": ["linear_attention", "moe", "full_attention", "mlp"]},
     "jamba": {},
+    "mimo_v2_flash": {},
+    "minicpm5_moe": {},
     "phi3": {},
     "olmo2": {},
     "cohere2": {},
@@ -88,7 +90,7 @@ def test_parameters_and_cached_shapes_are_those_of_transformers(architecture, lo
         return weight.ndim > 1 and min(weight.shape) > 1 and not re.search("bias|conv", name)
 
     assert model.parameters == sum(w.numel() for name, w in real.named_parameters() if is_matrix(name, w))
-    assert model.parameters == pytest.approx(real.num_parameters(), rel=0.002)
+    assert model.parameters == pytest.approx(real.num_parameters(), rel=0.002) and not model.unsettled
 
     mixers = [layer.mixer for layer in model.layers]
     first_of_kind = {attention: mixers.index(attention) for attention in model.attentions}
@@ -111,7 +113,7 @@ def test_parameters_and_cached_shapes_are_those_of_transformers(architecture, lo
     ],
 )  # fmt: skip
 def test_presets_have_their_checkpoints_sizes(name, billions):
-    assert MODELS[name].parameters == pytest.approx(billions * 1e9, rel=0.005) and not MODELS[name].not_understood
+    assert MODELS[name].parameters == pytest.approx(billions * 1e9, rel=0.005) and not MODELS[name].unsettled
 
 
 def block(group, **more):
@@ -175,13 +177,97 @@ def test_kinds_of_layer(load, config, kinds, named):
 
 
 @pytest.mark.parametrize(
-    "key", ["kv_groups", "attention_span", "swa_head_dim", "num_kv_shared_layers", "lookback_window", "qk_rope_width"]
+    "key",
+    ["kv_groups", "swa_head_dim", "num_kv_shared_layers", "lookback_window", "qk_rope_width", "o_groups", "loops"],
 )
 def test_a_new_spelling_is_named(load, key):
     harmless = {"attention_dropout": 0.1, "attention_bias": True, "rope_theta": 1e6, "use_cache": True}
     model = load(PLAIN | harmless | {key: 2})
     assert model.not_understood == (key,) and key in model.geometry.note
+    assert key in model.unsettled[0] and not model.is_lower_bound
     assert load(PLAIN | {"head_dim": 64, "kv_channels": 32}).not_understood == ("kv_channels",)
+
+
+def default_config(model_type):
+    return json.loads(transformers.AutoConfig.for_model(model_type).to_json_string())
+
+
+TYPED = PLAIN | {"model_type": "new", "vocab_size": 1000, "tie_word_embeddings": False}
+TOWER = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304}
+DELTA_NET = {
+    "full_attention_interval": 3, "linear_num_key_heads": 16, "linear_num_value_heads": 32,
+    "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("config", "named", "is_lower_bound"),
+    [
+        # As DeepSeek-V4-Flash and MiMo-V2-Flash write theirs. Read as windows alone, their caches are far too small.
+        (TYPED | {"sliding_window": 128, "compress_ratios": [0, 0, 4, 128, 4, 128]}, "compress_ratios", False),
+        (TYPED | {"sliding_window": 128, "hybrid_layer_pattern": [0, 1, 1, 1, 1, 0]}, "hybrid_layer_pattern", False),
+        (default_config("longcat_flash"), "expert_ffn_hidden_size", False),
+        (TYPED | {"memory": {"slots": 4096}}, "memory", False),
+        (TYPED | {"widening_factor": 2.5}, "widening_factor", False),
+        (TYPED | {"layer_types": ["folded_attention"] * 6}, "folded_attention", False),
+        (TYPED | {"layer_types": ["sliding_attention"] * 6}, "Add sliding_window", False),
+        (TYPED | {"intermediate_size": None}, "has no intermediate_size", False),
+        (TYPED | {"vocab_size": None}, "vocab_size", False),
+        (TYPED | {"tie_word_embeddings": None}, "tie_word_embeddings", False),
+        ({"text_config": TYPED, "tie_word_embeddings": True}, "tie_word_embeddings", False),
+        (default_config("deepseek_v32"), "indexer", True),
+        (TYPED | {"full_attention_interval": 3}, "nor are their weights counted", True),
+        (TYPED | DELTA_NET | {"linear_num_value_heads": 256}, "64 MiB a request", True),
+        (TYPED | {"add_cross_attention": True}, "cross-attention", True),
+        ({"text_config": TYPED, "vision_config": TOWER | {"depth": 64}}, "vision tower", True),
+        ({"text_config": TYPED, "smell_config": {}}, "smell tower", True),
+    ],
+)
+def test_sizes_are_unsettled(load, config, named, is_lower_bound):
+    model = load(config)
+    assert [named in sentence for sentence in model.unsettled] == [True] and model.is_lower_bound == is_lower_bound
+
+
+@pytest.mark.parametrize(
+    ("config", "noted"),
+    [
+        ({"text_config": TYPED, "vision_config": TOWER}, "0.5B parameters"),
+        (TYPED | DELTA_NET, "8 MiB a request"),
+        (TYPED | {"num_nextn_predict_layers": 1}, "speculative decoding"),
+        (TYPED | {"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq, 4 bits"),
+    ],
+)
+def test_a_small_part_is_only_noted(load, config, noted):
+    model = load(config)
+    assert not model.unsettled and model.is_lower_bound and [noted in note for note in model.notes] == [True]
+
+
+def test_what_older_tools_write_into_a_config_is_harmless(load):
+    extras = {
+        "max_length": 20, "top_k": 50, "num_beams": 4, "seq_length": 8192, "eos_token_id": [7, 9], "pretraining_tp": 2,
+        "label2id": {"a": 2}, "tie_encoder_decoder": False, "is_llama_config": True, "rope_local_base_freq": 10000,
+        "rope_scaling": {"factor": 8}, "transformers.js_config": {"use_external_data_format": {"model.onnx": 2}},
+    }  # fmt: skip
+    assert load(TYPED | extras).unsettled == ()
+
+
+def test_the_cache_of_the_layers_that_were_read(load):
+    # MiMo-V2-Flash's nine full layers hold 45 GiB on each of 8 cards, with one K/V head each, for 32 requests of 256k.
+    full, windowed = 9 * 4 * 320 * 2**18, 39 * 8 * 320 * 128
+    assert load(default_config("mimo_v2_flash") | {"sliding_window": 128}).cache_elements(2**18) == full + windowed
+
+
+def test_quantization_is_named(load, tmp_path):
+    assert load(PLAIN).quantization == "" and load(PLAIN | {"quantize": "w8a8"}).quantization == "w8a8"
+    assert load({"text_config": PLAIN, "quantization_config": {"quant_method": "mxfp4"}}).quantization == "mxfp4"
+    description = tmp_path / "quant_model_description.json"
+    types = {"model_quant_type": "W8A8", "lm_head.weight": "FLOAT", "q.weight": "W8A8", "up.weight": "W4A8_DYNAMIC"}
+    description.write_text(json.dumps(types))
+    assert load(PLAIN).quantization == "ModelSlim W4A8_DYNAMIC and W8A8" and "ModelSlim" in load(PLAIN).notes[0]
+    assert load_model(tmp_path / "config.json").quantization == load(PLAIN).quantization
+    description.write_text("{")
+    with pytest.raises(ValueError, match=r"quant_model_description\.json cannot be read"):
+        load(PLAIN)
 
 
 def test_the_activation_tells_whether_the_mlp_has_a_gate(load):
@@ -203,7 +289,7 @@ def test_nested_configs_and_diffusers(load):
 @pytest.mark.parametrize(
     ("config", "match"),
     [
-        (json.loads(transformers.AutoConfig.for_model("mamba2").to_json_string()), "has no attention"),
+        (default_config("mamba2"), "has no attention"),
         (PLAIN | {"num_attention_heads": 10**6, "head_dim": 1}, "limit of 4,096"),
         (PLAIN | {"num_hidden_layers": 10**9}, "limit of 1,024"),
         (PLAIN | {"layer_types": ["full_attention"]}, "types of 1"),

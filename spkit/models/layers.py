@@ -74,6 +74,12 @@ class Attention:
         """The most tokens that a causal query sees, where there is a limit."""
         return self.window or self.chunk
 
+    @property
+    def cached_channels(self) -> int:
+        """For each token."""
+        sizes = self.geometry
+        return self.latent.head_dim if self.latent else sizes.kv_heads * (sizes.head_dim + sizes.v_dim)
+
     def __str__(self) -> str:
         sizes = self.geometry
         words = [f"{self.kind} attention", f"{sizes.heads}/{sizes.kv_heads} heads of {sizes.head_dim}"]
@@ -94,6 +100,7 @@ class OtherMixer:
 
     kind: str
     weights: Weights  # all 0 where they could not be counted
+    state: int = 0  # the elements that it keeps for one request of any length
 
     def __str__(self) -> str:
         return self.kind
@@ -130,6 +137,9 @@ class Model:
     not_priced: tuple[str, ...] = ()
     not_understood: tuple[str, ...] = ()  # keys of its config that look as if they matter
     lacking: str = ""  # why the weights cannot be counted. The attention is known all the same.
+    unsettled: tuple[str, ...] = ()  # each thing that could change its sizes, with what would settle it
+    is_lower_bound: bool = True  # whether its true weights and cache are at least those counted
+    quantization: str = ""  # of its checkpoint
 
     @cached_property
     def mixers(self) -> Counter[Attention | OtherMixer | None]:
@@ -147,6 +157,18 @@ class Model:
     @property
     def parameters(self) -> int:
         return sum(self.embeddings) + sum(sum(part.weights) for layer in self.layers for part in layer if part)
+
+    def cache_elements(self, seq_len: int) -> int:
+        """Of one request's keys and values, in all the layers."""
+        return sum(
+            count * attention.cached_channels * min(attention.reach or seq_len, seq_len)
+            for attention, count in self.attentions.items()
+        )
+
+    @property
+    def state_elements(self) -> int:
+        """What the layers of linear attention and state space keep for one request."""
+        return sum(mixer.state for mixer, _ in self.layers if isinstance(mixer, OtherMixer))
 
     @property
     def geometry(self) -> Geometry:

@@ -1,14 +1,12 @@
 """From a config to a model's layers."""
 
 import re
-from collections import Counter
-from collections.abc import Iterator
 from typing import Any
 
 from spkit.errors import MAX_LAYERS
 from spkit.models.config import Config
+from spkit.models.gaps import with_gaps
 from spkit.models.layers import Attention, Geometry, Layer, Mlp, Model, OtherMixer, Weights
-from spkit.text.display import count_text
 
 _KINDS = {
     spelling: kind
@@ -48,10 +46,10 @@ def read_model(config: Config, name: str) -> Model:
         vocab, embeddings, lacking = config.size("vocab_size", 0), _embeddings(config, hidden), ""
     except ValueError as error:  # which must not stop those who want only the heads
         mlps, vocab, embeddings, lacking = [None] * count, 0, Weights(), str(error)
-    layers, causal = tuple(map(Layer, mixers, mlps)), _is_causal(config)
-    not_priced = tuple(_not_priced(config, layers, kinds))
-    not_understood = tuple(dict.fromkeys(key for view in views for key in view.not_understood()))
-    return Model(name, layers, hidden, vocab, embeddings, causal, not_priced, not_understood, lacking)
+        config.understood.update(("vocab_size", "tie_word_embeddings"))
+    model = Model(name, tuple(map(Layer, mixers, mlps)), hidden, vocab, embeddings, _is_causal(config), lacking=lacking)
+    unknown_kinds = [kind for kind in kinds if kind not in _KINDS.values()]
+    return with_gaps(model, config, views, unknown_kinds, "windowed" in kinds)
 
 
 def _view_of_layer(config: Config, index: int, count: int) -> Config:
@@ -130,6 +128,8 @@ def _attention(config: Config, kind: str) -> Attention:
         if values_are_keys:
             own["num_key_value_heads"] = config.get("num_global_key_value_heads")
         config = config.with_values({name: value for name, value in own.items() if value})
+    if kind == "windowed" and (factor := config.size("windowed_kv_heads_factor", 0)):
+        config = config.with_values({"num_key_value_heads": factor * config.size("num_key_value_heads")})
     window = (config.size("sliding_window", 0) or None) if kind == "windowed" else None
     chunk = config.size("attention_chunk_size") if kind == "chunked" else None
     geometry = _geometry(config)
@@ -154,6 +154,7 @@ def _geometry(config: Config) -> Geometry:
     multi_query = config.flag("multi_query") or config.values.get("attn_type") == "multiquery_attention"
     if multi_query and not config.flag("new_decoder_architecture"):
         kv_heads = 1
+        config.understood.add("num_kv_heads")
     if heads % kv_heads:
         raise ValueError(
             f"model: {config.where} has {kv_heads} K/V heads, which does not divide its {heads} query heads."
@@ -168,11 +169,14 @@ def _geometry(config: Config) -> Geometry:
 
 def _recurrent(config: Config) -> OtherMixer:
     hidden = config.size("hidden_size")
-    config.understood.update(("linear_conv_kernel_dim", "mamba_d_conv", "mamba_chunk_size", "chunk_size"))
+    config.understood.update(
+        ("linear_conv_kernel_dim", "mamba_d_conv", "conv_kernel", "mamba_chunk_size", "chunk_size")
+    )
     if value_heads := config.size("linear_num_value_heads", 0):  # Gated DeltaNet
         keys = config.size("linear_num_key_heads") * config.size("linear_key_head_dim")
         values = value_heads * config.size("linear_value_head_dim")
-        return OtherMixer("linear attention", Weights(hidden * (2 * keys + 3 * values + 2 * value_heads)))
+        weights = Weights(hidden * (2 * keys + 3 * values + 2 * value_heads))
+        return OtherMixer("linear attention", weights, values * config.size("linear_key_head_dim"))
     if not (state := config.size("mamba_d_state", 0)):
         return OtherMixer("linear attention", Weights())
     inner = hidden * config.size("mamba_expand", 2)
@@ -183,20 +187,21 @@ def _recurrent(config: Config) -> OtherMixer:
     else:
         step_rank = config.get("mamba_dt_rank")
         rest = inner * (2 * (step_rank if isinstance(step_rank, int) else -(-hidden // 16)) + 3 * state)
-    return OtherMixer("state space", Weights(3 * hidden * inner + rest))
+    return OtherMixer("state space", Weights(3 * hidden * inner + rest), inner * state)
 
 
 def _mlp(config: Config, index: int, kind: str, hidden: int) -> Mlp | None:
     if config.flag("no_mlp") or (config.flag("one_part_a_layer") and kind not in ("mlp", "experts")):
         return None
     matrices = 3 if _is_gated(config) else 2
-    experts = config.size("num_experts", 0)
+    experts, dense_width = config.size("num_experts", 0), config.size("intermediate_size_mlp", 0)
 
     def width() -> int:
         return config.size("intermediate_size", hidden * config.size("mlp_ratio", 0) or None)
 
     if not _has_experts(config, index) or kind == "mlp" or experts < 2:
-        return Mlp(hidden, matrices, config.size("intermediate_size_mlp", 0) or width())
+        return Mlp(hidden, matrices, dense_width or width())
+    config.get("intermediate_size")  # the dense layers' width, which most configs give even where there are none
     expert_width = config.size("moe_intermediate_size", 0) or width()
     shared = config.size("n_shared_experts", 0) * expert_width
     shared = width() if config.flag("enable_moe_block") else config.size("shared_expert_intermediate_size", 0) or shared
@@ -229,6 +234,7 @@ def _has_experts(config: Config, index: int) -> bool:
         by_frequency,
         config.flag("enable_moe_block", True),
         index >= config.size("first_k_dense_replace", 0),
+        config.get("moe_layer_end_index", -1) == -1 or index <= config.size("moe_layer_end_index", 0),
         index not in config.collection("mlp_only_layers"),
         index in (config.collection("moe_layers") or [index]),
         (index + 1) % config.size("decoder_sparse_step", 1) == 0,
@@ -247,31 +253,3 @@ def _embeddings(config: Config, hidden: int) -> Weights:
 def _is_causal(config: Config) -> bool:
     sees_ahead = config.get("use_bidirectional_attention") in (True, "all") or config.flag("is_encoder_decoder")
     return config.flag("is_causal", not sees_ahead and not config.get("_class_name"))
-
-
-def _not_priced(config: Config, layers: tuple[Layer, ...], kinds: list[str]) -> Iterator[str]:
-    for mixer, count in Counter(layer.mixer for layer in layers if isinstance(layer.mixer, OtherMixer)).items():
-        weights = "" if any(mixer.weights) else ", nor are their weights counted"
-        yield f"the mixing of tokens in {count_text(count, 'layer')} of {mixer}{weights}"
-    for kind in dict.fromkeys(kind for kind in kinds if kind not in _KINDS.values()):
-        yield f"the unknown type {kind!r}, in {count_text(kinds.count(kind), 'layer')}. It is taken for full attention"
-    if "windowed" in kinds and not config.get("sliding_window"):
-        yield "the window, whose size was not found. Those layers are priced as full attention"
-    if config.get("index_topk") or {"indexed_attention", "deepseek_sparse_attention"} & set(
-        config.get("layer_types", ())
-    ):
-        config.understood.update(("index_head_dim", "index_n_heads"))
-        yield "sparse attention and its indexer. Those layers are priced as if they saw every key"
-    if any(layer.mlp and layer.mlp.experts for layer in layers):
-        yield "expert dispatch. The experts' weights and work are spread evenly over all the cards"
-    if config.flag("is_encoder_decoder"):
-        yield "the decoder, with its weights"
-    if config.flag("add_cross_attention") or config.get("_class_name"):
-        yield "cross-attention and conditioning, with their weights"
-    if config.get("num_nextn_predict_layers"):
-        yield "the layers for multi-token prediction, with their weights"
-    for tower in config.towers:
-        yield f"the {tower} tower, with its weights"
-    if quantization := config.collection("quantization_config", dict):
-        method = quantization.get("quant_method", "its method unnamed")
-        yield f"the checkpoint's quantization ({method}). Weights take the dtype's bits, unless weight_bits is given"
