@@ -38,8 +38,9 @@ bench: $(READY) .peers/.ready
 	$(BIN)/python benchmarks/layouts.py
 	$(BIN)/python benchmarks/estimates.py
 
-# spkit.hf on every language model in transformers
+# The planner's sizes, and spkit.hf, on every language model in transformers. CONFIGS names folders of more configs.
 survey: $(READY)
+	$(BIN)/python benchmarks/configs.py $(CONFIGS)
 	$(BIN)/python benchmarks/architectures.py $(ARGS)
 
 # The suite on another torch: make test-torch TORCH=2.7.1
