@@ -4,13 +4,13 @@ import json
 from typing import Any
 
 import spkit
-from spkit.errors import Unsupported
+from spkit.errors import MAX_TRACED_RANKS, Unsupported
 from spkit.layout.cost import Cost
 from spkit.planner.answer import Answer, answer_table
 from spkit.planner.layer import layer_heading, layer_lines, layer_questions, layer_rows, pick_for
 from spkit.planner.question import answers
 from spkit.text.display import text_table
-from spkit.text.values import integer, positive, positive_or_zero
+from spkit.text.values import integer, positive, positive_or_zero, several
 
 _OF_A_WHOLE_MODEL = ("nodes", "tp", "memory", "link_gb_s", "tflops", "memory_gb_s", "timings", "phase", "weight_bits")
 
@@ -64,6 +64,8 @@ def _plan_layers(
     if bandwidth_gb_s:
         latency = positive_or_zero("--latency-us", latency_us or 0)
         link = positive("--bandwidth-gb-s", bandwidth_gb_s), latency
+    if dry_run and (ranks := max(several(integer)("--world-size", options["world_size"]))) > MAX_TRACED_RANKS:
+        raise ValueError(f"--dry-run takes at most {MAX_TRACED_RANKS:,} ranks, not {ranks:,}. Leave it out to predict.")
     questions = list(layer_questions(**options))
     rows: list[dict[str, Any]] = []
     status = 0

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from math import gcd
 
-from spkit.errors import Unsupported, one_of, whole
+from spkit.errors import MAX_SEQ_LEN, MAX_WORLD_SIZE, Unsupported, one_of, whole
 from spkit.layout.chips import Chip, dtype_name, find_chip, first_supported
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout, find_layout
@@ -52,6 +52,9 @@ class Problem:
         latent: bool = False,
     ) -> "Problem":
         geometry, seq_len = find_model(model), whole("seq_len", seq_len)
+        for name, size, most in (("seq_len", seq_len, MAX_SEQ_LEN), ("world_size", world_size, MAX_WORLD_SIZE)):
+            if whole(name, size) > most:
+                raise ValueError(f"{name} is {size:,}, which is past the limit of {most:,}.")
         if latent:
             require_latent(geometry.head_dim, geometry.v_dim)
         mask = Mask.of(seq_len, causal, cu_seqlens, window)
