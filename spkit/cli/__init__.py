@@ -71,9 +71,13 @@ def _parser() -> argparse.ArgumentParser:
     whole.add_argument("--tp", help="tensor-parallel sizes, such as 4,8; by default auto, for all")
     whole.add_argument("--phase", help="prefill, the default, or decode: one token for each of B requests of length S")
     whole.add_argument("--memory", metavar="SIZE", help="of one card, such as 64G")
+    whole.add_argument("--reserve", metavar="SIZE", help="of that, for the runtime, such as 4G; by default 10%%")
     whole.add_argument("--weight-bits", metavar="BITS", help="for quantized weights; by default the dtype's")
     whole.add_argument(
         "--link-gb-s", metavar="WITHIN,BETWEEN", help="GB/s that a card sends within and between servers"
+    )
+    whole.add_argument(
+        "--mesh", nargs="?", const="true", metavar="BOOL", help="a link for each pair of cards; by default on the A2"
     )
     whole.add_argument("--tflops", help="that one card achieves")
     whole.add_argument("--memory-gb-s", metavar="GB/S", help="at which a card reads its memory, which bounds decode")

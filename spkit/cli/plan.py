@@ -12,7 +12,9 @@ from spkit.planner.question import answers
 from spkit.text.display import text_table
 from spkit.text.values import integer, positive, positive_or_zero, several
 
-_OF_A_WHOLE_MODEL = ("nodes", "tp", "memory", "link_gb_s", "tflops", "memory_gb_s", "timings", "phase", "weight_bits")
+_OF_A_WHOLE_MODEL = (
+    "nodes", "tp", "memory", "reserve", "link_gb_s", "mesh", "tflops", "memory_gb_s", "timings", "phase", "weight_bits",
+)  # fmt: skip
 
 
 def plan(as_json: bool, **options: Any) -> int:

@@ -42,6 +42,7 @@ class Chip:
     probed_ranks: int = 0
     worked: frozenset[Entry] = frozenset()
     failed: frozenset[Entry] = frozenset()
+    mesh: bool = False  # whether each pair of a server's cards has a link of its own, with no switch
 
     @property
     def title(self) -> str:
@@ -146,7 +147,7 @@ CHIPS = {
         _entries(MOVES + REDUCTIONS, "int8 int32 int64 float16 float32"),  # an uneven all-gather goes by broadcasts
         all_to_all_cluster=4,
     ),
-    "a2": Chip("a2", _A2, fused_attention=True, shares_cards=True),
+    "a2": Chip("a2", _A2, fused_attention=True, shares_cards=True, mesh=True),
     "a3": Chip("a3", _A2, fused_attention=True, shares_cards=True),
 }
 UNKNOWN = Chip("unknown", _A2)  # an NPU with no table. What the doctor did not probe is taken to be as on the newest.

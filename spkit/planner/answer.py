@@ -7,13 +7,12 @@ from typing import Any
 
 from spkit.errors import Unsupported
 from spkit.layout.cost import WORK_SLACK_PERCENT, divisors
-from spkit.planner.cluster import BETWEEN_WEIGHT, Cluster, best_first
+from spkit.planner.cluster import BETWEEN_WEIGHT, Cluster, best_first, busiest_bytes
 from spkit.planner.step import Step
-from spkit.planner.work import MUCH_CHEAPER, Split, Workload, orders_for
+from spkit.planner.work import MUCH_CHEAPER, Split, Workload
 from spkit.text.display import bytes_text, count_text
 
-_NEAR_TIE = 1.05
-_TIGHT = 0.1  # of a card's memory, left over
+ESTIMATE_ERROR = 0.15  # how far estimated times are from measured ones, by docs/planner.md
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,7 +45,7 @@ class Answer:
             orders = [""]
         elif split.sp == 1:
             orders = ["contiguous"]
-        orders = orders or orders_for(self.work.causal, bool(self.work.cu_seqlens))
+        orders = orders or self.work.orders(split.sp)
         steps = [Step(self.work, self.cluster, replace(split, order=order)) for order in orders]
         return _ranked(_fitting(steps) or steps)[0]
 
@@ -55,39 +54,67 @@ class Answer:
         return [outcome for outcome in self.outcomes.values() if isinstance(outcome, Step)]
 
     @cached_property
+    def _contenders(self) -> list[Step]:
+        """The layouts that may fit, best first. One that vLLM would refuse is among them only where all are such."""
+        fitting = _fitting(self.steps)
+        return _ranked([step for step in fitting if not step.vllm_refusal] or fitting)
+
+    @property
+    def unsettled(self) -> tuple[str, ...]:
+        """Why the pick is withheld: it is not known whether the best layout fits."""
+        return self._contenders[0].unsettled if self._contenders else ()
+
+    @property
     def ranking(self) -> list[Step]:
-        """The layouts that fit, best first."""
-        return _ranked(fitting) if (fitting := _fitting(self.steps)) else []
+        """The layouts that fit, best first. Empty where the pick is withheld."""
+        return [] if self.unsettled else [step for step in self._contenders if not step.unsettled]
 
     @property
     def pick(self) -> Step | None:
         return self.ranking[0] if self.ranking else None
 
     @property
+    def ties(self) -> list[Step]:
+        """The layouts over which the pick's lead is smaller than the estimate's own error."""
+        if not (self.pick and self.pick.price.total_s):
+            return []
+        most_s = (1 + ESTIMATE_ERROR) * self.pick.price.total_s
+        return [step for step in self.ranking[1:] if (step.price.total_s or 0) < most_s]
+
+    @property
     def reason(self) -> str:
         if not self.steps:
             return "No layout can run."
+        if self.unsettled:
+            return " ".join(["The pick is unknown.", *self.unsettled])
         if not self.pick:
-            leanest = min(self.steps, key=lambda step: step.memory_bytes)
+            leanest = min(self.steps, key=lambda step: step.least_memory_bytes)
             return (
-                f"No layout fits. The leanest, {leanest.split.label}, needs {bytes_text(leanest.memory_bytes)} a card."
+                f"No layout fits. The leanest, {leanest.split.label}, needs at least "
+                f"{bytes_text(leanest.least_memory_bytes)} a card, and has {bytes_text(self.cluster.usable_bytes)}."
             )
-        verb, price = "fit" if self.cluster.memory_bytes else "run", self.pick.price
+        if self.pick.vllm_refusal:
+            return f"{self._lead(self.pick)} vLLM would refuse it: {self.pick.vllm_refusal}."
+        return self._lead(self.pick)
+
+    def _lead(self, pick: Step) -> str:
+        verb, price = "fit" if self.cluster.memory_bytes else "run", pick.price
+        is_narrowed = len(self._contenders) < len(_fitting(self.steps))
+        accepted = " and that vLLM accepts" if is_narrowed else ""
         if len(self.ranking) == 1:
-            return f"It is the only layout that {verb}s."
-        among, second = f"the {len(self.ranking)} layouts that {verb}", self.ranking[1]
+            return f"It is the only layout that {verb}s{accepted}."
+        among, second = f"the {len(self.ranking)} layouts that {verb}{accepted}", self.ranking[1]
         if price.total_s and second.price.total_s:
-            ratio = second.price.total_s / price.total_s
-            tie = ", which is a near tie" if ratio < _NEAR_TIE else ""
-            return (
-                f"It has the least estimated time of {among}. {second.split.label} takes {ratio - 1:.1%} longer{tie}."
-            )
+            lead = f"{second.split.label} takes {second.price.total_s / price.total_s - 1:.1%} longer"
+            if self.ties:
+                lead += f", which is a tie: estimates are good to about {ESTIMATE_ERROR:.0%}"
+            return f"It has the least estimated time of {among}. {lead}."
         if price.communication_s is not None:
             measure = "the least estimated time in communication"
-        elif self.cluster.servers > 1:
-            measure = f"the fewest bytes (each between servers counting as {BETWEEN_WEIGHT})"
         else:
-            measure = "the fewest bytes"
+            measure = "the fewest bytes on its busiest links" if self.cluster.mesh else "the fewest bytes"
+            if self.cluster.servers > 1:
+                measure += f" (each between servers counting as {BETWEEN_WEIGHT})"
         return f"Of {among}, it has {measure}, among those within {WORK_SLACK_PERCENT}% of the best balance of work."
 
     @property
@@ -96,7 +123,8 @@ class Answer:
 
     @cached_property
     def notes(self) -> list[str]:
-        return [*self.read, *self.work.model.notes, *self._alternatives(), *self._caveats()]
+        doubts = dict.fromkeys(doubt for step in self.steps for doubt in step.unsettled if doubt not in self.unsettled)
+        return [*self.read, *self.work.model.notes, *doubts, *self._alternatives(), *self._caveats()]
 
     def _alternatives(self) -> Iterator[str]:
         if not (pick := self.pick) or self.work.phase == "decode":
@@ -123,20 +151,27 @@ class Answer:
         )
 
     def _caveats(self) -> Iterator[str]:
-        cluster, is_decode = self.cluster, self.work.phase == "decode"
+        work, cluster, is_decode = self.work, self.cluster, self.work.phase == "decode"
         if any(cluster.cards_per_server % step.split.weight_ways for step in self.steps):
             yield (
-                "Where the weights are split across servers, an all-reduce is counted as a direct exchange between "
-                "all pairs of cards. A hierarchical one sends less between servers."
+                "An all-reduce across servers has the bytes of a direct exchange between all pairs of cards, and the "
+                "time of a hierarchical one, which sends less between servers."
             )
+        if any(step.expert_exchanges for step in self.steps):
+            yield "Expert dispatch and combine are an expectation under even routing. Times and the pick include them."
+        if work.model.quantization and not work.weight_bits:
+            yield f"Without weight_bits, the quantized weights ({work.model.quantization}) count as {work.dtype}."
+        if work.widths.layers > work.widths.experts:
+            yield f"Only the routed experts count as {work.weight_bits}-bit. The other weights count as {work.dtype}."
         if not cluster.memory_bytes:
             yield "Give memory to see which layouts fit. Without it, the pick may not."
         else:
-            yield "Memory leaves out the runtime, its communicators and fragmentation, so keep a few GiB spare."
-            if self.pick and (spare := cluster.memory_bytes - self.pick.memory_bytes) < _TIGHT * cluster.memory_bytes:
-                yield f"The pick is a tight fit: it leaves {bytes_text(spare)} of a card."
-        is_linked = cluster.link_gb_s or cluster.timings
-        if lacking := [name for name, known in (("link_gb_s", is_linked), ("tflops", cluster.tflops)) if not known]:
+            yield (
+                f"{bytes_text(cluster.reserve_bytes)} of each card is kept for the runtime, its communicators and "
+                "fragmentation. Give reserve to change that."
+            )
+        speeds = {"link_gb_s": cluster.has_link_speeds, "tflops": cluster.tflops}
+        if lacking := [name for name, known in speeds.items() if not known]:
             yield f"For estimated times, give {' and '.join(lacking)}, or timings from spkit doctor."
         if is_decode and cluster.tflops and not cluster.memory_gb_s:
             yield "Compute counts FLOPs alone, but decode mostly waits for weights and cache. Give memory_gb_s."
@@ -150,6 +185,8 @@ class Answer:
         words = [f"{work.model.name} on {servers}"]
         if cluster.chip:
             words.append(cluster.chip.title)
+        if cluster.mesh:
+            words.append("full mesh")
         if cluster.memory_bytes:
             words.append(f"{bytes_text(cluster.memory_bytes)} each")
         words += [work.phase, f"S = {work.seq_len:,}", f"B = {work.batch}", work.dtype]
@@ -162,19 +199,22 @@ class Answer:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """One for each layout. Its bytes and times are those of the busiest card, and None where they are unknown."""
-        work, cluster = self.work, self.cluster
+        work, cluster, ties = self.work, self.cluster, self.ties
         for split, outcome in self.outcomes.items():
             row = {
                 "model": work.model.name, "phase": work.phase, "seq_len": work.seq_len, "batch": work.batch,
                 "dtype": work.dtype, "causal": work.causal, "servers": cluster.servers,
                 "cards_per_server": cluster.cards_per_server, "card_memory_bytes": cluster.memory_bytes,
+                "card_reserve_bytes": cluster.reserve_bytes if cluster.memory_bytes else None, "mesh": cluster.mesh,
                 "layout": split.label, "tp": split.tp, "sp": split.sp,
                 "cache_sharded": split.shards_cache or (work.phase == "prefill" and split.sp > 1),
-                "runs": isinstance(outcome, Step), "pick": outcome is self.pick,
+                "runs": isinstance(outcome, Step), "pick": outcome is self.pick, "tie": outcome in ties,
             }  # fmt: skip
+            if self.unsettled and outcome in _fitting(self.steps):
+                row |= {"pick": None, "tie": None}
             if isinstance(outcome, Step):
                 row |= {name: figure(outcome) for name, figure in _FIGURES.items()}
-                row["reason"] = self.reason if outcome is self.pick or not self.pick else ""
+                row["reason"] = self.reason if outcome is self.pick or not self.pick else " ".join(outcome.unsettled)
             else:
                 row |= dict.fromkeys(_FIGURES) | {"reason": str(outcome)}
             yield row
@@ -194,6 +234,10 @@ def _plans_text(step: Step) -> str:
     return "; ".join(dict.fromkeys(f"{kind.kind}: {plan.name}" for kind, plan in step.plans.items()))
 
 
+def _expert_bytes(step: Step) -> tuple[int | None, int | None]:
+    return busiest_bytes(step.expert_exchanges) if step.expert_exchanges else (None, None)
+
+
 def _ms(seconds: float | None) -> float | None:
     return None if seconds is None else 1e3 * seconds
 
@@ -208,11 +252,15 @@ _FIGURES: dict[str, Callable[[Step], Any]] = {
     "bytes_within": lambda step: step.price.bytes_within,
     "bytes_between": lambda step: step.price.bytes_between,
     "bytes_all_cards": lambda step: step.bytes_total,
+    "expected_expert_bytes_within": lambda step: _expert_bytes(step)[0],
+    "expected_expert_bytes_between": lambda step: _expert_bytes(step)[1],
     "weights_bytes": lambda step: step.weights_bytes,
     "kv_cache_bytes": lambda step: step.cache_bytes,
     "buffer_bytes": lambda step: step.buffer_bytes,
     "memory_bytes": lambda step: step.memory_bytes,
     "fits": lambda step: step.fits,
+    "unsettled": lambda step: " ".join(step.unsettled),
+    "vllm_refusal": lambda step: step.vllm_refusal,
     "estimated_compute_ms": lambda step: _ms(step.price.compute_s),
     "estimated_communication_ms": lambda step: _ms(step.price.communication_s),
     "estimated_communication_share": lambda step: step.price.communication_share,
@@ -225,10 +273,12 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "attention": ("attention", str),
     "bytes_within": ("within", bytes_text),
     "bytes_between": ("between", bytes_text),
+    "expected_expert_bytes_within": ("expected experts within", bytes_text),
+    "expected_expert_bytes_between": ("and between", bytes_text),
     "weights_bytes": ("weights", bytes_text),
     "kv_cache_bytes": ("KV cache", bytes_text),
     "buffer_bytes": ("buffers", bytes_text),
-    "fits": ("fits", lambda fits: "yes" if fits else "no"),
+    "fits": ("fits", str),
     "estimated_compute_ms": ("est. compute", lambda ms: _time_text(ms)),
     "estimated_communication_ms": ("est. comm.", lambda ms: _time_text(ms)),
     "estimated_communication_share": ("share", "{:.1%}".format),
@@ -237,16 +287,32 @@ _COLUMNS: dict[str, tuple[str, Callable[[Any], str]]] = {
 
 def answer_table(answer: Answer) -> tuple[list[str], list[list[str]]]:
     """The header and the rows, without the columns of which nothing is known."""
-    rows = list(answer.rows())
+    rows = [row | {"fits": _fits_text(row)} for row in answer.rows()]
     shown = {name: column for name, column in _COLUMNS.items() if any(row[name] is not None for row in rows)}
-    lines = []
-    for row in rows:
-        cells = ["-" if row[name] is None else text(row[name]) for name, (_, text) in shown.items()]
-        if not row["runs"]:
-            lines.append([*cells, row["reason"]])
-        else:
-            lines.append([*cells, "← the pick" if row["pick"] else ""])
+    lines = [
+        [*("-" if row[name] is None else text(row[name]) for name, (_, text) in shown.items()), _remark(row)]
+        for row in rows
+    ]
     return [*(title for title, _ in shown.values()), ""], lines
+
+
+def _fits_text(row: dict[str, Any]) -> str | None:
+    if row["unsettled"]:
+        return "unknown"
+    return {True: "yes", False: "no", None: None}[row["fits"]]
+
+
+def _remark(row: dict[str, Any]) -> str:
+    if not row["runs"]:
+        return row["reason"]
+    remarks = []
+    if row["pick"]:
+        remarks.append("← the pick")
+    if row["tie"]:
+        remarks.append("a tie")
+    if row["vllm_refusal"]:
+        remarks.append(f"vLLM would refuse it: {row['vllm_refusal']}")
+    return "; ".join(remarks)
 
 
 def _time_text(ms: float) -> str:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,15 @@ from spkit.layout.cost import Option, balanced_first
 BETWEEN_WEIGHT = 10  # where no speed is known, a byte between servers counts as this many within one
 
 
+class Transfer(NamedTuple):
+    """A part of an exchange that ends before the next begins. Each figure is the most bytes that any card sends."""
+
+    within: float  # to the cards of its own server
+    to_one_card: float  # of those
+    between: float
+    overlap: float = 0  # the part of the layer's attention that is computed meanwhile
+
+
 class Exchange(NamedTuple):
     """One call, made by all its groups at once."""
 
@@ -21,8 +31,10 @@ class Exchange(NamedTuple):
     collective: str  # the one whose measured speed stands for it
     within: np.ndarray  # by card, the bytes that it sends to cards of its own server
     between: np.ndarray  # and to those of other servers
-    steps: int = 1  # that wait for one another
+    transfers: tuple[Transfer, ...]  # from which its time is estimated
     is_shim: bool = False
+    is_expected: bool = False  # its bytes are a mean, since they depend on the tokens
+    attention_s: float = 0  # of its layer, which can hide its transfers
 
     @property
     def bytes_total(self) -> int:
@@ -34,9 +46,10 @@ class Price(NamedTuple):
 
     work: float  # FLOPs, with a latent counted as its expanded heads, so that this measures balance alone
     compute_s: float | None
-    communication_s: float | None
+    communication_s: float | None  # that compute does not hide
     bytes_between: int
     bytes_within: int
+    load: int  # bytes, weighed by their links. It stands in for a time where no speed is known.
 
     @property
     def total_s(self) -> float | None:
@@ -53,8 +66,7 @@ def best_first(prices: Mapping[Option, Price]) -> list[Option]:
     """By estimated time. Without one, those whose work is balanced come first, by what is known of their traffic."""
 
     def traffic(option: Option) -> tuple[float, ...]:
-        price = prices[option]
-        return price.communication_s or 0, BETWEEN_WEIGHT * price.bytes_between + price.bytes_within
+        return prices[option].communication_s or 0, prices[option].load
 
     if any(price.total_s is None for price in prices.values()):
         return balanced_first(prices, work=lambda option: prices[option].work, price=traffic)
@@ -75,10 +87,20 @@ class Cluster:
     timings: Timings | None = None  # for the links that have no figure
     chip: Chip | None = None
     attention_tflops: float | None = None  # by default `tflops`
+    mesh: bool = False  # a card has one link to each other card of its server, and they share its speed evenly
+    reserve_bytes: int = 0  # of a card's memory, which the model cannot use
 
     @property
     def cards(self) -> int:
         return self.servers * self.cards_per_server
+
+    @property
+    def usable_bytes(self) -> float:
+        return self.memory_bytes - self.reserve_bytes if self.memory_bytes else inf
+
+    @property
+    def has_link_speeds(self) -> bool:
+        return bool(self.link_gb_s or self.timings)
 
     def in_dtype(self, dtype: str) -> "Cluster":
         """With the doctor's TFLOP/s for that dtype, unless the user gave a figure."""
@@ -89,12 +111,51 @@ class Cluster:
 
     def exchange(self, name: str, collective: str, groups: np.ndarray, traffic: ArrayLike, steps: int = 1) -> Exchange:
         """`groups` is [group, member] -> card. `traffic` is bytes [from][to] in each, or one number for all pairs."""
-        size, server = groups.shape[1], groups // self.cards_per_server
-        sent = np.asarray(traffic, float) * (1 - np.eye(size))
-        leaves_server = server[:, :, None] != server[:, None, :]
+        near, far = self._by_link(groups, traffic)
         within, between = np.zeros(self.cards), np.zeros(self.cards)
-        within[groups], between[groups] = (sent * ~leaves_server).sum(2), (sent * leaves_server).sum(2)
-        return Exchange(name, collective, within, between, steps)
+        within[groups], between[groups] = near.sum(2), far.sum(2)
+        return Exchange(name, collective, within, between, _transfers(near, far, steps))
+
+    def all_reduce(self, name: str, groups: np.ndarray, array_bytes: int) -> Exchange:
+        """Its bytes are of a direct exchange, as the meter counts them, and its time is of a hierarchical one.
+
+        That sums within each server first, so a card has only its own part of the array to sum between servers.
+        """
+        server = groups // self.cards_per_server
+        together = (server[:, :, None] == server[:, None, :]).sum(2)  # by card, its group's cards on its server
+        servers = server[:, -1:] - server[:, :1] + 1
+        part = 2 * array_bytes / together  # it travels once to be summed, and once more as the sum
+        transfers = (
+            Transfer((part * (together - 1)).max(), (part * (together > 1)).max(), 0),
+            Transfer(0, 0, (part * (servers - 1) / servers).max()),
+        )
+        return self.exchange(name, "all_reduce", groups, 2 * array_bytes / groups.shape[1])._replace(
+            transfers=transfers
+        )
+
+    def ring(self, name: str, groups: np.ndarray, traffic: ArrayLike, head_ranks: int, flops: int) -> Exchange:
+        """While a Ulysses group computes with one group's keys, the next group's travel."""
+        steps = groups.shape[1] // head_ranks
+        shape = (len(groups), steps, head_ranks, steps, head_ranks)
+        near, far = (sent.reshape(shape) for sent in self._by_link(groups, traffic))
+        senders = np.arange(steps)
+
+        def in_step(step: int) -> tuple[np.ndarray, np.ndarray]:
+            receivers = (senders + step) % steps
+            return near[:, senders, :, receivers], far[:, senders, :, receivers]
+
+        transfers = _transfers(*in_step(0), steps=2)  # a group's own q, k and v go in first, and its output back last
+        for step in range(1, steps):
+            transfers += _transfers(*in_step(step), overlap=1 / steps)
+        exchange = self.exchange(name, "all_to_all", groups, traffic)
+        return exchange._replace(transfers=transfers, attention_s=self._compute_s(flops) or 0)
+
+    def _by_link(self, groups: np.ndarray, traffic: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
+        """Bytes [group, from, to]: those that stay within a server, and those that leave it."""
+        server = groups // self.cards_per_server
+        sent = np.asarray(traffic, float) * (1 - np.eye(groups.shape[1]))
+        leaves_server = server[:, :, None] != server[:, None, :]
+        return sent * ~leaves_server, sent * leaves_server
 
     def price(
         self,
@@ -104,33 +165,59 @@ class Cluster:
         matmul_flops: float = 0,
         bytes_read: int = 0,
     ) -> Price:
-        """Of those exchanges, each with its number of calls, one after another and never overlapped with compute."""
-        within, between, communication_s = np.zeros(self.cards), np.zeros(self.cards), 0.0
-        is_timed = bool(self.link_gb_s or self.timings)
-        for calls, exchange in exchanges:
-            within += calls * exchange.within
-            between += calls * exchange.between
-            communication_s += calls * self.seconds(exchange) if is_timed else 0
-        compute_s = None
-        if self.tflops:
-            compute_s = (matmul_flops / self.tflops + attention_flops / (self.attention_tflops or self.tflops)) / 1e12
-            if self.memory_gb_s:
-                compute_s = max(compute_s, bytes_read / self.memory_gb_s / 1e9)
-        return Price(work, compute_s, communication_s if is_timed else None, round(between.max()), round(within.max()))
+        """Of those exchanges, each with its number of calls, one after another."""
+        exchanges = list(exchanges)
+        within, between = busiest_bytes([(calls, each) for calls, each in exchanges if not each.is_expected])
+        load = sum(calls * self._load(transfer) for calls, each in exchanges for transfer in each.transfers)
+        communication_s = sum(calls * self.seconds(each) for calls, each in exchanges) if self.has_link_speeds else None
+        compute_s = self._compute_s(attention_flops, matmul_flops, bytes_read)
+        return Price(work, compute_s, communication_s, between, within, round(load))
+
+    def _compute_s(self, attention_flops: float, matmul_flops: float = 0, bytes_read: int = 0) -> float | None:
+        if not self.tflops:
+            return None
+        flops_s = (matmul_flops / self.tflops + attention_flops / (self.attention_tflops or self.tflops)) / 1e12
+        return max(flops_s, bytes_read / (self.memory_gb_s or inf) / 1e9)
+
+    def _load(self, transfer: Transfer) -> float:
+        return self._within(transfer, self.cards_per_server) + BETWEEN_WEIGHT * transfer.between
+
+    def _within(self, transfer: Transfer, cards: int) -> float:
+        """In a mesh of that many cards, a transfer takes as long as if every link were as busy as its busiest."""
+        return transfer.to_one_card * (cards - 1) if self.mesh else transfer.within
 
     def seconds(self, exchange: Exchange) -> float:
-        """The two links work at once, so the slower one decides."""
-        busiest = zip(LINKS, (float(exchange.within.max()), float(exchange.between.max())))
-        by_link = [self._seconds(link, exchange.collective, sent / exchange.steps) for link, sent in busiest if sent]
-        return exchange.steps * max(by_link, default=0)
+        """What compute does not hide. The two links work at once, so the slower one decides."""
+        total = 0.0
+        for transfer in exchange.transfers:
+            slower = max(self._seconds(link, exchange.collective, transfer) for link in LINKS)
+            total += max(slower - transfer.overlap * exchange.attention_s, 0)
+        return float(total)
 
-    def _seconds(self, link: str, collective: str, bytes_sent: float) -> float:
+    def _seconds(self, link: str, collective: str, transfer: Transfer) -> float:
+        def sent(cards: int) -> float:
+            return self._within(transfer, cards) if link == "within" else transfer.between
+
+        if not sent(self.cards_per_server):
+            return 0
         if link in self.link_gb_s:
-            return bytes_sent / self.link_gb_s[link] / 1e9 + self.latency_us.get(link, 0) / 1e6
+            return sent(self.cards_per_server) / self.link_gb_s[link] / 1e9 + self.latency_us.get(link, 0) / 1e6
         # A chip may have an all-to-all for a small group, and none for the group that the doctor timed.
         curve = self.timings and (self.timings.curve(collective, link) or self.timings.curve("all_gather", link))
         if not curve:
             raise ValueError(
                 f"timings: the doctor timed nothing {link} servers. Run it on such ranks, or give link_gb_s."
             )
-        return curve.seconds_for(bytes_sent)
+        return curve.seconds_for(sent(curve.ranks))
+
+
+def _transfers(near: np.ndarray, far: np.ndarray, steps: int = 1, overlap: float = 0) -> tuple[Transfer, ...]:
+    """Equal ones, from bytes [..., from, to] within servers and between them."""
+    return (Transfer(near.sum(-1).max() / steps, near.max() / steps, far.sum(-1).max() / steps, overlap),) * steps
+
+
+def busiest_bytes(exchanges: list[tuple[int, Exchange]]) -> tuple[int, int]:
+    """The most that a card sends in all those calls: within its server, and between servers."""
+    within = sum(calls * each.within for calls, each in exchanges)
+    between = sum(calls * each.between for calls, each in exchanges)
+    return round(np.max(within)), round(np.max(between))

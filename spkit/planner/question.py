@@ -39,12 +39,14 @@ if TYPE_CHECKING:
 # Cards are sold by powers of two, so G, GB and GiB are all 2^30.
 _POWERS = {"": 1, "m": 2**20, "g": 2**30, "t": 2**40}
 _MEMORY_UNITS = {prefix + ending: size for prefix, size in _POWERS.items() for ending in ("", "i", "b", "ib")}
+RESERVE = "10%"  # as vLLM's gpu_memory_utilization of 0.9 leaves
 
 
 def plan(model: Any, seq_len: Any, **options: Any) -> "DataFrame":
     """What `spkit plan` prints for a whole model, with a row for each length and layout. `answers` has the options.
 
     Bytes and memory are predicted for the busiest card, and times are estimates. `notes` says what they leave out.
+    Where `fits` or `pick` is withheld it is missing, and `reason` says what would settle it.
     """
     import pandas as pd
 
@@ -53,7 +55,7 @@ def plan(model: Any, seq_len: Any, **options: Any) -> "DataFrame":
     kinds = {name: "Int64" for name in table if "bytes" in name} | {
         name: float for name in table if "estimated" in name
     }
-    return table.astype(kinds | {"fits": "boolean"})
+    return table.astype(kinds | dict.fromkeys(("fits", "pick", "tie"), "boolean"))
 
 
 def answers(
@@ -77,6 +79,8 @@ def answers(
     order: Any = None,
     documents: Any = None,
     seed: Any = 0,
+    reserve: Any = None,
+    mesh: Any = None,
 ) -> list[Answer]:
     """One for each model, dtype, batch and length, any of which may be several.
 
@@ -84,7 +88,9 @@ def answers(
         nodes: Servers and the cards of each, as "2x8" or (2, 8).
         tp: One or several, or "auto" for all that divide the cards.
         memory: Of one card, as "64G", which is 64 GiB, or in bytes.
-        link_gb_s, latency_us: Of one card's link within its server, and then between servers.
+        reserve: The part of that which the model cannot use, as "4G" or "5%". By default 10%.
+        link_gb_s, latency_us: Of one card to all the others of its server, and then to other servers.
+        mesh: Whether a card has a separate link to each other card of its server. By default, true for the A2.
         tflops, memory_gb_s: What one card achieves.
         timings: A file from `spkit doctor --save`, for the speeds that are not given. By default, the chip's.
         causal: By default, as the model is.
@@ -98,15 +104,19 @@ def answers(
     measured = _timings(timings, chip)
     links = _by_link("link_gb_s", link_gb_s, servers, positive)
     latencies = _by_link("latency_us", latency_us, 1, positive_or_zero)
+    if latencies:
+        latencies.setdefault("between", latencies["within"])
     if latencies and not links:
         raise ValueError("latency_us needs link_gb_s too, to estimate a time.")
     tflops, memory_gb_s = optional(positive)("tflops", tflops), optional(positive)("memory_gb_s", memory_gb_s)
     if memory_gb_s and not (tflops or measured):
         raise ValueError("memory_gb_s needs tflops too, to estimate a time.")
     memory_bytes = optional(_memory)("memory", memory)
+    is_mesh = bool(chip_found and chip_found.mesh) if is_none(mesh) else flag("mesh", mesh)
     cluster = Cluster(
-        servers, cards_per_server, memory_bytes, links, latencies, tflops, memory_gb_s, measured, chip_found
-    )
+        servers, cards_per_server, memory_bytes, links, latencies, tflops, memory_gb_s, measured, chip_found,
+        mesh=is_mesh, reserve_bytes=_reserve(reserve, memory_bytes),
+    )  # fmt: skip
 
     phase, tps = choice(PHASES)("phase", phase), _tps(tp, servers * cards_per_server)
     orders = [] if _is_auto(order) else several(choice(ALL_ORDERS))("order", order)
@@ -173,13 +183,29 @@ def _memory(name: str, value: Any) -> int:
     return int(size)
 
 
+def _reserve(value: Any, memory_bytes: int | None) -> int:
+    if not memory_bytes:
+        if not is_none(value):
+            raise ValueError("reserve is a part of a card's memory, so it needs memory too.")
+        return 0
+    text = RESERVE if is_none(value) else word(value)
+    if text.endswith("%"):
+        percent = number(text.removesuffix("%"))
+        size = percent and percent * memory_bytes / 100
+    else:
+        size = number(text, _MEMORY_UNITS)
+    if size is None or not (size == 0 or 2**10 <= size < memory_bytes):
+        raise ValueError(f"reserve: {value!r} is not a part of a card's memory with its unit, such as 4G, 5% or 0.")
+    return int(size)
+
+
 def _by_link(name: str, value: Any, servers: int, parse: Callable[[str, Any], float]) -> dict[str, float]:
     if is_none(value):
         return {}
     items = value if isinstance(value, tuple | list) else re.findall(r"[^\s,;()\[\]]+", word(value))
     if len(items) != 2 and not (len(items) == 1 and servers == 1):
         raise ValueError(f"{name}: {value!r} is not two figures, within a server and between servers, such as 200,20.")
-    return dict(zip(LINKS, (parse(name, items[0]), parse(name, items[-1]))))
+    return {link: parse(name, item) for link, item in zip(LINKS, items)}
 
 
 def _timings(file: Any, chip: Any) -> Timings | None:

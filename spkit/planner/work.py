@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,17 @@ from spkit.models.layers import Weights
 PHASES = ("prefill", "decode")
 
 MUCH_CHEAPER = 0.75  # of the bytes
+
+_SCALE_BITS = 0.25  # for each weight of under 8 bits. MXFP4 keeps 8 for every 32 weights, and AWQ 20 for every 128.
+_MOST_CHUNKS = 1024  # of a pack in per_document order
+
+
+class Widths(NamedTuple):
+    """The bytes of one parameter."""
+
+    embeddings: float  # with the head
+    layers: float  # apart from the routed experts
+    experts: float
 
 
 @dataclass(frozen=True)
@@ -35,8 +47,25 @@ class Workload:
         return DTYPE_BYTES[self.dtype]
 
     @property
-    def weight_bytes(self) -> float:
-        return self.weight_bits / 8 if self.weight_bits else self.element_bytes
+    def widths(self) -> Widths:
+        """Quantization leaves the embeddings wide. Below 8 bits, checkpoints with experts often narrow those alone."""
+        wide, bits = self.element_bytes, self.weight_bits or 8 * self.element_bytes
+        if bits >= 8:
+            return Widths(max(wide, bits / 8), bits / 8, bits / 8)
+        narrow = (bits + _SCALE_BITS) / 8
+        return Widths(wide, wide if any(mlp.experts for mlp in self.model.mlps) else narrow, narrow)
+
+    @property
+    def least_widths(self) -> Widths:
+        """With every layer narrowed and no scales. A checkpoint that is quantized to unknown bits may have only one."""
+        bits = self.weight_bits or (1 if self.model.quantization else 8 * self.element_bytes)
+        return self.widths._replace(layers=bits / 8, experts=bits / 8)
+
+    def orders(self, world_size: int) -> list[str]:
+        """Those to weigh. Many documents in 2P chunks each take seconds to price, and `balanced` cuts far fewer."""
+        is_finely_cut = 2 * world_size * len(self.cu_seqlens or ()) > _MOST_CHUNKS
+        orders = orders_for(self.causal, bool(self.cu_seqlens))
+        return [order for order in orders if not (order == "per_document" and is_finely_cut)]
 
     def layout(self, order: str, world_size: int) -> Layout:
         return find_layout(order, self.seq_len, world_size, Mask.of(self.seq_len, self.causal, self.cu_seqlens))
@@ -103,6 +132,25 @@ class Split:
             raise Unsupported(f"{kv_heads} K/V heads cannot be split {self.tp} ways.")
         return replace(geometry, heads=heads // self.tp, kv_heads=max(kv_heads // self.tp, 1))
 
+    def vllm_refusal(self, model: Model) -> str:
+        """Why vLLM would not start with the cache sharded so, in its own terms. Empty where it would."""
+        if not self.shards_cache:
+            return ""
+        if any(attention.reach for attention in model.attentions):
+            return "dcp takes no windowed or chunked layer"
+        for attention in model.attentions:
+            kv_heads = attention.geometry.kv_heads
+            if not attention.latent and self.cards % (self.sp * kv_heads):
+                return f"dcp {self.sp} times {kv_heads} K/V heads must divide tp {self.cards}"
+        if self.sp != self.cards and _has_sparse_latent(model):
+            return f"on Ascend, sparse MLA needs dcp {self.sp} to equal tp {self.cards}"
+        return ""
+
     def parameters(self, weights: Weights, kv_heads: int = 1) -> float:
         """On one card, apart from the experts'."""
         return weights.split / self.weight_ways + weights.by_kv_head / min(self.tp, kv_heads) + weights.copied
+
+
+def _has_sparse_latent(model: Model) -> bool:
+    is_sparse = any("sparse attention" in what for what in (*model.not_priced, *model.unsettled))
+    return is_sparse and any(attention.latent for attention in model.attentions)
