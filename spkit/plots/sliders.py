@@ -53,14 +53,16 @@ def _panel(controls: list[Any], outputs: list[Any], update: Callable[[], None]) 
 
 
 def _spaced(table: str) -> str:
-    return table.replace("text-align:left", "text-align:left; padding-right:1.5em")
+    """A table that is too wide scrolls, since a browser would otherwise break its cells into single words."""
+    cells = table.replace("text-align:left", "text-align:left; padding-right:1.5em; white-space:nowrap")
+    return f"<div style='overflow-x:auto'>{cells}</div>"
 
 
 def attention_sliders(model: Geometry, dtype: str = "float16") -> Any:
     def describe(model: Geometry, seq_len: int, world_size: int) -> str:
         caption = (
-            f"Predicted, for one forward pass of non-causal attention: {model.heads}/{model.kv_heads} heads, {dtype}. "
-            + model.note
+            f"Predicted, for one forward pass of non-causal attention: S = {seq_len:,}, P = {world_size}, "
+            f"{model.heads}/{model.kv_heads} heads, {dtype}. {model.note}"
         )
         return html_table(caption, HEADER, compare(Problem.of(model, seq_len, world_size, dtype=dtype)))
 
@@ -72,7 +74,8 @@ def padding_sliders(model: Geometry, dtype: str = "float16") -> Any:
         padding, row_bytes = Padding(seq_len, world_size), 2 * (world_size - 1) * model.hidden_size * DTYPE_BYTES[dtype]
         ways = {"all-reduce": seq_len, "reduce-scatter and all-gather": padding.padded_len}
         return html_table(
-            f"Predicted, for one block: hidden size {model.hidden_size}, {dtype}, shards of {padding.shard_len} rows",
+            f"Predicted, for one block: S = {seq_len:,}, P = {world_size}, "
+            f"hidden size {model.hidden_size}, {dtype}, shards of {padding.shard_len} rows",
             ("collectives", "pad rows", "bytes", "over the all-reduce"),
             (
                 (way, rows - seq_len, bytes_text(rows * row_bytes), f"{rows / seq_len:.3f}")
@@ -110,7 +113,7 @@ def planner_sliders(model: Any, seq_len: Any, **options: Any) -> Any:
     table, figure = widgets.HTML(), widgets.Image(format="png")
 
     def question(**set_to: Any) -> dict[str, Any]:
-        links = set_to["within"], set_to["between"]
+        links = (set_to["within"], set_to["between"]) if set_to["servers"] > 1 else (set_to["within"],)
         return options | {
             "model": models[set_to["model"]], "phase": set_to["phase"], "batch": set_to["batch"],
             "nodes": (set_to["servers"], set_to["cards"]), "memory": set_to["memory"] * 2**30 or None,
@@ -123,10 +126,12 @@ def planner_sliders(model: Any, seq_len: Any, **options: Any) -> Any:
 
     def update() -> None:
         set_to = {name: control.value for name, control in controls.items()}
+        controls["between"].disabled = set_to["servers"] == 1
         try:
             answer = answers(seq_len=length.value, **question(**set_to))[0]
             words = "".join(f"<p>{escape(line)}</p>" for line in (answer.conclusion, *answer.notes))
-            table.value = _spaced(html_table(answer.heading, *answer_table(answer))) + words
+            caption = f"{answer.heading}. TP × SP is P = {answer.cluster.cards}."
+            table.value = _spaced(html_table(caption, *answer_table(answer))) + words
             figure.value = picture(**set_to)
         except ValueError as error:
             table.value, figure.value = f"<p>{escape(str(error))}</p>", b""
