@@ -20,9 +20,10 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from spkit import load_model
-from spkit.models.gaps import LONG_REQUEST, MOST_STATE_SHARE, MOST_TOWER_PARAMETERS
+from spkit.models.gaps import MOST_TOWER_PARAMETERS
 
 LIMIT = 0.01  # of the error in the language model's parameters, and in the cache at each of SEQ_LENS
+STATE_LIMIT = 0.25  # for a recurrent layer's state, since spkit leaves out its convolution's few tokens
 SEQ_LENS = (2**10, 2**20)
 TOKENS = 13  # no head has that size, so a tensor's shape shows whether it grows with the tokens
 TOWER = re.compile("vision|visual|image|audio|whisper|adapt|projector")  # in a module's name
@@ -93,8 +94,8 @@ def judge(path, built):
     too_much_left_out = towers > MOST_TOWER_PARAMETERS
     if is_cache_known(built):
         errors |= {f"cache at {n:,}": model.cache_elements(n) / cache_elements(built, n) - 1 for n in SEQ_LENS}
-        state_bytes = 4 * sum(layer["state"] for layer in built["cache"])
-        too_much_left_out |= state_bytes > MOST_STATE_SHARE * 2 * cache_elements(built, LONG_REQUEST)
+        if state := sum(layer["state"] for layer in built["cache"]):
+            too_much_left_out |= abs(model.state_elements / state - 1) > STATE_LIMIT
     words = ", ".join(f"{name} {error:+.2%}" for name, error in errors.items())
     words += "" if is_cache_known(built) else ", the cache was not compared"
     words += f", towers of {towers / 1e9:.2f}B left out" if towers else ""

@@ -110,6 +110,20 @@ def new_run(monkeypatch, tmp_path, ranks):
 
 
 @pytest.fixture
+def only(monkeypatch):
+    """Cuts the check down to the named cases, to save time."""
+    from spkit.checks.cases import prefill_cases
+
+    def keep(*names):
+        def named(*args):
+            return [case for case in prefill_cases(*args) if case.name in names]
+
+        monkeypatch.setattr("spkit.checks.attention.prefill_cases", named)
+
+    return keep
+
+
+@pytest.fixture
 def few_cases(monkeypatch):
     """For tests of what calls a check, and not of the check itself."""
     from spkit.checks.cases import decode_cases, prefill_cases
@@ -135,7 +149,7 @@ def run_cells(monkeypatch, tmp_path, few_cases):
         namespace, parameters = {"__name__": "__main__", "_ih": []}, parameters | {"out_dir": tmp_path / "out"}
         monkeypatch.setattr("spkit.lab.parameters._namespace", lambda: namespace)
         monkeypatch.setattr("spkit.lab.run.warm_ranks", lambda world_size, device: ranks)
-        monkeypatch.setattr("spkit.lab.run.Run.figure", _save_thumbnail if draw else lambda *args: None)
+        monkeypatch.setattr("spkit.lab.run.Run.figure", _save_thumbnail if draw else lambda *args, **data: None)
         monkeypatch.setattr("spkit.plots.style.Plot._repr_png_", lambda figure: b"")
         for cell in nbformat.read(path, 4).cells:
             if cell.cell_type == "code":
@@ -148,7 +162,7 @@ def run_cells(monkeypatch, tmp_path, few_cases):
     return run
 
 
-def _save_thumbnail(run, name, figure, caption):
+def _save_thumbnail(run, name, figure, caption, data=None):
     figure.set_layout_engine("none")
     figure.savefig(run.folder / f"{run.name}_{name}.png", dpi=30)
 

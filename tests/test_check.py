@@ -1,7 +1,6 @@
 """`spkit.check` both ways: right code passes however it rounds, and wrong code is caught and explained."""
 
 import os
-import sys
 import time
 from functools import partial
 
@@ -20,19 +19,6 @@ from spkit.checks.cases import prefill_cases
 DTYPES = ["float64", "float32", "float16", "bfloat16"]
 
 
-@pytest.fixture
-def only(monkeypatch):
-    """Cuts the check down to the named cases, to save time."""
-
-    def keep(*names):
-        module = sys.modules[spkit.check.__module__]
-        monkeypatch.setattr(
-            module, "prefill_cases", lambda *args: [case for case in prefill_cases(*args) if case.name in names]
-        )
-
-    return keep
-
-
 @pytest.mark.parametrize(
     ("strategy", "order"),
     [("ulysses", "contiguous"), ("inner", "contiguous"), ("gather_kv", "zigzag"), ("auto", "contiguous")],
@@ -41,7 +27,7 @@ def test_every_strategy_passes(ranks, only, whole_zoo, strategy, order):
     if strategy != "ulysses" and not whole_zoo:  # test_attention.py gives each a grid of its own
         only(*{case.name for case in prefill_cases(4, 0) if case.name != "grid" and case.seq_len < 100}, "long, causal")
     verdict = spkit.check(partial(spkit.attention, strategy=strategy), ranks, order=order)
-    assert verdict.ok and set(verdict.table.status) == {"ok"} and not verdict.not_tried, verdict
+    assert verdict.ok and set(verdict.table.status) == {"ok"} and "no case ran" not in repr(verdict), verdict
     assert verdict.longest > max(2048, 256 * 4) and (strategy != "ulysses" or verdict.bytes_ratio == 1)
 
 
@@ -169,7 +155,9 @@ def test_a_refusal_before_communication_is_no_failure_unless_nothing_runs(gloo, 
         return spkit.attention(q, k, v, **rest)
 
     verdict = spkit.check(causal_only, gloo)
-    assert verdict.ok and "shows little" in verdict.headline and "more like a bug" in verdict.headline
+    assert (
+        verdict.ok and "not causal, with which no case ran" in repr(verdict) and "more like a bug" in verdict.headline
+    )
     verdict = spkit.check(lambda q, k, v: q, gloo)
     assert not verdict.ok and not verdict.failures and "seq_len" in repr(verdict)
 

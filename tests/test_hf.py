@@ -318,3 +318,42 @@ def test_the_real_model(new_run):
     real, control = new_run(seq_lens=13, world_size=2).sweep(methods).itertuples()
     assert (real.status, real.top1_agreement, control.status) == ("ok", 1, "wrong")
     assert real.loss == pytest.approx(real.loss_unsharded, rel=1e-5) and real.bytes_metered == real.bytes_predicted
+
+
+def test_shards_get_dropout_masks_of_their_own(ranks):
+    def fn(rank, group):
+        model = tiny("gpt2", embd_pdrop=0.5, attn_pdrop=0, resid_pdrop=0.5).train()
+        batch, gradients = hf.shard_batch(tokens(1)[:, :6], group=group), []
+        with hf.parallelize(model):
+            for checkpointing in (model.gradient_checkpointing_disable, model.gradient_checkpointing_enable):
+                checkpointing()
+                torch.manual_seed(0)
+                out = model(**batch.inputs, output_hidden_states=True)
+                batch.loss(out.logits).backward()
+                gradients.append(take_gradients(model))
+        close(*gradients)
+        return (out.hidden_states[0] == 0).flatten().tolist(), float(torch.rand(()))
+
+    masks, next_numbers = zip(*on(ranks, SUBGROUP, fn))
+    assert len(set(map(tuple, masks))) == 3 and len(set(next_numbers)) == 1
+
+
+def test_layers_are_not_dropped_beside_other_dropout():
+    model = tiny("opt", layerdrop=0.1, dropout=0.1, word_embed_proj_dim=72).train()
+    with hf.parallelize(model), pytest.raises(spkit.Unsupported, match="layerdrop together with other dropout"):
+        model(**hf.shard_batch(tokens()).inputs)
+
+
+def test_the_real_models_bytes_are_predicted_layer_by_layer(monkeypatch):
+    config = transformers.AutoConfig.for_model("gemma3_text", num_hidden_layers=26, sliding_window=512)
+    config.architectures = ["Gemma3ForCausalLM"]
+    monkeypatch.setattr(transformers.AutoConfig, "from_pretrained", lambda source: config)
+    monkeypatch.setattr(
+        transformers.AutoTokenizer, "from_pretrained", lambda source: lambda *_, **__: {"input_ids": [0] * 4096}
+    )
+    model = find_model("gemma-3-1b")
+    method = real_model.methods(model, "", [4096], ["gather_kv"])[0]
+    point = spkit.Point(
+        model=model, world_size=4, seq_len=4096, dtype="float32", causal=True, order="contiguous", chip=None, seed=0
+    )
+    assert method.predict(point)["bytes_predicted"] == (4 * 6 * 1024 + 22 * 3 * 511) * 2 * 256 * 4

@@ -217,7 +217,6 @@ DELTA_NET = {
         ({"text_config": TYPED, "tie_word_embeddings": True}, "tie_word_embeddings", False),
         (default_config("deepseek_v32"), "indexer", True),
         (TYPED | {"full_attention_interval": 3}, "nor are their weights counted", True),
-        (TYPED | DELTA_NET | {"linear_num_value_heads": 256}, "64 MiB a request", True),
         (TYPED | {"add_cross_attention": True}, "cross-attention", True),
         ({"text_config": TYPED, "vision_config": TOWER | {"depth": 64}}, "vision tower", True),
         ({"text_config": TYPED, "smell_config": {}}, "smell tower", True),
@@ -232,7 +231,7 @@ def test_sizes_are_unsettled(load, config, named, is_lower_bound):
     ("config", "noted"),
     [
         ({"text_config": TYPED, "vision_config": TOWER}, "0.5B parameters"),
-        (TYPED | DELTA_NET, "8 MiB a request"),
+        (TYPED | DELTA_NET, "weights and state are counted"),
         (TYPED | {"num_nextn_predict_layers": 1}, "speculative decoding"),
         (TYPED | {"quantization_config": {"quant_method": "awq", "bits": 4}}, "awq, 4 bits"),
     ],

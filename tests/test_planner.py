@@ -17,6 +17,7 @@ from spkit.layout.chips import CHIPS
 from spkit.meter.dry_run import fake_rank
 from spkit.meter.memory import TensorMemory
 from spkit.models.config import Config
+from spkit.models.layers import Layer, OtherMixer, Weights
 from spkit.models.reading import read_model
 from spkit.planner.answer import answer_table
 from spkit.planner.cluster import Cluster
@@ -421,3 +422,13 @@ def test_the_map_of_cheapest_plans_knows_windows_and_the_latent(new_run):
     cells = {label.get_text(): text.get_text() for label, text in zip(axes.get_yticklabels(), axes.texts)}
     assert list(cells) == ["gemma-3-1b, window 512", "gemma-3-1b", "deepseek-v3", "deepseek-v3, latent"]
     assert cells["deepseek-v3, latent"] == f"gather_kv\n{1.582 / 18.75:.3f}"
+
+
+def test_the_state_of_linear_attention_counts_for_each_request():
+    plain = spkit.load_model("qwen2.5-7b")
+    recurrent = Layer(OtherMixer("linear attention", Weights(1), state=2**19), None)
+
+    def buffers(model):
+        return answers(model, "1k", nodes="1x2", tp=2, phase="decode", batch=64)[0].steps[0].buffer_bytes
+
+    assert buffers(replace(plain, layers=(*plain.layers, recurrent))) - buffers(plain) == 64 * 4 * 2**19 // 2

@@ -12,7 +12,7 @@ from torch import Tensor
 from spkit.checks.calling import OwnAttention
 from spkit.checks.cases import decode_cases, prefill_cases
 from spkit.checks.diagnosis import Failure, diagnose
-from spkit.checks.difficulties import Decode, Prefill
+from spkit.checks.difficulties import DIFFICULTIES, Decode, Prefill
 from spkit.checks.neighbours import try_neighbours
 from spkit.checks.runner import WHOLE, Prepare, Runner, Where
 from spkit.checks.verdict import Finding, Verdict, case_row, cases_table
@@ -118,7 +118,7 @@ class _Checker:
         self.every: list[Any] = (
             prefill_cases(ranks, runner.seed, runner.order) if self.is_prefill else decode_cases(ranks)
         )
-        self.cases = [case for case in self.every if all(map(own.takes, case.needs))]
+        self.cases: list[Any] = [case for case in self.every if all(map(own.takes, case.needs))]
         self.settled: Settled = {}
 
     def verdict(self) -> Check:
@@ -156,9 +156,10 @@ class _Checker:
         return results, []
 
     def _not_tried(self, results: dict[Any, Attempt]) -> Iterator[str]:
-        needed = dict.fromkeys(name for case in self.every for name in case.needs)
-        if unnamed := [name for name in needed if not self.own.takes(name)]:
-            yield f"{', '.join(sorted(unnamed))}, which the function does not name"
+        needed = {name for case in self.every for name in case.needs}
+        optional = [difficulty.parameter for difficulty in DIFFICULTIES if difficulty.parameter in needed]
+        if unnamed := [name for name in optional if not self.own.takes(name)]:
+            yield f"{', '.join(unnamed)}, which the function does not name"
         yield from self.own.never_set()
         if not self.is_prefill:
             yield "requests with unequal numbers of new tokens"

@@ -115,7 +115,9 @@ def _failure(case: Case, smallest: Case, experiments: _Experiments, cause: str) 
 
 def _cause(case: Any, smallest: Any, experiments: _Experiments, dtype: str) -> str:
     if experiments.symptom(smallest).status != "hung" and experiments.passes(_redrawn(smallest)):
-        return "It passes with other random values, so the fault depends on the values or on timing."
+        if experiments.passes(_redrawn(case)):
+            return "It passes with other random values, so the fault depends on the values or on timing."
+        smallest = case  # the smallest fails only just, so any change might cure it
     if cause := _dtype_cause(smallest, experiments, dtype):
         return cause
     if isinstance(case, Decode):
@@ -259,7 +261,8 @@ def _prefill_cause(case: Prefill, experiments: _Experiments, dtype: str) -> str:
 
     other_mask = replace(case, causal=not case.causal)
     only = f"{'Causal' if case.causal else 'Non-causal'} only" if cured_by(other_mask) else ""
-    if case.seq_len > _BLOCK_SIZED and cured_by(shorter := replace(case, seq_len=case.seq_len - _step(case))):
+    lengths = [case.seq_len - _step(case), case.padding.padded_len // 2] if case.seq_len > _BLOCK_SIZED else []
+    if shorter := next(filter(cured_by, (replace(case, seq_len=length) for length in lengths)), None):
         return (
             f"{opening}{only + ', and only' if only else 'Only'} in long sequences: it is right at S = "
             f"{shorter.seq_len}, in shards of {shorter.padding.shard_len} rows. "

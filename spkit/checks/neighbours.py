@@ -87,7 +87,7 @@ def try_neighbours(
     refused = [_features(case) for case, found in results.items() if found.was_refused]
     tried, new = set(results), {}
     for case in cases:
-        if case in results and not results[case].was_refused:
+        if is_meant_for(case) and not (case in results and results[case].was_refused):
             continue
         tries_left, suspects = _MOST_TRIES, {frozenset(features - taken) for features in refused} - {frozenset()}
         for other in _neighbours(case):

@@ -55,7 +55,7 @@ class _Returned(NamedTuple):
 
 def plain_copy(x: Tensor) -> Tensor:
     """This rank's values on the CPU, whatever kind of tensor held them."""
-    x = x.detach().to_local() if hasattr(x, "to_local") else x.detach()
+    x = (x.to_local() if hasattr(x, "to_local") else x).detach()
     return torch.empty(x.shape, dtype=x.dtype).copy_(x.to_dense())
 
 

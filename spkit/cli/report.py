@@ -3,6 +3,7 @@
 import base64
 import json
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
@@ -79,12 +80,20 @@ def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]],
         page.write_text(render(sections, folder), encoding="utf-8")
     unlock(folder / ".report.lock")
     for section in sections:
-        but = ["but:", section.caveats[0]] if section.ok and section.caveats else []
-        print("ok    " if section.ok else "FAILED", " ".join([section.name, *but]))
-        for line in section.error.splitlines() or [*section.caveats[1:], *section.counts]:
-            print(f"       {line}")
+        print(*console_lines(section), sep="\n")
     print(f"Report: {page}")
     return int(not all(section.ok for section in sections))
+
+
+def console_lines(section: Section) -> Iterator[str]:
+    if not section.ok:
+        yield f"FAILED {section.name}"
+    elif section.caveats:
+        yield f"ok     {section.name}, but: {section.caveats[0]}"
+    else:
+        yield f"ok     {section.name}"
+    for line in section.error.splitlines() or [*section.caveats[1:], *section.counts]:
+        yield f"       {line}"
 
 
 def _parameters(paths: list[Path], files: list[Path], pairs: list[tuple[str, str]]) -> dict[Path, dict[str, Any]]:

@@ -1,17 +1,20 @@
 """Making a transformers model take shards, and undoing that."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial, update_wrapper
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from spkit.errors import Unsupported, one_of
 from spkit.hf.batch import Packing, by_column
 from spkit.hf.gradients import SHARDED_MODELS
-from spkit.hf.probe import Traits, probe
+from spkit.hf.probe import Traits, forked_random_numbers, probe
 from spkit.hf.registry import NAME, OF_FORWARD, StandIn, refuse, refuse_by_config, refuse_unknown
 from spkit.layout.cost import STRATEGIES
+from spkit.ops.groups import rank_and_size
 
 
 class Parallelized:
@@ -61,7 +64,9 @@ class Parallelized:
         if not packing.has_positions and self.traits.numbering is not by_column:
             kwargs["position_ids"] = _renumbered(kwargs["position_ids"], packing, self.traits)
 
-        output = forward(**kwargs | {"spkit_options": self._options, "return_dict": True})
+        has_dropout = self.traits.has_dropout and any(module.training for module in self._model.modules())
+        with _own_random_numbers(self._model.device, packing) if has_dropout else nullcontext():
+            output = forward(**kwargs | {"spkit_options": self._options, "return_dict": True})
         if "pooler_output" in output:  # a pooler reads a row's first token, which on a shard is just some token
             output = type(output)(**{name: value for name, value in output.items() if name != "pooler_output"})
         return output.to_tuple() if kwargs.get("return_dict") is False else output
@@ -77,6 +82,22 @@ class Parallelized:
             raise Unsupported(f"{traits.token_types_refusal} That is with token_type_ids only.")
         if has_token_types and traits.mixed_types_refusal and not packing.has_only_type_0:
             raise Unsupported(f"{traits.mixed_types_refusal} That is with token_type_ids other than 0 only.")
+
+
+@contextmanager
+def _own_random_numbers(device: torch.device, packing: Packing) -> Iterator[None]:
+    """Ranks that were seeded alike would drop the same entries of every shard. After the block they are alike again."""
+    rank, ranks = rank_and_size(packing.group)
+    if ranks == 1:
+        yield
+        return
+    seed = int(torch.randint(2**31, (), device="cpu")) + rank
+    with forked_random_numbers(device):
+        if device.type == "cpu":
+            torch.default_generator.manual_seed(seed)
+        else:
+            torch.get_device_module(device).manual_seed(seed)
+        yield
 
 
 def _renumbered(given: Tensor, packing: Packing, traits: Traits) -> Tensor:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -33,6 +33,7 @@ class Traits:
     training_refusal: str | None
     token_types_refusal: str | None  # of any token_type_ids
     mixed_types_refusal: str | None  # of those that are not all 0
+    has_dropout: bool = False  # it draws random numbers in training
 
     def positions(self, input_ids: Tensor, real: Tensor) -> Tensor:
         """Those that the model would make for a batch."""
@@ -93,21 +94,35 @@ def probe(model: Any) -> Traits:
         if _takes_token_types(model):
             token_types = _refusal(lambda: _check_masks(model, _run(model, typed)[1]))
             mixed_types = _refusal(lambda: _follow(model, typed))
+        before = _random_state(model.device)
         training = _refusal(lambda: _follow(model.train(), plain))
-    return Traits(numbering, pad_id, has_window, training, token_types, mixed_types)
+        has_dropout = not _random_state(model.device).equal(before)
+    # Ranks must drop the same layers, which takes the same random numbers, and different entries, which takes others.
+    rates = [name for name, value in model.config.to_dict().items() if "drop" in name and value]
+    if layer_rates := [name for name in rates if "layerdrop" in name]:
+        has_dropout = False
+        if rates != layer_rates:
+            training = training or f"spkit.hf does not support {layer_rates[0]} together with other dropout."
+    return Traits(numbering, pad_id, has_window, training, token_types, mixed_types, has_dropout)
+
+
+def _random_state(device: torch.device) -> Tensor:
+    return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
+
+
+def forked_random_numbers(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
 @contextmanager
 def _probing(model: Any) -> Iterator[None]:
     before, modes = model.config._attn_implementation, {module: module.training for module in model.modules()}
-    device = model.device
-    same_random_numbers = torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
     model.eval().set_attn_implementation(_NAME)
     try:
         with (
             torch.inference_mode(False),
             torch.no_grad(),
-            same_random_numbers,
+            forked_random_numbers(model.device),
             torch.compiler.set_stance("force_eager"),
         ):
             yield

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 
@@ -19,12 +19,15 @@ from spkit.text import tables
 from spkit.text.values import FLAGS, is_whole, number, without_thousands_marks
 
 FORMAT_VERSION = 2
+FIGURE_DATA = ".data.csv"  # ends the name of a file with one figure's numbers
 _FORMULA = re.compile(r"['=+\-@\t\r]")  # a spreadsheet would run a cell that starts with one of these, or drop the '
 _REQUIRED = (*(name for name in KEY if name not in OPTIONAL_AXES), "control", "status")
 _END_OF_HEADER = b",peak_memory_bytes,traffic,reason,status\n"
 _TITLE_LINES = 20  # at most, above the header
 _EMPTY = ("", "nan", "na", "n/a", "#n/a", "<na>", "null")
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
+
+Data: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame] | None
 
 
 def _guarded(value: Any) -> str:
@@ -35,6 +38,12 @@ def csv_line(row: Mapping[str, Any], columns: Iterable[str]) -> str:
     line = io.StringIO()
     csv.writer(line, lineterminator="\n").writerow(_guarded(row.get(name)) for name in columns)
     return line.getvalue()
+
+
+def write_figure_data(path: Path, data: Data) -> None:
+    table = pd.concat(data, names=["of"]).reset_index("of") if isinstance(data, Mapping) else pd.DataFrame(data)
+    rows = [{name: name for name in table}, *table.to_dict("records")]
+    path.write_text("".join(csv_line(row, table.columns) for row in rows), encoding="utf-8")
 
 
 def load_results(*runs: str | Path | Iterable[str | Path]) -> pd.DataFrame:
@@ -120,7 +129,7 @@ def _read_text(path: Path) -> str:
 
 def _holds_results(path: Path) -> bool:
     with suppress(ValueError):
-        return _find_header(_read_text(path)) is not None
+        return not path.name.endswith(FIGURE_DATA) and _find_header(_read_text(path)) is not None
     return False
 
 

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from spkit.errors import one_of, suggestion
 from spkit.lab import memory, parameters, provenance, sweep
 from spkit.lab.columns import joined, plain_cell, to_table
+from spkit.lab.results import FIGURE_DATA, Data, write_figure_data
 from spkit.lab.store import Key, Store, new_folder, stored_key, writing
 from spkit.lab.study import AXES, Method, Point, Row
 from spkit.lab.verdict import Formula, Ledger, Verdict
@@ -178,8 +179,11 @@ class Run:
         self._ledger.formulas[method] = formula
         return self._ledger.formula_beside_meter(method)
 
-    def figure(self, name: str, figure: Any, caption: str) -> Any:
-        """Save a figure as PNG and PDF, and return it for display."""
+    def figure(self, name: str, figure: Any, caption: str, *, data: Data = None) -> Any:
+        """Save a figure as PNG and PDF, and return it for display.
+
+        `data` has its numbers, where they are not in the run's table: a table, or several by name.
+        """
         from IPython.display import Image
 
         if self._ledger.incomplete:
@@ -197,6 +201,8 @@ class Run:
                 figure.savefig(self.folder / f"{stem}.pdf")
             finally:
                 figure.set_layout_engine(layout)
+            if data is not None:
+                write_figure_data(self.folder / f"{stem}{FIGURE_DATA}", data)
         self._store.describe(figures={**self._store.description["figures"], stem: caption})
         return Image(filename=self.folder / f"{stem}.png", width=round(figure.get_figwidth() * 90), alt=caption)
 

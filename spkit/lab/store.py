@@ -12,7 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from spkit.lab.columns import COLUMNS, OwnColumns, key_of, plain_cell
-from spkit.lab.results import FORMAT_VERSION, csv_line, read_description, read_rows
+from spkit.lab.results import FIGURE_DATA, FORMAT_VERSION, csv_line, read_description, read_rows
 from spkit.lab.study import Row
 
 Key = tuple[tuple[str, str], ...]
@@ -130,7 +130,7 @@ class Store:
     def _remove_figures(self) -> None:
         with suppress(OSError, ValueError):
             for name in read_description(self.json).get("figures", {}):
-                for suffix in (".png", ".pdf"):
+                for suffix in (".png", ".pdf", FIGURE_DATA):
                     (self.folder / (Path(name).name + suffix)).unlink(missing_ok=True)
 
     def describe(self, **entries: Any) -> None:

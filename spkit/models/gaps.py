@@ -12,7 +12,6 @@ from spkit.text.display import count_text
 
 # What is left out leaves the sizes unsettled, unless it is known to be within one of these bounds.
 MOST_TOWER_PARAMETERS = 10**9  # under 2 GiB at 16 bits, or 3% of a 64 GiB card, even if every card has a copy
-MOST_STATE_SHARE, LONG_REQUEST = 0.05, 2**17  # of the cache of a request of that many tokens
 MOST_HEAD_SHARE = 0.01  # of the parameters, for a head that may be tied
 
 
@@ -46,6 +45,7 @@ def with_gaps(model: Model, config: Config, views: list[Config], unknown_kinds: 
         unsettled=(*guesses, *left_out),
         is_lower_bound=not guesses and all(part.only_adds for part in parts),
         quantization=quantization,
+        is_sparse=_is_sparse(config),
     )
 
 
@@ -70,7 +70,6 @@ def _guessed_layers(config: Config, unknown_kinds: list[str], has_window: bool) 
 
 
 def _mixers(model: Model, config: Config) -> Iterator[Part]:
-    state_bytes, cache_bytes = 4 * model.state_elements, 2 * model.cache_elements(LONG_REQUEST)  # a state is in fp32
     for mixer, count in model.mixers.items():
         if not isinstance(mixer, OtherMixer):
             continue
@@ -78,19 +77,20 @@ def _mixers(model: Model, config: Config) -> Iterator[Part]:
         if not any(mixer.weights):
             yield Part(f"{what}, nor are their weights counted", "Add their weights and state by hand.")
         else:
-            what += f", and their state of {4 * count * mixer.state / 2**20:,.0f} MiB a request in float32"
-            yield Part(what, "Add it to the cache by hand." if state_bytes > MOST_STATE_SHARE * cache_bytes else "")
-    listed = set(map(str, config.get("layer_types", ())))
-    if config.get("index_topk") or {"indexed_attention", "deepseek_sparse_attention"} & listed:
+            yield Part(f"{what}. Their weights and state are counted")
+    if _is_sparse(config):
         config.understood.update(("index_head_dim", "index_n_heads"))
         what = "sparse attention and its indexer. Those layers are priced as if they saw every key"
         yield Part(what, "Add the indexer's keys to the cache by hand: index_head_dim for each token and layer.")
 
 
+def _is_sparse(config: Config) -> bool:
+    listed = set(map(str, config.get("layer_types", ())))
+    return bool(config.get("index_topk") or {"indexed_attention", "deepseek_sparse_attention"} & listed)
+
+
 def _extras(model: Model, config: Config) -> Iterator[Part]:
     by_hand = "Add those by hand."
-    if any(mlp.experts for mlp in model.mlps):
-        yield Part("expert dispatch. The experts' weights and work are spread evenly over all the cards")
     if config.flag("is_encoder_decoder"):
         yield Part("the decoder, with its weights", by_hand)
     if config.flag("add_cross_attention") or config.get("_class_name"):

@@ -140,6 +140,7 @@ class Model:
     unsettled: tuple[str, ...] = ()  # each thing that could change its sizes, with what would settle it
     is_lower_bound: bool = True  # whether its true weights and cache are at least those counted
     quantization: str = ""  # of its checkpoint
+    is_sparse: bool = False  # its attention picks some keys by an indexer
 
     @cached_property
     def mixers(self) -> Counter[Attention | OtherMixer | None]:

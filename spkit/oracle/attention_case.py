@@ -26,6 +26,7 @@ from spkit.oracle.reference import (
     Shape,
     by_definition,
     by_merging,
+    by_scaled_inputs,
     by_torch,
     shape_fault,
     shape_of,
@@ -123,19 +124,30 @@ class AttentionCase:
     @cached_property
     def whole_answers(self) -> dict[Part, Expected]:
         kernels: list[Kernel] = [by_torch, partial(by_merging, self.problem.padding.world_size)]
+        is_sensitive = self.any_kernel and self.values == "large"  # to roundings that are otherwise lost among the rest
         if self.any_kernel:
             kernels.append(by_definition)
-        reference = Reference(self.inputs)
+        if is_sensitive:
+            kernels.append(by_scaled_inputs)
+        reference, dtype = Reference(self.inputs), getattr(torch, self.problem.dtype)
+        terms = reference.sizes_of_terms()
         expected = expect(
             partial(reference.solve, by_definition),
-            getattr(torch, self.problem.dtype),
+            dtype,
             current_device(),
             kernels=[partial(reference.solve, kernel) for kernel in kernels],
-            least_sizes=reference.sizes_of_terms(),
+            least_sizes=terms,
         )
         # Where one key has all the weight, dq and dk cancel exactly in some kernels and only nearly in others.
         shared = tuple(map(max, *(expected[part].row_tolerances for part in (DQ, DK, DV))))
-        return expected | {part: replace(expected[part], row_tolerances=shared) for part in (DQ, DK)}
+        expected |= {part: replace(expected[part], row_tolerances=shared) for part in (DQ, DK)}
+        # A merge by out + w * (block - out) gives the earlier keys 1 - w, which is known only to the last bit of 1.
+        # So where w is nearly 1, their tiny gradients carry one rounding of a key that has all the weight.
+        for part in (DK, DV) if is_sensitive else ():
+            one_rounding = torch.finfo(dtype).eps * float(terms[part].max())
+            sizes = expected[part].sizes.clamp(min=one_rounding / min(expected[part].row_tolerances))
+            expected[part] = replace(expected[part], sizes=sizes)
+        return expected
 
     def _compare_whole(self, by_rank: list[tuple[Shape, list[Tensor]]], backward: bool) -> Iterator[Comparison]:
         padding, expected = self.problem.padding, self.whole_answers

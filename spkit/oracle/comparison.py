@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import inf, isclose
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -250,7 +250,7 @@ class Errors(NamedTuple):
     @classmethod
     def of(cls, comparisons: Iterable[Comparison], not_compared: Iterable[str] = ()) -> "Errors":
         comparisons = tuple(comparisons)
-        numbers: dict[str, float] = {}
+        numbers: dict[str, Any] = {}
         for kinds, names in _COLUMNS_OF.items():
             if found := [c for c in comparisons if c.part.kind in kinds]:
                 # Only float64's rows have an absolute error, but no row may be anything but finite.

@@ -99,6 +99,11 @@ def by_definition(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float
     return matmul(masked_scores(q, k, visible, scale).softmax(-1), v)
 
 
+def by_scaled_inputs(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
+    """q and k each take the scale's square root, and so are rounded before they meet."""
+    return by_definition(q * scale**0.5, k * scale**0.5, v, visible, 1)
+
+
 def masked_scores(q: Tensor, k: Tensor, visible: Tensor, scale: float) -> Tensor:
     """In the inputs' dtype."""
     return (matmul(q, k.mT) * scale).masked_fill(~visible, torch.finfo(q.dtype).min)

@@ -64,7 +64,7 @@ def expect(
     floats = {part: in_float64(x) for part, x in reference.items() if x.is_floating_point() and x.numel()}
     exact = [part for part in reference if part not in floats]
     noise = _measure(floats, solve, kernels or [solve], dtype, device, least_draws) if floats else {}
-    expected = {}
+    expected: dict[Part, Expected] = {}
     for kind in dict.fromkeys(part.kind for part in noise):
         of_kind = {part: found for part, found in noise.items() if part.kind == kind}
         # Gradients come from one backward pass, so one that should be 0 is noise beside the others. Outputs have

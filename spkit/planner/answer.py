@@ -159,8 +159,6 @@ class Answer:
             )
         if any(step.expert_exchanges for step in self.steps):
             yield "Expert dispatch and combine are an expectation under even routing. Times and the pick include them."
-        if work.model.quantization and not work.weight_bits:
-            yield f"Without weight_bits, the quantized weights ({work.model.quantization}) count as {work.dtype}."
         if work.widths.layers > work.widths.experts:
             yield f"Only the routed experts count as {work.weight_bits}-bit. The other weights count as {work.dtype}."
         if not cluster.memory_bytes:

@@ -101,6 +101,11 @@ class Step:
         return self.rows * self.work.model.hidden_size * self.work.element_bytes
 
     @property
+    def _standing_bytes(self) -> int:
+        """The residual and its norm, and what linear attention or a state space keeps of each request, in float32."""
+        return 2 * self._states_bytes + 4 * self.requests * self.work.model.state_elements // self.split.weight_ways
+
+    @property
     def _mlp_bytes(self) -> int:
         widest = 0.0
         for mlp in self.work.model.mlps:
@@ -111,8 +116,8 @@ class Step:
 
     @property
     def buffer_bytes(self) -> int:
-        """The residual and its norm, with the largest that any attention or MLP needs beside them."""
-        return 2 * self._states_bytes + max(self._mlp_bytes, *(plan.buffer_bytes for plan in self.plans.values()))
+        """What stands throughout, with the largest that any attention or MLP needs beside it."""
+        return self._standing_bytes + max(self._mlp_bytes, *(plan.buffer_bytes for plan in self.plans.values()))
 
     @property
     def memory_bytes(self) -> int:
@@ -165,7 +170,7 @@ class Step:
     def _room_bytes(self) -> float:
         """For attention's buffers. Where no plan would make it fit, it gets the one that a larger card would run."""
         for widths in (self.work.widths, self.work.least_widths):
-            room = self.cluster.usable_bytes - self._weights_bytes(widths) - self.cache_bytes - 2 * self._states_bytes
+            room = self.cluster.usable_bytes - self._weights_bytes(widths) - self.cache_bytes - self._standing_bytes
             if room >= self._mlp_bytes:
                 return room
         return inf

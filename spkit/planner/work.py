@@ -142,15 +142,10 @@ class Split:
             kv_heads = attention.geometry.kv_heads
             if not attention.latent and self.cards % (self.sp * kv_heads):
                 return f"dcp {self.sp} times {kv_heads} K/V heads must divide tp {self.cards}"
-        if self.sp != self.cards and _has_sparse_latent(model):
+        if self.sp != self.cards and model.is_sparse and any(attention.latent for attention in model.attentions):
             return f"on Ascend, sparse MLA needs dcp {self.sp} to equal tp {self.cards}"
         return ""
 
     def parameters(self, weights: Weights, kv_heads: int = 1) -> float:
         """On one card, apart from the experts'."""
         return weights.split / self.weight_ways + weights.by_kv_head / min(self.tp, kv_heads) + weights.copied
-
-
-def _has_sparse_latent(model: Model) -> bool:
-    is_sparse = any("sparse attention" in what for what in (*model.not_priced, *model.unsettled))
-    return is_sparse and any(attention.latent for attention in model.attentions)

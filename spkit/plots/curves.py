@@ -1,10 +1,9 @@
-"""Error, bytes and time against length or ranks, with the keywords of `lines`; and error against depth in a module."""
+"""Error, bytes and time against length or ranks, with the keywords of `lines`."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
@@ -12,14 +11,9 @@ from spkit.layout.padding import Padding
 from spkit.plots.drawing import lines
 from spkit.plots.facets import complete, groups, panel_keys, setting
 from spkit.plots.panels import Guide, Marks, Quantity
-from spkit.plots.scales import log_axis
-from spkit.plots.style import BLUE, GREEN, GREY, PINK, RED, TOLERANCE, canvas, colours, entitle, legend, literal, styled
+from spkit.plots.style import GREY, TOLERANCE, canvas, colours, entitle, legend, styled
 from spkit.text.display import bytes_text
 
-if TYPE_CHECKING:
-    from spkit.checks.module import ModuleCheck
-
-_MOST_LABELS = 60
 _RULES = {  # the columns of an error and of its tolerance: absolute, and by row
     "output": [("max_abs_error", "tolerance"), ("row_error", "row_tolerance")],
     "gradient": [("grad_error", "grad_tolerance"), ("grad_row_error", "grad_row_tolerance")],
@@ -150,48 +144,3 @@ def quality(table: pd.DataFrame, **options: Any) -> Figure:
     ]
     options.setdefault("title", "The sharded model beside the unsharded one")
     return lines(table, "seq_len", quantities, **options)
-
-
-@styled
-def depth(verdicts: "ModuleCheck | Mapping[str, ModuleCheck]", seq_len: int | None = None, **page: Any) -> Figure:
-    """Each submodule's output error in one verdict of `check_module`, or in several by their labels.
-
-    By default it is at the longest length at which the first verdict's outputs are wrong, or else at its longest.
-    """
-    verdicts = verdicts if isinstance(verdicts, Mapping) else {"sharded": verdicts}
-    first = next(iter(verdicts.values()))
-    wrong = [failure.seq_len for failure in first.failures if failure.part == "output"]
-    seq_len = seq_len or max(wrong, default=first.longest)
-    curves = {
-        label: verdict.table[(verdict.table.seq_len == seq_len) & (verdict.table.kind == "submodule")].set_index("name")
-        for label, verdict in verdicts.items()
-    }
-    names = list(dict.fromkeys(name for rows in curves.values() for name in rows.index))
-    size = (min(max(0.3 * len(names), 7.5), 16), 4.2)
-    figure, panels = canvas("Error against depth, in each submodule's output", 1 if names else 0, size, **page)
-    entries: dict[str, Any] = {}
-    for axes in panels:
-        errors = {label: rows.excess.astype(float).reindex(names) for label, rows in curves.items()}
-        place = log_axis(axes, [*errors.values(), pd.Series([1.0])])
-        axes.set_ylabel("worst error over its tolerance")
-        for index, (label, verdict) in enumerate(verdicts.items()):
-            colour = (BLUE, GREEN)[index % 2] if verdict.ok else (RED, PINK)[index % 2]
-            heights = place(errors[label])
-            entries[label] = {"marker": "o", "color": colour, "zorder": 9 - index}
-            axes.plot(np.arange(len(names)), heights, **entries[label])
-            blamed = [f.first_divergence for f in verdict.failures if f.seq_len == seq_len and f.part == "output"]
-            jumps = [at for at, name in enumerate(names) if curves[label].status.get(name) == "differs"]
-            for name, at in zip(blamed, jumps):  # the blame may be on a module that finishes later, around this one
-                axes.axvspan(at - 1 if at else -0.3, at, color=colour, alpha=0.15, linewidth=0)
-                words, is_late = literal(f"first divergence: {name or 'the whole module'}"), at > len(names) / 2
-                x, side = (at - 1.1, "right") if is_late else (at + 0.1, "left")
-                axes.text(x, 0.5, words, ha=side, color=colour, transform=axes.get_xaxis_transform())
-        axes.axhline(1, **TOLERANCE)
-        step = 1 + len(names) // _MOST_LABELS
-        labels = [literal(name or "the whole module") for name in names[::step]]
-        axes.set_xticks(range(0, len(names), step), labels, rotation=40, ha="right", rotation_mode="anchor")
-        axes.set_xlabel("submodules, in the order in which they finish")
-        axes.grid(True)
-        entitle(axes, f"S = {seq_len:,} · {first.setting}")
-    legend(panels, entries | {"tolerance": TOLERANCE})
-    return figure

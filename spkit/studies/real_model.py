@@ -1,5 +1,6 @@
 """A pretrained model on real text, sharded, against the same model unsharded."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -91,7 +92,7 @@ def methods(
     if len(ids) < longest:
         raise ValueError(f"text_file has {len(ids)} tokens, and seq_lens asks for {longest}. Use more text or less.")
 
-    with_grads = frozenset(grad_seq_lens)
+    with_grads, windows = frozenset(grad_seq_lens), _windows(config, causal)
 
     def predict(strategy: str, fault: Fault, point: Point) -> Row:
         if not fault.sums_gradients and point.seq_len not in with_grads:
@@ -100,9 +101,14 @@ def methods(
             raise Unsupported(f"{source} has {most} positions.")
         if point.dtype == "float64":
             raise Unsupported("transformers computes norms and rotations in float32 even in a float64 model. Use fp32.")
-        row = predicted(strategy, point)
-        del row["bytes_backward_predicted"]  # which is attention's alone, and here the loss communicates too
-        return {**row, "bytes_predicted": row["bytes_predicted"] * config.num_hidden_layers}
+        # Backward is left out, since the loss communicates too.
+        layers = {window: predicted(strategy, replace(point, window=window)) for window in windows}
+        commonest = layers[windows.most_common()[0][0]]
+        return {
+            "bytes_predicted": sum(count * layers[window]["bytes_predicted"] for window, count in windows.items()),
+            "plan": "; ".join(dict.fromkeys(layer["plan"] for layer in layers.values())),
+            "work_imbalance": commonest["work_imbalance"],
+        }
 
     def method(name: str, strategy: str, fault: Fault | None = None) -> Method:
         prepare = partial(_prepare, ids, strategy, fault or Fault(), with_grads)
@@ -115,6 +121,13 @@ def methods(
     if causal and with_grads:
         faults["gradients not summed"] = Fault(sums_gradients=False)
     return [*(method(name, name) for name in strategies), *(method(name, "ulysses", f) for name, f in faults.items())]
+
+
+def _windows(config: Any, causal: bool) -> Counter[int | None]:
+    """How many layers have each window, in spkit's terms. transformers' two-sided one includes its bound."""
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    return Counter(window + (not causal) if window and kind == "sliding_attention" else None for kind in kinds)
 
 
 def _be_quiet() -> None:

@@ -208,7 +208,7 @@ class Entry(NamedTuple):
     smallest: int | None = None  # failing length, on three ranks
 
 
-def _seeded(kind):
+def seeded(kind):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         return kind()
@@ -217,13 +217,13 @@ def _seeded(kind):
 def block(quirk="", first_divergence=None, smallest=None, wrap=lambda module: module, **settings):
     settings.setdefault("split", {} if quirk in ("DTensor", "no tensor parallelism") else split_of())
     return Entry(
-        _seeded(Block), lambda *args: wrap(shard_block(*args, quirk)), states, settings, first_divergence, smallest
+        seeded(Block), lambda *args: wrap(shard_block(*args, quirk)), states, settings, first_divergence, smallest
     )
 
 
 def step(quirk="", first_divergence=None, smallest=None, **settings):
     settings["split"] = split_of("block.")
-    return Entry(_seeded(Step), lambda *args: shard_step(*args, quirk), tokens, settings, first_divergence, smallest)
+    return Entry(seeded(Step), lambda *args: shard_step(*args, quirk), tokens, settings, first_divergence, smallest)
 
 
 RIGHT = {

@@ -1,0 +1,461 @@
+"""No false "ok" and no false alarm: all that comes back is judged or named, and a place or a cause is true."""
+
+import sys
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+
+import pytest
+import torch
+import torch.distributed as dist
+from support import on
+from torch import nn
+from zoo import attention as zoo
+from zoo import modules
+from zoo.blind_attention import FUNCTIONS
+from zoo.blind_modules import MODULES
+from zoo.decode import decode
+
+import spkit
+from spkit import plots, studies
+from spkit.cli.report import Section, console_lines
+from spkit.errors import UnsupportedCollective
+
+
+class Then(nn.Module):
+    """A linear layer, and then `finish(y)`."""
+
+    def __init__(self, finish):
+        super().__init__()
+        self.linear, self.finish = modules.seeded(partial(nn.Linear, 4, 4)), finish
+
+    def forward(self, x):
+        return self.finish(self.linear(x))
+
+
+def states(seq_len):
+    return torch.randn(2, seq_len, 4)
+
+
+def check(ranks, finish, sharded=None, seq_lens=6, **settings):
+    """`sharded(y, layout, rank)` takes the place of `finish` on the ranks."""
+
+    def parallelize(module, layout, group):
+        if sharded:
+            module.finish = partial(sharded, layout=layout, rank=dist.get_rank(group))
+        return module
+
+    return spkit.check_module(Then(finish), parallelize, states, ranks, seq_lens=seq_lens, **settings)
+
+
+# All that comes back
+
+
+@pytest.mark.parametrize(("fill", "dtype"), [(-1e9, "fp32"), (-1e4, "bf16"), (-torch.inf, "fp64"), ("min", "fp16")])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_masked_entries_do_not_hide_their_row(gloo2, fill, dtype, channels):
+    def masked(y):
+        return y.masked_fill(torch.arange(4) < channels, torch.finfo(y.dtype).min if fill == "min" else fill)
+
+    assert check(gloo2, masked, dtype=dtype)
+    assert not check(gloo2, masked, lambda y, layout, rank: masked(y + rank / 4), dtype=dtype, backward=False)
+    assert not check(gloo2, masked, lambda y, layout, rank: y if rank else masked(y), dtype=dtype, backward=False)
+
+
+def test_a_masked_token_does_not_hide_the_others(gloo2):
+    def masked(y):
+        return y.masked_fill(y[..., :1].sum(0, keepdim=True) > 0, -1e9)
+
+    assert check(gloo2, masked, seq_lens=16)
+    assert not check(gloo2, masked, lambda y, layout, rank: masked(y) + rank / 100, seq_lens=16)
+
+
+@dataclass
+class Extra:
+    states: torch.Tensor
+
+
+STRUCTURES = {
+    "a dataclass": (lambda y: (y, Extra(2 * y)), lambda y: (y, Extra(99 + 0 * y))),
+    "a float": (lambda y: {"y": y, "loss": 1.5}, lambda y: {"y": y, "loss": 1.25}),
+    "a complex output": (lambda y: torch.complex(y, y * y), lambda y: torch.complex(y, y * y).conj()),
+    "a missing key": (lambda y: {"y": y, "z": y + 1}, lambda y: {"y": y, "z": None}),
+    "ids through bf16": (lambda y: (y, ids(y, 49_999)), lambda y: (y, ids(y, 49_999).bfloat16().long())),
+    "int64 through fp32": (lambda y: (y, ids(y, 2**30 + 1)), lambda y: (y, ids(y, 2**30 + 1).float().long())),
+    "bools": (lambda y: (y, y > 0), lambda y: (y, y > 0.25)),
+}
+
+
+def ids(y, value):
+    return torch.full(y.shape[:2], value)
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_any_structure_is_judged(gloo2, name):
+    right, wrong = STRUCTURES[name]
+    verdict = check(gloo2, right)
+    assert verdict and not verdict.caveats, verdict
+    assert check(gloo2, right, lambda y, layout, rank: wrong(y)).failures[0].part == "output"
+
+
+def test_outputs_are_matched_by_key(gloo2):
+    assert check(gloo2, lambda y: {"a": y, "b": y * y}, lambda y, layout, rank: {"b": y * y, "a": y})
+
+
+def test_what_cannot_be_compared_is_named(gloo2):
+    verdict = check(
+        gloo2,
+        lambda y: {"y": y, "flat": y.flatten(0, 1), "cache": object()},
+        lambda y, layout, rank: {"y": y, "more": y},
+    )
+    assert verdict and verdict.headline.startswith("Passed, but not all that came back could be judged")
+    assert [any(f"['{key}']" in words for words in verdict.not_tried) for key in ("flat", "cache", "more")] == [
+        True
+    ] * 3
+
+
+class Adapted(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.a, self.b = nn.Parameter(torch.randn(4, 2)), nn.Parameter(torch.zeros(2, 4))
+
+    def forward(self, x, gain=1):
+        return super().forward(x) + gain * x @ self.a @ self.b
+
+
+def test_a_gradient_of_zeros_and_an_unset_parameter_are_named(gloo2, new_run):
+    arguments = Adapted(), lambda module, *_: module, states
+    verdict = spkit.check_module(*arguments, gloo2, seq_lens=4, sync=modules.summing(skip=["a"]))
+    assert verdict and "the gradient of a, since the right value is all zeros" in verdict.not_tried
+    assert "gain of forward, which the inputs do not set" in verdict.not_tried
+
+    run = new_run(on=gloo2, world_size=2, seq_lens=4)
+    run.sweep([studies.module.method(*arguments)])
+    finished = run.finish()
+    assert "the gradient of a" in finished.lines[0] and finished.conclusion == "The run passed, with 1 caveat."
+
+
+class Running(nn.Linear):
+    def __init__(self):
+        super().__init__(4, 4)
+        self.register_buffer("mean", torch.zeros(4))
+        self.register_buffer("calls", torch.zeros((), dtype=torch.long))
+        self.register_buffer("constant", torch.ones(4))
+
+    def whole(self, x):
+        return x
+
+    def forward(self, x):
+        self.mean = 0.9 * self.mean + 0.1 * self.whole(x.detach()).mean((0, 1))
+        self.calls += 1
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("place", [None, "mean", "constant"])
+def test_buffers_that_forward_changes_are_compared(gloo2, place):
+    def parallelize(module, layout, group):
+        def whole(x):
+            module.constant += place == "constant"
+            return x if place == "mean" else spkit.all_gather(x, layout.seq_len, group=group, dim=1)
+
+        module.whole = whole
+        return module
+
+    verdict = spkit.check_module(Running(), parallelize, states, gloo2, seq_lens=8)
+    assert verdict.first_divergence == place and verdict.ok == (not place), verdict
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("right", "got"),
+    [
+        (torch.tensor([2**30 + 1]), torch.tensor([2**30 + 1]).float()),
+        (torch.tensor([127], dtype=torch.int8), torch.tensor([-1], dtype=torch.int8)),
+        (torch.tensor([0]), torch.tensor([-(2**63)])),
+        (torch.tensor([2**60 + 1]), torch.tensor([2**60])),
+        (torch.tensor([True, False]), torch.tensor([True, True])),
+    ],
+)
+def test_judge_holds_integers_and_bools_exact(right, got):
+    judge = spkit.judge(torch.clone, right)
+    assert judge(right, None).ok and not judge(got, None).ok
+
+
+@pytest.mark.quick
+def test_the_right_answers_dtype_picks_judges_rule():
+    torch.manual_seed(0)
+    x, table, weight = torch.randn(500, 64).bfloat16(), torch.randn(50, 512), torch.randn(512, 64)
+    choose = spkit.judge(lambda x: (x @ weight[:64].to(x)).argmax(1), x)
+    choices = (x @ weight[:64].bfloat16()).argmax(1)
+    assert choose(choices, None).ok and not choose(choices + 20, None).ok
+
+    embed = spkit.judge(lambda ids: table[ids] @ weight, torch.arange(50))
+    in_halves = table[:, :256] @ weight[:256] + table[:, 256:] @ weight[256:]
+    assert embed(in_halves, None).ok and not embed(1.001 * in_halves, None).ok
+
+
+@pytest.mark.quick
+def test_judge_is_never_ok_where_it_could_not_tell():
+    torch.manual_seed(0)
+    x, router, experts = (torch.randn(shape).bfloat16() for shape in ((2000, 16), (16, 8), (8, 16)))
+    judge = spkit.judge(lambda x, router, experts: experts[(x @ router).argmax(1)], x, router, experts)
+    out = experts[(x @ router).argmax(1)]
+    assert all("too noisy" in judge(each, None).faults[0] for each in (0 * out, -out))
+
+
+def test_gradients_that_a_study_leaves_unjudged_are_named(gloo2, new_run):
+    def method(name, gradient):
+        x = torch.ones(3)
+        return spkit.Method(
+            name, lambda *_: spkit.Trial(x.clone, spkit.judge(torch.clone, x), lambda out: gradient * x)
+        )
+
+    def unsupported(point, group):
+        raise UnsupportedCollective("The chip has none.")
+
+    methods = [method("finite", 1), method("not", torch.nan), spkit.Method("refused", unsupported)]
+    table = new_run(on=gloo2, world_size=2, seq_lens=3).sweep(methods)
+    assert list(table.status) == ["ok", "wrong", "unsupported"] and "Not judged: the gradients" in table.caveat[0]
+
+
+def test_parameters_that_no_case_sets_are_named(gloo2, only, few_cases):
+    def fn(q, k, v, *, sinks=None, **rest):
+        return spkit.attention(q, k, v, **rest)
+
+    only("plain")
+    assert "the function's sinks, which no case sets" in spkit.check(fn, gloo2).not_tried
+    assert "requests with unequal numbers of new tokens" in spkit.check(decode, gloo2, phase="decode").not_tried
+
+
+# Conventions
+
+
+def mean(y):
+    return y.square().mean()
+
+
+def share(y, layout, rank):
+    return (y.square() * ~layout.is_padding(rank)[:, None]).sum() / (8 * layout.seq_len)
+
+
+def whole(y, layout, rank):
+    mine = share(y, layout, rank)
+    dist.all_reduce(total := mine.detach().clone())
+    return total + (mine - mine.detach())
+
+
+def test_the_reading_of_a_loss_is_named_and_can_be_demanded(gloo3):
+    def logged(y):
+        return {"y": y, "logged": mean(y).item()}
+
+    verdict = check(gloo3, logged)
+    assert verdict.readings == {"the output ['logged']": "share_times_p"} and "P times each rank's" in verdict.headline
+    for loss in ("whole", {"logged": "whole"}):
+        assert not check(gloo3, logged, loss=loss)
+    with pytest.raises(ValueError, match="no output without tokens has the key 'loged'"):
+        check(gloo3, logged, loss={"loged": "whole"})
+
+
+def test_one_reading_holds_at_every_length(gloo3):
+    verdict = check(gloo3, mean, lambda y, layout, rank: (share if layout.pad_len else whole)(y, layout, rank), "4,5,6")
+    assert list(verdict.cases.status) == ["ok", "ok", "wrong"] and verdict.readings == {"the output": "share"}
+
+
+@pytest.mark.parametrize("with_states", [False, True])
+def test_under_ddp_the_inputs_gradients_are_p_times_as_large(gloo3, with_states):
+    def finish(y):
+        return (mean(y), y) if with_states else mean(y)
+
+    def parallelize(module, layout, group):
+        return nn.parallel.DistributedDataParallel(module, process_group=group)
+
+    verdict = spkit.check_module(Then(finish), parallelize, states, gloo3, seq_lens=6)
+    assert verdict and verdict.readings["the gradient of input 0"] == "shard_times_p", verdict
+
+
+def test_p_times_the_whole_loss_is_named_and_passes_on_demand(gloo3):
+    def tripled(y, layout, rank):
+        return 3 * whole(y, layout, rank)
+
+    assert "is 3 times the right one" in check(gloo3, mean, tripled).failures[0].cause
+    assert check(gloo3, mean, tripled, loss="whole_times_p")
+
+
+# Rounding
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_code_that_was_written_blind_is_within_the_tolerance(gloo3, only, dtype):
+    """benchmarks/false_alarms.py runs all its cases."""
+    only("large scores, causal")
+    for name, (fn, settings) in FUNCTIONS.items():
+        verdict = spkit.check(fn, gloo3, dtype=dtype, **settings)
+        assert verdict and verdict.cases.excess.max() <= 1, (name, verdict)
+
+
+def test_modules_that_were_written_blind_pass(gloo2):
+    for name, (module, parallelize, inputs, settings) in MODULES.items():
+        verdict = spkit.check_module(module, parallelize, inputs, gloo2, seq_lens=5, dtype="fp16", **settings)
+        assert verdict and verdict.cases.excess.max() <= 1, (name, verdict)
+
+
+def test_an_error_just_past_the_tolerance_is_rounding_if_a_wider_dtype_has_none(gloo2):
+    def off_by(ulps):
+        return lambda y, layout, rank: y * (1 + ulps * torch.finfo(y.dtype).eps * (y.dtype != torch.float64))
+
+    tolerance = check(gloo2, torch.clone, backward=False).table.tolerance.iloc[-1] / torch.finfo(torch.float32).eps
+    verdicts = [check(gloo2, torch.clone, off_by(n * tolerance / 4), backward=False) for n in (2, 3, 4, 6, 40)]
+    assert any("rounding is past the tolerance" in verdict.headline for verdict in verdicts) and not verdicts[-1]
+    for verdict in verdicts:
+        assert bool(verdict) == (verdict.cases.excess[0] <= 2)
+
+
+# Places and causes
+
+
+def test_a_rank_that_skips_a_collective_is_named(gloo3):
+    def sharded(y, layout, rank):
+        if layout.real_len(rank):
+            spkit.all_gather(y, layout.seq_len, dim=1)
+        return y
+
+    (failure,) = check(gloo3, torch.clone, sharded, seq_lens=2, timeout=1).failures
+    assert (failure.status, failure.rank) == ("hung", 2) and "That was in forward" in failure.message
+
+
+class Core(nn.Module):
+    def forward(self, x):
+        return x.tanh()
+
+
+class Stack(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.core, self.last = nn.Linear(4, 4), Core(), nn.Linear(4, 4)
+
+    def forward(self, x):
+        x = self.first(x)
+        return self.last(x + self.core(x))
+
+
+def with_core(forward):
+    def parallelize(module, layout, group):
+        module.core.forward = partial(forward, layout=layout)
+        return module
+
+    return parallelize
+
+
+def test_a_fault_in_backward_is_located_at_its_submodule(gloo2):
+    halved = with_core(lambda x, layout: (x.detach() + (x - x.detach()) / 2).tanh())
+    assert spkit.check_module(Stack(), halved, states, gloo2, seq_lens=5).first_divergence == "core"
+
+
+def test_the_headline_has_the_most_specific_place(gloo2):
+    def parallelize(module, layout, group):
+        if layout.seq_len == 17:
+            return lambda x: 2 * module(x)
+        return with_core(lambda x, layout: x)(module, layout, group)
+
+    verdict = spkit.check_module(Stack(), parallelize, states, gloo2, seq_lens=[3, 9, 17])
+    assert [failure.first_divergence for failure in verdict.failures] == ["core", "core", ""]
+    assert "It first diverges at core." in verdict.headline
+
+
+@pytest.mark.parametrize("settings", [{}, {"split": {}, "backward": False}])
+def test_another_ranks_slice_is_blamed_on_its_layer(gloo3, settings):
+    entry = modules.block()
+
+    def parallelize(block, layout, group):
+        for x in block.mlp.up.parameters():
+            x.data = x.data.roll(len(x) // 3, 0)
+        return entry.parallelize(block, layout, group)
+
+    verdict = spkit.check_module(
+        entry.module, parallelize, entry.inputs, gloo3, seq_lens=5, **entry.settings | settings
+    )
+    assert verdict.first_divergence == "mlp.up"
+    axes = plots.depth(verdict).axes[0]
+    at = [label.get_text() for label in axes.get_xticklabels()].index("mlp.up")
+    assert (axes.patches[0].get_x(), axes.patches[0].get_width()) == (at - 1, 1)
+
+
+def crashing(x, layout):
+    def in_backward(grad):
+        raise KeyError(layout.seq_len)
+
+    if layout.pad_len:
+        return x.view(layout.seq_len, 100)
+    x = x.tanh()
+    x.register_hook(in_backward)
+    return x + 0
+
+
+def test_a_crash_has_its_line_submodule_and_phase(gloo2):
+    verdict = spkit.check_module(Stack(), with_core(crashing), states, gloo2, seq_lens=[3, 4, 5, 6])
+    first = crashing.__code__.co_firstlineno
+    found = [(each.site.phase, each.site.file, each.site.line - first, each.inside) for each in verdict.failures]
+    assert found == [("forward", __file__, 5, "core"), ("backward", __file__, 2, "core")] * 2
+    assert repr(verdict).count("crashed in 2 cases") == 2
+
+
+def test_a_check_stops_where_the_plainest_case_slips(gloo2):
+    def fn(q, k, v, **rest):
+        import a_kernel_that_is_not_installed  # noqa: F401
+
+    verdict = spkit.check(fn, gloo2)
+    assert list(verdict.table.status) == ["crashed"] and verdict.failures[0].site.function == "fn"
+
+
+def test_a_fault_of_one_dtype_is_said_to_be(gloo2, only):
+    def fn(q, k, v, **rest):
+        q.to(torch.float32).mul_(2)  # an alias in float32, and a copy in half precision
+        return spkit.attention(q, k, v, **rest)
+
+    only("plain")
+    assert spkit.check(fn, gloo2).failures[0].cause.startswith("It passes in float16")
+
+
+def test_a_failure_that_does_not_come_again_gets_no_cause(gloo2, only):
+    def fn(q, k, v, **rest):
+        seen = sys.modules.setdefault("seen", ModuleType("seen")).__dict__.setdefault("values", float(v.sum()))
+        return spkit.attention(q, k, v, **rest) + (seen == float(v.sum()))
+
+    only("a batch")
+    assert "depends on the values or on timing" in spkit.check(fn, gloo2).failures[0].cause
+
+
+def test_an_error_in_spkit_is_no_verdict(gloo2, only, monkeypatch):
+    def break_the_meter(rank, group):
+        sys.modules["spkit.meter.meter"].find_origin = lambda: None
+
+    only("plain")
+    on(gloo2, 2, break_the_meter)
+    with pytest.raises(RuntimeError, match="an error in spkit itself"):
+        spkit.check(zoo.pad_keys, gloo2)
+    gloo2.restart()
+
+
+# Headlines
+
+
+def test_a_refusal_that_no_statement_made_leads_the_headline(gloo2, only):
+    def fn(q, k, v, **rest):
+        return spkit.attention(q + 0 * k, k, v, **rest)
+
+    def on_purpose(q, k, v, **rest):
+        if k.size(2) != q.size(2):
+            raise RuntimeError("K must equal H")
+        return fn(q, k, v, **rest)
+
+    only("plain", "plain, causal", "grouped heads")
+    assert spkit.check(fn, gloo2).headline.startswith("Passed, but it refused 1 case for what looks more like a bug")
+    assert spkit.check(on_purpose, gloo2).headline.startswith("Passed on")
+
+
+def test_an_uncaught_control_is_on_the_consoles_first_line(gloo2, new_run):
+    run = new_run(on=gloo2, world_size=2, seq_lens=8)
+    run.sweep([*studies.attention.methods(), studies.attention.CONTROLS[0]])
+    verdict = run.finish()
+    first = next(console_lines(Section("02", "", 0, [{"verdict": verdict._asdict()}])))
+    assert "was not caught" in verdict.lines[0] and first.startswith('ok     02, but: The control "zero-padded keys"')
