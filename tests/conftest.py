@@ -149,7 +149,7 @@ def run_cells(monkeypatch, tmp_path, few_cases):
         namespace, parameters = {"__name__": "__main__", "_ih": []}, parameters | {"out_dir": tmp_path / "out"}
         monkeypatch.setattr("spkit.lab.parameters._namespace", lambda: namespace)
         monkeypatch.setattr("spkit.lab.run.warm_ranks", lambda world_size, device: ranks)
-        monkeypatch.setattr("spkit.lab.run.Run.figure", _save_thumbnail if draw else lambda *args, **data: None)
+        monkeypatch.setattr("spkit.lab.run.Run.figure", _save_thumbnail if draw else lambda *args: None)
         monkeypatch.setattr("spkit.plots.style.Plot._repr_png_", lambda figure: b"")
         for cell in nbformat.read(path, 4).cells:
             if cell.cell_type == "code":
@@ -162,7 +162,7 @@ def run_cells(monkeypatch, tmp_path, few_cases):
     return run
 
 
-def _save_thumbnail(run, name, figure, caption, data=None):
+def _save_thumbnail(run, name, figure, caption):
     figure.set_layout_engine("none")
     figure.savefig(run.folder / f"{run.name}_{name}.png", dpi=30)
 

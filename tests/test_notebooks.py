@@ -85,12 +85,16 @@ def test_the_report(tmp_path, device, capsys):
     assert list(table.notebook.unique()) == names and set(table.source) >= {"measured", "traced", "predicted"}
     assert set(table.seq_len[(table.notebook == names[0]) & (table.source == "measured")]) >= {3, 8}
     links = set(re.findall(r'href="\./([^"]*)"', page))
-    assert links == {path.name for pattern in ("*.ipynb", "*.csv", "*.pdf") for path in tmp_path.glob(pattern)}
+    files = {path.name for pattern in ("*.ipynb", "*.csv", "*.pdf") for path in tmp_path.glob(pattern)}
+    assert files - links == {"04_strategies_tiles.data.csv"} and links <= files
     inside = re.findall(r'download="([^"]*)" href="data:text/csv;base64,([^"]*)"', page)
-    assert len(inside) == len(names) and all(b64decode(data) == (tmp_path / name).read_bytes() for name, data in inside)
-    assert page.count("equals the meter at") == page.count(">passed<") == len(names)
+    assert len(inside) == 3 and all(b64decode(data) == (tmp_path / name).read_bytes() for name, data in inside)
+    assert page.count("equals the meter at") == page.count(">passed<") / 2 == len(names)
     assert page.count("data:image/png;base64,iVBOR") == len(list(tmp_path.glob("*.png"))) == 9
-    assert page.index("Verdicts") < page.index("<figure>") and "http" not in re.sub('base64,[^"]*', "", page)
+    top = page[: page.index('<h2 id="notebook-1"')]
+    assert all(words in top for words in ("All 2 notebooks passed", "ranks (", "Which strategy is cheapest?"))
+    assert "was caught at" in page and "was caught at" not in top
+    assert "http" not in re.sub('base64,[^"]*', "", page)
 
 
 def test_which_notebooks_run_by_default_and_which_share_a_kernel(tmp_path, monkeypatch):

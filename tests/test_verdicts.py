@@ -18,7 +18,8 @@ from zoo.decode import decode
 
 import spkit
 from spkit import plots, studies
-from spkit.cli.report import Section, console_lines
+from spkit.cli.page import Section
+from spkit.cli.report import console_lines
 from spkit.errors import UnsupportedCollective
 
 

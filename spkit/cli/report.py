@@ -1,53 +1,23 @@
 """`spkit report`: notebooks through papermill, and one page of what they found."""
 
-import base64
 import json
 import time
 from collections.abc import Iterator
 from contextlib import suppress
-from datetime import datetime
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import jinja2
 import nbformat
 import papermill
-from PIL import Image
 
 from spkit.cli import notebooks as shipped_notebooks
 from spkit.cli.kernel import Kernel, own_kernel
+from spkit.cli.page import Section, render
 from spkit.cli.values import checked, read_file, read_pairs, take_parts
 from spkit.lab import parameters
 from spkit.lab.parameters import names_assigned, require_declared
 from spkit.lab.results import read_description
 from spkit.lab.store import lock, new_folder, unlock, writing
-
-_LEAST_PIXELS_AN_INCH = 80  # on the screen. Narrower than that, a figure scrolls, so that its text can still be read.
-
-
-class Section(NamedTuple):
-    name: str
-    error: str
-    seconds: float
-    runs: list[dict[str, Any]]  # the descriptions of the results that the notebook wrote
-    notebook: str = ""  # the executed copy's file
-
-    @property
-    def refused(self) -> bool:
-        """It stopped before it touched any results, as when the folder holds another run's."""
-        return bool(self.error) and not self.runs
-
-    @property
-    def counts(self) -> list[str]:
-        return [line for run in self.runs if run["verdict"] for line in run["verdict"].get("counts", [])]
-
-    @property
-    def caveats(self) -> list[str]:
-        return [line for run in self.runs if run["verdict"] for line in run["verdict"].get("caveats", [])]
-
-    @property
-    def ok(self) -> bool:
-        return not self.error and all(run["verdict"]["ok"] for run in self.runs if run["verdict"])
 
 
 def report(notebooks: list[str], out: Path | None, pairs: list[tuple[str, str]], files: list[Path]) -> int:
@@ -120,6 +90,12 @@ def _read(path: Path) -> Any:
         raise ValueError(f"{path} cannot be read as a notebook: {error}") from None
 
 
+def _question(path: Path) -> str:
+    """The notebook's title."""
+    lines = (line for cell in _read(path).cells if cell.cell_type == "markdown" for line in cell.source.splitlines())
+    return next((line.removeprefix("# ") for line in lines if line.startswith("# ")), path.stem)
+
+
 def _declared(path: Path) -> list[str]:
     """Read as Python, since papermill's own reader drops a line whose comment has an equals sign."""
     cells = [cell.source for cell in _read(path).cells if "parameters" in cell.metadata.get("tags", ())]
@@ -142,7 +118,8 @@ def _run(path: Path, folder: Path, values: dict[str, Any], kernel: Kernel) -> Se
         error = f"{type(failure).__name__}: {failure}"
     # An edited notebook may have any name, so its results are those that it has just written.
     written = [file for file, stamp in _stamps(folder).items() if before.get(file) != stamp]
-    section = Section(path.stem, error, time.monotonic() - start, [read_description(file) for file in written])
+    runs = [read_description(file) for file in written]
+    section = Section(path.stem, error, time.monotonic() - start, runs, question=_question(path))
     with suppress(OSError, ValueError):
         executed = json.loads(running.read_bytes())
         # The kernel was a temporary one, and the notebook should open in any Jupyter.
@@ -161,20 +138,3 @@ def _stamps(folder: Path) -> dict[Path, int]:
             if file.with_suffix(".csv").exists() and {"notebook", "settings"} <= read_description(file).keys():
                 stamps[file] = file.stat().st_mtime_ns
     return stamps
-
-
-def render(sections: list[Section], folder: Path) -> str:
-    """The report as one self-contained page."""
-
-    def embedded(name: str) -> str:
-        return base64.b64encode((folder / name).read_bytes()).decode() if (folder / name).exists() else ""
-
-    def least_width(name: str) -> int:
-        if not (folder / name).exists():
-            return 0
-        with Image.open(folder / name) as image:
-            return round(image.width / image.info["dpi"][0] * _LEAST_PIXELS_AN_INCH)
-
-    template = jinja2.Template(Path(__file__).with_name("page.html").read_text(encoding="utf-8"), autoescape=True)
-    now = f"{datetime.now().astimezone():%Y-%m-%d %H:%M %Z}"
-    return template.render(sections=sections, embedded=embedded, least_width=least_width, now=now)

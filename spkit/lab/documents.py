@@ -53,6 +53,10 @@ class Documents:
         return f"{len(self.lengths)} lengths, CRC {zlib.crc32(repr(self.lengths).encode()):08x}"
 
 
+def without_checksum(text: str) -> str:
+    return re.sub(r", CRC [0-9a-f]{8}", "", text)
+
+
 def parse_documents(name: str, value: Any) -> list[Documents | None]:
     """Lengths, a file of them, or None for one long document; or a list of such."""
     if isinstance(value, Documents) or value is None:

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import pandas as pd
 
@@ -27,8 +27,6 @@ _TITLE_LINES = 20  # at most, above the header
 _EMPTY = ("", "nan", "na", "n/a", "#n/a", "<na>", "null")
 _TYPES = {kind.__name__: kind for kind in (bool, int, float, str)}
 
-Data: TypeAlias = pd.DataFrame | Mapping[str, pd.DataFrame] | None
-
 
 def _guarded(value: Any) -> str:
     return "'" + value if isinstance(value, str) and _FORMULA.match(value) else cell_text(value)
@@ -40,8 +38,7 @@ def csv_line(row: Mapping[str, Any], columns: Iterable[str]) -> str:
     return line.getvalue()
 
 
-def write_figure_data(path: Path, data: Data) -> None:
-    table = pd.concat(data, names=["of"]).reset_index("of") if isinstance(data, Mapping) else pd.DataFrame(data)
+def write_figure_data(path: Path, table: pd.DataFrame) -> None:
     rows = [{name: name for name in table}, *table.to_dict("records")]
     path.write_text("".join(csv_line(row, table.columns) for row in rows), encoding="utf-8")
 

@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from spkit.errors import one_of, suggestion
 from spkit.lab import memory, parameters, provenance, sweep
 from spkit.lab.columns import joined, plain_cell, to_table
-from spkit.lab.results import FIGURE_DATA, Data, write_figure_data
+from spkit.lab.results import FIGURE_DATA, write_figure_data
 from spkit.lab.store import Key, Store, new_folder, stored_key, writing
 from spkit.lab.study import AXES, Method, Point, Row
 from spkit.lab.verdict import Formula, Ledger, Verdict
@@ -179,12 +179,9 @@ class Run:
         self._ledger.formulas[method] = formula
         return self._ledger.formula_beside_meter(method)
 
-    def figure(self, name: str, figure: Any, caption: str, *, data: Data = None) -> Any:
-        """Save a figure as PNG and PDF, and return it for display.
-
-        `data` has its numbers, where they are not in the run's table: a table, or several by name.
-        """
-        from IPython.display import Image
+    def figure(self, name: str, figure: Any, caption: str) -> Any:
+        """Save a figure as PNG and PDF, with any numbers that are not in the table, and return it for display."""
+        from spkit.lab.showing import Captioned
 
         if self._ledger.incomplete:
             if getattr(figure, "drawn_from", None) not in (None, self._id):
@@ -201,10 +198,10 @@ class Run:
                 figure.savefig(self.folder / f"{stem}.pdf")
             finally:
                 figure.set_layout_engine(layout)
-            if data is not None:
-                write_figure_data(self.folder / f"{stem}{FIGURE_DATA}", data)
+            if (numbers := getattr(figure, "numbers", None)) is not None:
+                write_figure_data(self.folder / f"{stem}{FIGURE_DATA}", numbers)
         self._store.describe(figures={**self._store.description["figures"], stem: caption})
-        return Image(filename=self.folder / f"{stem}.png", width=round(figure.get_figwidth() * 90), alt=caption)
+        return Captioned(filename=self.folder / f"{stem}.png", width=round(figure.get_figwidth() * 90), alt=caption)
 
     def finish(self, *findings: str, ok: bool = True, checks: Mapping[str, Any] | None = None) -> Verdict:
         """Save and return the verdict on the rows that this run asked for, with the notebook's own findings.
@@ -214,11 +211,13 @@ class Run:
         is no control was wrong or failed.
         """
         self._store.reopen()
-        verdict, tally = self._ledger.verdict([*findings, *self._model_notes], ok, checks or {})
+        verdict, tally = self._ledger.verdict(findings, self._model_notes, ok, checks or {})
         self._store.describe(verdict=verdict._asdict() | {"counts": tally})
         self._store.release()
         if not verdict.ok:
-            raise AssertionError(f"{verdict}\nThe table and figures are saved in {self.folder}.")
+            from spkit.lab.showing import failure
+
+            raise failure(verdict, f"The table and figures are saved in {self.folder}.")
         return verdict
 
     @property

@@ -24,6 +24,7 @@ class Verdict(NamedTuple):
     ok: bool
     lines: list[str]
     caveats: Sequence[str] = ()  # those of the lines that a reader of "passed" must know
+    findings: Sequence[str] = ()  # those that say what was found: any faults, and then the notebook's own
 
     @property
     def conclusion(self) -> str:
@@ -36,7 +37,7 @@ class Verdict(NamedTuple):
 
     def _repr_html_(self) -> str:
         items = "".join(f"<li>{escape(line)}</li>" for line in self.lines)
-        return f"<ul class='tex2jax_ignore'>{items}</ul><p><b>{self.conclusion}</b></p>"
+        return f"<p><b>{self.conclusion}</b></p><ul class='tex2jax_ignore'>{items}</ul>"
 
 
 @dataclass
@@ -74,17 +75,19 @@ class Ledger:
                     )
         return pd.DataFrame(rows, columns=["world_size", "seq_len", "dtype", "formula", "bytes_metered", "equal"])
 
-    def verdict(self, findings: Iterable[str], ok: bool, checks: Mapping[str, Any]) -> tuple[Verdict, list[str]]:
+    def verdict(
+        self, findings: Iterable[str], notes: list[str], ok: bool, checks: Mapping[str, Any]
+    ) -> tuple[Verdict, list[str]]:
         """On the rows that were asked for, or on all where none was. With it come its lines that count the points."""
         rows = {key: row for key, row in self.store.rows.items() if key in self.asked or not self.asked}
         table = to_table(rows.values()).assign(resumed=[key not in self.measured for key in rows])
         tally, wrong = list(_counts(table)), list(_faults(table, self.editable))
         formulas = {method: self.formula_beside_meter(method).equal for method in self.formulas}
-        caveats = list(_caveats(table))
-        lines = [f"{name}: {check.summary}" for name, check in checks.items()]
-        lines += [self.incomplete, *caveats, *(tally or ["No point was measured."]), *wrong, *_remarks(table)]
+        caveats, of_checks = list(_caveats(table)), [f"{name}: {check.summary}" for name, check in checks.items()]
+        own = list(filter(None, findings))
+        lines = [*of_checks, self.incomplete, *caveats, *wrong, *own, *(tally or ["No point was measured."])]
+        lines += [*_remarks(table), *_formula_lines(formulas), *notes]
         caveats += [f"{name}: {caveat}." for name, check in checks.items() for caveat in check.caveats]
-        lines += _formula_lines(formulas)
         if others := sorted({row["method"] for key, row in self.store.rows.items() if key not in rows}):
             lines.append(
                 f"Left out, since no sweep of this run asked for them: stored rows of {', '.join(others)}. "
@@ -92,7 +95,9 @@ class Ledger:
             )
         ok = bool(ok) and not wrong and not self.incomplete and all(equal.all() for equal in formulas.values())
         ok = ok and all(check.ok for check in checks.values())
-        return Verdict(ok, [line for line in (*lines, *findings) if line], caveats), tally
+        missed = _formula_lines({method: equal for method, equal in formulas.items() if not equal.all()})
+        found = [*of_checks, self.incomplete, *wrong, *missed, *own]
+        return Verdict(ok, list(filter(None, lines)), caveats, list(filter(None, found))), tally
 
 
 def _counts(table: pd.DataFrame) -> Iterator[str]:

@@ -6,7 +6,7 @@ from spkit.plots.grids import cheapest, experts, support, traffic
 from spkit.plots.panels import Quantity
 from spkit.plots.pictures import exchange, layouts, padding, tiles
 from spkit.plots.sliders import attention_sliders, padding_sliders, planner_sliders
-from spkit.plots.steps import planned, planned_data, step_parts, step_parts_data
+from spkit.plots.steps import planned, step_parts, step_parts_data
 from spkit.plots.summary import overview
 from spkit.plots.verdicts import cases, depth
 
@@ -25,7 +25,6 @@ __all__ = [
     "padding",
     "padding_sliders",
     "planned",
-    "planned_data",
     "planner_sliders",
     "quality",
     "sawtooth",

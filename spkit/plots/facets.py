@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from spkit.lab.columns import COLUMNS, own_axes, to_table
+from spkit.lab.documents import without_checksum
 from spkit.lab.study import AXES
 from spkit.text.display import count_text
 
@@ -107,7 +108,10 @@ def setting(
         for name in split_by
         if name not in shared and varying(whole, [name]) and name != "family"
     ]
-    return "\n".join(" · ".join(filter(None, line)) for line in (top, bottom))
+    title = "\n".join(" · ".join(filter(None, line)) for line in (top, bottom))
+    stored = set(whole.documents.dropna()) if "documents" in whole else set()
+    are_told_apart = len(set(map(without_checksum, stored))) == len(stored)
+    return without_checksum(title) if are_told_apart else title
 
 
 def _has_plans(rows: pd.DataFrame) -> bool:

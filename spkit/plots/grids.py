@@ -16,7 +16,18 @@ from spkit.layout.chips import CHIPS, MOVES, REDUCE_OPS, REDUCTIONS, Chip
 from spkit.plots import facets
 from spkit.plots.drawing import lines
 from spkit.plots.panels import Quantity
-from spkit.plots.style import BLUE, GREEN, ORANGE, STRATEGY_COLOURS, canvas, colours, entitle, literal, styled
+from spkit.plots.style import (
+    BLUE,
+    GREEN,
+    ORANGE,
+    STRATEGY_COLOURS,
+    canvas,
+    colours,
+    entitle,
+    literal,
+    styled,
+    with_numbers,
+)
 from spkit.text.display import bytes_text
 
 Cell = tuple[str, object]  # its text and its colour
@@ -111,10 +122,12 @@ def support(chips: Iterable[Chip] = CHIPS.values(), **page: Any) -> Figure:
     chips, dtypes = list(chips), ("int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
     title = "What HCCL supports on each chip (its table, not a measurement)"
     figure, panels = canvas(title, len(chips), (5.6, 3.2), **page)
+    collectives, numbers = (*MOVES, *REDUCTIONS), []
     for axes, chip in zip(panels, chips):
-        collectives = (*MOVES, *REDUCTIONS)
         cells = [[_support_cell(chip, collective, dtype) for dtype in dtypes] for collective in collectives]
         draw_cells(axes, cells, collectives, [dtype.replace("bfloat", "bf").replace("float", "fp") for dtype in dtypes])
+        for collective, line in zip(collectives, cells):
+            numbers.append({"chip": chip.name, "collective": collective} | {d: c[0] for d, c in zip(dtypes, line)})
         words = [chip.name.upper()]
         if chip.one_server:
             words.append("one server only")
@@ -123,7 +136,7 @@ def support(chips: Iterable[Chip] = CHIPS.values(), **page: Any) -> Figure:
         entitle(axes, " · ".join(words))
     key = "≤ 4: on at most 4 ranks.   2, 4n: on 2 or a multiple of 4.   SUM: sums only.   no ×: all but the product."
     figure.supxlabel(key, fontsize="medium")
-    return figure
+    return with_numbers(figure, numbers)
 
 
 @styled

@@ -13,7 +13,21 @@ from spkit.layout.plan import Plan
 from spkit.layout.problem import Problem
 from spkit.models import Geometry
 from spkit.plots.grids import BLANK, Cell, draw_cells
-from spkit.plots.style import BLUE, GREEN, INDIGO, OLIVE, ORANGE, PINK, RED, SKY, canvas, entitle, legend, styled
+from spkit.plots.style import (
+    BLUE,
+    GREEN,
+    INDIGO,
+    OLIVE,
+    ORANGE,
+    PINK,
+    RED,
+    SKY,
+    canvas,
+    entitle,
+    legend,
+    styled,
+    with_numbers,
+)
 
 _RANK_COLOURS = (BLUE, ORANGE, GREEN, PINK, SKY, RED, OLIVE, INDIGO)
 _FLAGS = {True: ("True", "#bbbbbb"), False: ("False", BLANK)}
@@ -37,7 +51,7 @@ def padding(layout: Layout, **page: Any) -> Figure:
     title = f"{layout.seq_len} tokens on {layout.world_size} ranks: the two masks have opposite polarity"
     figure, (axes,) = canvas(title, 1, (9, 1.7), **page)
     draw_cells(axes, cells, ["rank", "token", "sp_padding_mask", "mc2_mask"], [""] * len(rows))
-    return figure
+    return with_numbers(figure, ({"rank": r, "position": at, "is_pad": flag} for (r, at), flag in zip(rows, pad)))
 
 
 @styled
@@ -79,19 +93,26 @@ def exchange(plan: Plan, **page: Any) -> Figure:
         "pad rows, which stay behind": BLANK,
     }
     legend(panels, {label: {"color": fill, "linewidth": 8} for label, fill in keys.items()})
-    return figure
+    numbers = [
+        {"head": name, "token": at, "rank_before": old[at][0], "ranks_after": new[at][0]}
+        for name, old, new in zip(names, before, after)
+        for at in tokens
+    ]
+    return with_numbers(figure, numbers)
 
 
 @styled
 def tiles(*plans: Plan, **page: Any) -> Figure:
     """For the first head, which rank computes each pair of query and key. In a ring, the cell also gives the step."""
     figure, panels = canvas("Who computes what", len(plans), (5.2, 4), **page)
+    numbers = []
     for axes, plan in zip(panels, plans):
         tokens = range(plan.padding.seq_len)
         cells: list[list[Cell]] = [[("", BLANK) for _ in tokens] for _ in tokens]
         for rank, step in product(range(0, plan.padding.world_size, plan.head_ranks), range(plan.steps)):
             for i, j in product(chain(*plan.queries[rank].rows), chain(*plan.keys_in_step(rank, step).rows)):
                 if j in plan.mask.keys(range(i, i + 1)):
+                    numbers.append({"plan": plan.name, "query": i, "key": j, "rank": rank, "step": step})
                     cells[i][j] = (
                         f"rank {rank}\nstep {step}" if plan.ring else f"rank {rank}",
                         _of_rank(rank, 0.3 if step else 0.6),
@@ -99,7 +120,7 @@ def tiles(*plans: Plan, **page: Any) -> Figure:
         draw_cells(axes, cells, tokens, tokens)
         axes.set(xlabel="key", ylabel="query")
         entitle(axes, f"{plan.name}: {plan.padding.world_size} ranks, {plan.padding.name}")
-    return figure
+    return with_numbers(figure, numbers)
 
 
 @styled
@@ -109,6 +130,7 @@ def layouts(orders: Mapping[str, Layout], cu_seqlens: Sequence[int], causal: boo
     keys = [
         at - start + 1 if causal else stop - start for start, stop in pairwise(cu_seqlens) for at in range(start, stop)
     ]
+    numbers = []
     for axes, (name, layout) in zip(panels, orders.items()):
         for rank in range(layout.world_size):
             tokens = [at for span in layout.spans(rank) for at in span]
@@ -117,8 +139,10 @@ def layouts(orders: Mapping[str, Layout], cu_seqlens: Sequence[int], causal: boo
         problem = Problem.of(one_head, len(keys), ranks, causal=causal, cu_seqlens=cu_seqlens, order=layout)
         cost = predict(problem, "gather_kv")
         rows = cost.bytes_total // 8  # a row of k and v is two numbers in fp32
+        totals = {"layout": name, "work_imbalance": cost.imbalance, "kv_rows_sent": rows, "pad_rows": layout.pad_len}
+        numbers += [totals | {"token": at, "rank": layout.holder(at)[0], "keys": n} for at, n in enumerate(keys)]
         axes.set(xlabel="token", ylabel="keys seen", xlim=(0, len(keys)))
         entitle(axes, f"{name}: imbalance {cost.imbalance:.2f}, {rows} K/V rows sent, {layout.pad_len} pad rows")
     ranks = max(layout.world_size for layout in orders.values())
     legend(panels, {f"rank {rank}": {"color": _of_rank(rank, 0.85), "linewidth": 8} for rank in range(ranks)})
-    return figure
+    return with_numbers(figure, numbers)

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from spkit.planner.step import Step
 from spkit.plots.drawing import lines
 from spkit.plots.panels import Guide, Quantity
-from spkit.plots.style import BLUE, ORANGE, TOLERANCE, canvas, entitle, legend, literal, styled
+from spkit.plots.style import BLUE, ORANGE, TOLERANCE, canvas, entitle, legend, literal, styled, with_numbers
 from spkit.text.display import bytes_text
 
 
@@ -21,14 +21,10 @@ def _sent(column: str, where: str) -> Quantity:
     return Quantity(column, "sent by the busiest card", where, "log", bytes_text, 2)
 
 
-def planned_data(table: pd.DataFrame) -> pd.DataFrame:
-    """The numbers that `planned` draws: a row for each length and layout that runs."""
-    return table[table.runs].drop(columns="plans")
-
-
 def planned(table: pd.DataFrame, **page: Any) -> Figure:
     """From `spkit.plan`'s table. A panel for which the table lacks the figures is left out."""
-    rows = planned_data(table).drop(columns="order")
+    numbers = table[table.runs].drop(columns="plans")
+    rows = numbers.drop(columns="order")
     rows = rows.assign(method=rows.layout, world_size=rows.tp * rows.sp, source="predicted", family=rows.phase)
     if "card_reserve_bytes" not in rows:  # a table from before there was a reserve
         rows = rows.assign(card_reserve_bytes=0, expected_expert_bytes_within=None, unsettled="")
@@ -46,7 +42,7 @@ def planned(table: pd.DataFrame, **page: Any) -> Figure:
         title += "\nExpert dispatch and combine are in the share, and not in the bytes"
     if (rows.unsettled != "").any():
         title += "\nSome sizes are unsettled, so whether those layouts fit is unknown"
-    return lines(rows, "seq_len", quantities, title=title, **page)
+    return with_numbers(lines(rows, "seq_len", quantities, title=title, **page), numbers)
 
 
 def _percent(share: float) -> str:
@@ -92,4 +88,4 @@ def step_parts(steps: Sequence[Step], **page: Any) -> Figure:
         entitle(axes, f"{work.phase} · {work.model.name}{chip}\n{setting}")
     kinds = {"the chip's own collective": BLUE, "through a shim": ORANGE}
     legend(panels, {label: {"color": colour, "linewidth": 8} for label, colour in kinds.items()})
-    return figure
+    return with_numbers(figure, step_parts_data(steps))

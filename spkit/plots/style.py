@@ -52,12 +52,19 @@ class Plot(Figure):
     """Made without pyplot, so it needs no screen and is freed like any other object."""
 
     drawn_from: str | None = None  # the run whose table it shows
+    numbers: pd.DataFrame | None = None  # what it shows, where that is in no run's table
     grows = False  # to make room for its legend, where the user gave no size
 
     def _repr_png_(self) -> bytes:
         buffer = io.BytesIO()
         self.savefig(buffer, format="png", dpi=100)
         return buffer.getvalue()
+
+
+def with_numbers(figure: Figure, numbers: Any) -> Figure:
+    """`Run.figure` saves them beside it. They are a table, or its rows."""
+    vars(figure)["numbers"] = pd.DataFrame(numbers)
+    return figure
 
 
 def styled(plot: Callable[Arguments, Figure]) -> Callable[Arguments, Figure]:

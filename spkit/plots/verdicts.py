@@ -8,7 +8,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 
 from spkit.plots.scales import log_axis
-from spkit.plots.style import BLUE, GREEN, PINK, RED, TOLERANCE, canvas, entitle, legend, literal, styled
+from spkit.plots.style import BLUE, GREEN, PINK, RED, TOLERANCE, canvas, entitle, legend, literal, styled, with_numbers
 
 if TYPE_CHECKING:
     from spkit.checks.module_verdict import ModuleCheck
@@ -39,7 +39,11 @@ def cases(verdicts: "Verdict | Mapping[str, Verdict]", **page: Any) -> Figure:
         counts = ", ".join(f"{count} {status}" for status, count in verdict.cases.status.value_counts().items())
         entitle(axes, f"{label}: {counts}\n{verdict.setting}")
     legend(panels, styles | {"tolerance": TOLERANCE})
-    return figure
+    return with_numbers(figure, _stacked({label: verdict.cases for label, verdict in verdicts.items()}))
+
+
+def _stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
+    return pd.concat(tables, names=["verdict"]).reset_index("verdict")
 
 
 @styled
@@ -84,4 +88,4 @@ def depth(verdicts: "ModuleCheck | Mapping[str, ModuleCheck]", seq_len: int | No
         axes.grid(True)
         entitle(axes, f"S = {seq_len:,} · {first.setting}")
     legend(panels, entries | {"tolerance": TOLERANCE})
-    return figure
+    return with_numbers(figure, _stacked({label: rows.reset_index() for label, rows in curves.items()}))

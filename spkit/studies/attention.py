@@ -246,7 +246,7 @@ def compare(table: pd.DataFrame, method: str, baseline: str) -> str:
         return ""
     row = both.sort_values(["seq_len", "world_size"]).iloc[-1]
     return (
-        f"For {row.model} at S = {row.seq_len} on {row.world_size} ranks, {method} sends "
+        f"For {row.model} at S = {row.seq_len:,} on {row.world_size} ranks, {method} sends "
         f"{row.bytes_metered_x / row.bytes_metered_y:.2f} times the bytes of {baseline}."
     )
 
