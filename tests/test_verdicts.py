@@ -228,6 +228,63 @@ def test_parameters_that_no_case_sets_are_named(gloo2, only, few_cases):
     assert "requests with unequal numbers of new tokens" in spkit.check(decode, gloo2, phase="decode").not_tried
 
 
+def test_side_effects_beside_buffers_are_named_and_a_frozen_weight_must_stay_so(gloo2):
+    class Keeping(nn.Linear):
+        def forward(self, x, state):
+            self.aux_loss = super().forward(x).mean()
+            state.copy_(x.detach()[:, -1])
+            return super().forward(x)
+
+    def check(parallelize):
+        return spkit.check_module(module, parallelize, lambda n: (states(n), torch.zeros(2, 4)), gloo2, seq_lens=6)
+
+    module = Keeping(4, 4)
+    module.weight.requires_grad_(False)
+    module(states(3), torch.zeros(2, 4))  # which leaves a graph on it
+    assert all(words in repr(check(lambda m, *_: m)) for words in ("attribute aux_loss", "writes to input 1"))
+    assert "weight is frozen unsharded" in repr(check(lambda m, *_: m.requires_grad_()))
+
+
+def test_a_float_mask_is_a_constant_and_hides_no_gradient(gloo2):
+    class Masked(nn.Linear):
+        def forward(self, x, mask):
+            return (super().forward(x) + (mask != 1) * -1e9 + (1 - mask) * -1e9).softmax(-1)
+
+    def inputs(seq_len):
+        return states(seq_len), torch.tensor([1.0, 0, 1, 1]).expand(2, seq_len, 4)
+
+    module = nn.utils.parametrizations.weight_norm(Masked(4, 4))
+    verdict = spkit.check_module(module, lambda m, *_: m, inputs, gloo2, seq_lens=5)
+    assert verdict and not verdict.caveats and "input 1, which is taken for a constant" in repr(verdict), verdict
+
+
+@pytest.mark.quick
+def test_judge_takes_a_module_and_leaves_its_inputs_alone():
+    x, layer = torch.randn(8, 8), nn.Sequential(nn.ReLU(inplace=True), nn.Linear(8, 8))
+    before = x.clone()
+    assert spkit.judge(layer, x)(layer(before.clone()), None).ok and x.equal(before)
+
+
+def test_backward_must_survive_the_next_layers_forward(gloo2, only):
+    class Stashing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            sys.modules.setdefault("stash", ModuleType("stash")).x = x.detach()
+            return x.square() / x
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * sys.modules["stash"].x / ctx.x
+
+    def fn(q, k, v, **rest):
+        same_q = Stashing.apply(q)
+        same_q.grad_fn.x = q.detach()
+        return spkit.attention(same_q, k, v, **rest)
+
+    only("plain", "new values in a shape already seen")
+    assert list(spkit.check(fn, gloo2).table.status) == ["ok", "wrong"]
+
+
 # Conventions
 
 
@@ -272,6 +329,39 @@ def test_under_ddp_the_inputs_gradients_are_p_times_as_large(gloo3, with_states)
 
     verdict = spkit.check_module(Then(finish), parallelize, states, gloo3, seq_lens=6)
     assert verdict and verdict.readings["the gradient of input 0"] == "shard_times_p", verdict
+
+
+def test_a_loss_gets_a_gradient_other_than_one(gloo2):
+    def ignoring(y, layout, rank):
+        loss = share(y, layout, rank)
+        if loss.requires_grad:
+            loss.register_hook(torch.ones_like)
+        return loss
+
+    assert check(gloo2, mean, share) and not check(gloo2, mean, ignoring)
+
+
+def test_ddp_in_a_closure_still_averages(gloo2):
+    def parallelize(module, layout, group):
+        module.finish = partial(share, layout=layout, rank=dist.get_rank(group))
+        wrapped = nn.parallel.DistributedDataParallel(module, process_group=group)
+        return lambda x: wrapped(x)
+
+    assert "1/2 of the right one" in repr(spkit.check_module(Then(mean), parallelize, states, gloo2, seq_lens=6))
+
+
+def test_the_ranks_own_means_are_not_taken_for_the_whole_in_bf16(gloo2):
+    assert check(gloo2, mean, dtype="bf16", seq_lens=512).readings["the output"] == "share_times_p"
+
+
+def test_code_that_computes_in_float32_has_a_measured_tolerance(gloo2):
+    def in_float32(y):
+        return y.float().logsumexp(-1).square().sum()
+
+    module = nn.Sequential(Then(in_float32))
+    module[0].linear = nn.Identity()
+    verdict = spkit.check_module(module, lambda m, *_: m, states, gloo2, seq_lens=[512, 1024, 2048])
+    assert verdict and verdict.cases.excess.max() < 0.5
 
 
 def test_p_times_the_whole_loss_is_named_and_passes_on_demand(gloo3):
@@ -352,6 +442,27 @@ def test_a_fault_in_backward_is_located_at_its_submodule(gloo2):
     assert spkit.check_module(Stack(), halved, states, gloo2, seq_lens=5).first_divergence == "core"
 
 
+def test_a_local_result_that_the_parent_reduces_is_not_blamed(gloo2):
+    class Pool(nn.Module):
+        def forward(self, x):
+            return x.amax(1, keepdim=True)
+
+    class Pooled(Stack):
+        def __init__(self):
+            super().__init__()
+            self.pool, self.reduce = Pool(), torch.clone
+
+        def forward(self, x):
+            x = self.first(x)
+            return self.core(self.last(x - self.reduce(self.pool(x))))
+
+    def parallelize(module, layout, group):
+        module.reduce = lambda x: spkit.all_gather(x, 2, group=group, dim=1).amax(1, keepdim=True)
+        return with_core(lambda x, layout: x)(module, layout, group)
+
+    assert spkit.check_module(Pooled(), parallelize, states, gloo2, seq_lens=6).first_divergence == "core"
+
+
 def test_the_headline_has_the_most_specific_place(gloo2):
     def parallelize(module, layout, group):
         if layout.seq_len == 17:
@@ -423,7 +534,7 @@ def test_a_failure_that_does_not_come_again_gets_no_cause(gloo2, only):
         return spkit.attention(q, k, v, **rest) + (seen == float(v.sum()))
 
     only("a batch")
-    assert "depends on the values or on timing" in spkit.check(fn, gloo2).failures[0].cause
+    assert "It passes with other random values" in spkit.check(fn, gloo2).failures[0].cause
 
 
 def test_an_error_in_spkit_is_no_verdict(gloo2, only, monkeypatch):

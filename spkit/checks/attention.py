@@ -227,4 +227,11 @@ def _prepare(own: OwnAttention, case: Prefill | Decode, setting: _Setting, group
         return trial
     earlier = _data(case.earlier, dtype, chip, seed)
     inputs = whole_inputs(earlier) if own.order == WHOLE else earlier.shards(rank_and_size(group)[0], fill=0)
-    return replace(trial, setup=partial(own.bound_to(earlier, group), *(x.requires_grad_(backward) for x in inputs)))
+    other_call = partial(own.bound_to(earlier, group), *(x.requires_grad_(backward) for x in inputs))
+
+    def backward_after_the_next_layer(out: Tensor) -> Any:
+        assert trial.backward
+        other_call()
+        return trial.backward(out)
+
+    return replace(trial, setup=other_call, backward=backward_after_the_next_layer if backward else None)

@@ -52,7 +52,7 @@ def follow_backward(sharded: Sharded, chip: AbstractContextManager[None], inputs
         unsharded, ranks = _record(sharded, lambda x: x.to(current_device()), True), sharded.layout.world_size
         expected = _expect_taps(sharded, of_backward=True)
         # Where ranks average their gradients, those of activations may rightly be P times as large.
-        scales = [1, ranks] if sharded.averages or sharded.may_average or sharded.under_test.sync else [1]
+        scales = [1, ranks] if sharded.averages or sharded.may_average else [1]
         options = [
             _line_up(sharded, unsharded, expected, [{tap: x / by for tap, x in taps.items()} for taps in by_rank])
             for by in scales
@@ -80,15 +80,17 @@ def _record_shards(sharded: Sharded, chip: AbstractContextManager[None], of_back
 
 
 def _harmless(lined_up: dict[Tap, _LinedUp], unsharded: Recording) -> set[Tap]:
-    """A difference that is gone by the end of a call around it was only a way of sharding that spkit does not know."""
+    """A difference that is gone further on was only a way of sharding that spkit does not know."""
     results: dict[Invocation, list[bool]] = defaultdict(list)
     for tap, found in lined_up.items():
         if tap.is_result:
             results[tap.call].append(found.comparison.ok)
     agreeing = {call for call, are_ok in results.items() if all(are_ok)}
-    return {
-        tap for tap, found in lined_up.items() if not found.comparison.ok and agreeing & {*unsharded.stacks[tap.call]}
-    }
+    differing = {tap for tap, found in lined_up.items() if not found.comparison.ok}
+    within_a_right_call = {tap for tap in differing if agreeing & {*unsharded.stacks[tap.call]}}
+    # A small fault may fade too, and show again later.
+    gross = {tap for tap in differing if lined_up[tap].comparison.row_error > 0.1}
+    return within_a_right_call | (gross & unsharded.feeding(set(lined_up) - differing))
 
 
 def _blamed(lined_up: dict[Tap, _LinedUp], unsharded: Recording, taps: set[Tap]) -> Iterator[str]:
@@ -99,7 +101,7 @@ def _blamed(lined_up: dict[Tap, _LinedUp], unsharded: Recording, taps: set[Tap])
 
 
 def _depths(sharded: Sharded, by_rank: list[Any]) -> Depths:
-    unsharded = _record(sharded, lambda x: x.to(current_device()), of_backward=False)
+    unsharded = _record(sharded, lambda x: x.to(current_device()), of_backward=False, with_graph=True)
     lined_up = _line_up(sharded, unsharded, _expect_taps(sharded, False), [values for values, _ in by_rank])
     harmless, rows = _harmless(lined_up, unsharded), []
     for name in dict.fromkeys(tap.call.module for tap in unsharded.values if tap.is_result):
@@ -126,12 +128,13 @@ def error_columns(found: Comparison) -> dict[str, Any]:
     }
 
 
-def _record(sharded: Sharded, convert: Convert, of_backward: bool) -> Recording:
+def _record(sharded: Sharded, convert: Convert, of_backward: bool, with_graph: bool = False) -> Recording:
     under_test, module = sharded.under_test, converted(sharded.unsharded, convert)
     inputs = under_test.leaves_of(sharded.arguments, convert)
     recording = Recording(dict(module.named_modules()), of_backward).run(
         lambda: under_test.call(module, sharded.arguments, inputs),
-        lambda out: run_backward(outputs_of(out), sharded.structure),
+        lambda out: run_backward(outputs_of(out), sharded.structure.differentiable),
+        with_graph,
     )
     for tap, x in recording.values.items():
         if tap.call.module:  # what the root returns is arranged so already
@@ -151,7 +154,9 @@ def _expect_taps(sharded: Sharded, of_backward: bool) -> dict[str, Expected]:
         values = _record(sharded, convert, of_backward).values
         return {Part("submodule", str(tap)): _by_row(sharded, x) for tap, x in values.items() if not x.isnan().any()}
 
-    expected = expect(solve, sharded.dtype, current_device(), kernels=kernels_for(solve, sharded.layout))
+    expected = expect(
+        solve, sharded.dtype, current_device(), kernels=kernels_for(solve, sharded.layout), is_unknown=True
+    )
     return {part.name: right for part, right in expected.items()}
 
 

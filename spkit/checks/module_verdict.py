@@ -76,4 +76,4 @@ class ModuleCheck(Verdict):
 
 
 def place_text(name: str) -> str:
-    return name or "the module's own code, outside its submodules"
+    return name or "the module itself, and at no submodule that spkit could follow"

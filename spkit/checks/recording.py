@@ -1,7 +1,7 @@
 """What goes into and comes out of each submodule: in forward, or as gradients in backward."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -32,15 +32,16 @@ class Recording:
     def __init__(self, submodules: Mapping[str, nn.Module], of_backward: bool, meter: Meter | None = None) -> None:
         self.values: dict[Tap, Tensor] = {}
         self.stacks: dict[Invocation, tuple[Invocation, ...]] = {}  # the calls around each, from the root to itself
+        self.nodes: dict[Tap, Any] = {}  # of autograd's graph, where one is built
         self.bytes_sent: Counter[str] = Counter()
         self.running = ""  # the submodule whose own code is running
         self._submodules, self._of_backward, self._meter = submodules, of_backward, meter
         self._open: list[tuple[Invocation, int]] = []  # each with the bytes that had been sent when it began
         self._calls: Counter[str] = Counter()
 
-    def run(self, forward: Callable[[], Any], backward: Callable[[Any], Any]) -> "Recording":
+    def run(self, forward: Callable[[], Any], backward: Callable[[Any], Any], with_graph: bool = False) -> "Recording":
         # Hooks would change a compiled graph, or never run.
-        with torch.set_grad_enabled(self._of_backward), torch.compiler.set_stance("force_eager"):
+        with torch.set_grad_enabled(self._of_backward or with_graph), torch.compiler.set_stance("force_eager"):
             with self._hooked():
                 self._enter("", None, (), {})
                 out = self._leave(forward())
@@ -71,9 +72,9 @@ class Recording:
             args, kwargs = _aliased((args, kwargs))
             for index, x in enumerate(x for x in _floats((args, kwargs)).values() if x.requires_grad):
                 x.register_hook(partial(self._keep, Tap(call, True, index)))
-        # The activation, and not a list of positions: given wrong ones, it is the submodule's output that is wrong.
-        elif activations := [x for x in _floats((args, kwargs)).values() if x.ndim > 1]:
-            self._keep(Tap(call, False, 0), activations[0])
+        else:  # the activations, and not a list of positions: given wrong ones, it is the output that is wrong
+            for index, x in enumerate(x for x in _floats((args, kwargs)).values() if x.ndim > 1):
+                self._keep(Tap(call, False, index), x)
         return args, kwargs
 
     def _leave(self, out: Any) -> Any:
@@ -90,8 +91,17 @@ class Recording:
 
     def _keep(self, tap: Tap, x: Tensor | None) -> None:
         if x is not None:
-            self.values[tap] = plain_copy(x)
+            self.values[tap], self.nodes[tap] = plain_copy(x), x.grad_fn
         self.running = self.around(tap.call) if tap.is_result else tap.call.module
+
+    def feeding(self, taps: Iterable[Tap]) -> set[Tap]:
+        """Those from which any of these were computed, as far as autograd knows."""
+        reached, to_visit = set(), [self.nodes[tap] for tap in taps]
+        while to_visit:
+            if (node := to_visit.pop()) is not None and node not in reached:
+                reached.add(node)
+                to_visit += [earlier for earlier, _ in node.next_functions]
+        return {tap for tap, node in self.nodes.items() if node in reached}
 
     def around(self, call: Invocation) -> str:
         """The submodule that made the call."""

@@ -1,6 +1,6 @@
 """A user's module on shards: run as a trial, and compared with the unsharded one."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -10,6 +10,7 @@ import cloudpickle
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from spkit.checks.unsharded import (
@@ -17,6 +18,7 @@ from spkit.checks.unsharded import (
     Structure,
     converted,
     gradient_of,
+    is_same,
     run_backward,
     state_of,
     upstream,
@@ -24,7 +26,7 @@ from spkit.checks.unsharded import (
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle import conventions
-from spkit.oracle.comparison import Comparison, Errors, Exact, Expected, Part
+from spkit.oracle.comparison import Comparison, Errors, Exact, Expected, Part, as_real
 from spkit.oracle.conventions import SHARD, SHARD_TIMES_P, SHARE, SHARE_TIMES_P, WHOLE, Reading, Settled
 from spkit.oracle.harness import Trial
 from spkit.oracle.leaves import not_compared, outputs_of
@@ -70,8 +72,11 @@ class Sharded:
         # Drawn once, since the user's function may not give every rank the same.
         self.arguments, self.structure = cloudpickle.loads(on_first_rank(lambda _: self._draw(), None, group))
         self.shards = frozenset() if under_test.cuts_itself else self.structure.with_tokens  # the parts that are cut
-        mine = {part: self._dirty_shard(x) if part in self.shards else x for part, x in self.arguments.tensors.items()}
-        self.inputs = under_test.leaves_of(self.arguments.with_tensors(mine), lambda x: x.to(current_device()))
+        self.inputs = {}
+        for part, x in self.arguments.tensors.items():
+            mine = self._dirty_shard(x.detach(), x.requires_grad) if part in self.shards else x.detach()
+            self.inputs[part] = mine.to(current_device()).requires_grad_(under_test.backward and x.requires_grad)
+        self._wrappers: list[nn.Module] = []  # that were given a submodule while the code under test ran
         self.averages = setting.averages  # its loss is P times too large, to make up for an average over the ranks
 
     def _draw(self) -> bytes:
@@ -81,14 +86,14 @@ class Sharded:
             structure = under_test.structure({seq_len: under_test.observe(self.unsharded, arguments)}, self.dtype, seed)
         return cloudpickle.dumps((arguments, structure))
 
-    def _dirty_shard(self, x: Tensor) -> Tensor:
-        """Pad rows hold a few times the largest real value, or for integers the values of other tokens.
+    def _dirty_shard(self, x: Tensor, is_activation: bool) -> Tensor:
+        """Pad rows hold a few times the largest real value, or for ids, masks and targets the values of other tokens.
 
         A weight's gradient multiplies pad rows by 0, so they must not be large enough to overflow, or out of range.
         """
         layout, dim, chance = self.layout, self.under_test.dim, torch.Generator().manual_seed(0)
         dirt = x.index_select(dim, torch.randint(layout.seq_len, (layout.pad_len,), generator=chance))
-        if x.is_floating_point() and x.numel():
+        if is_activation and x.is_floating_point() and x.numel():
             largest = x.abs().where(x.abs() < torch.finfo(x.dtype).max / 2, 1).max()  # but for a mask's
             dirt = (largest * (1 + torch.rand(dirt.shape, generator=chance))).to(x.dtype)
         return torch.cat([x, dirt], dim).index_select(dim, layout.positions(self.rank))
@@ -97,7 +102,9 @@ class Sharded:
         if self.rank == 0:
             solve = partial(self.under_test.solve, self.unsharded, self.arguments, self.structure)
             kernels, draws = kernels_for(solve, self.layout), self.setting.least_draws
-            self.expected = expect(solve, self.dtype, current_device(), kernels=kernels, least_draws=draws)
+            self.expected = expect(
+                solve, self.dtype, current_device(), kernels=kernels, least_draws=draws, is_unknown=True
+            )
         backward = self.backward if self.under_test.backward else None
         return Trial(self.forward, self._judge, backward, setup=self.set_up, can_backward=self._can_backward)
 
@@ -106,7 +113,8 @@ class Sharded:
     def set_up(self) -> None:
         copy = converted(self.unsharded, lambda x: x.to(current_device()))
         self._before = dict(copy.named_modules())
-        self.call = self.under_test.parallelize(copy, self.layout, self.group or dist.group.WORLD)
+        with self._noting_wrappers():
+            self.call = self.under_test.parallelize(copy, self.layout, self.group or dist.group.WORLD)
         if not callable(self.call):
             raise ValueError(f"parallelize must return the module that takes shards, not {self.call!r}.")
         # It may change the copy, wrap it, or build another module, with or without the copy's parts.
@@ -117,10 +125,14 @@ class Sharded:
         by_name = dict(base.named_modules(remove_duplicate=False))
         self.submodules = {name: by_name.get(name, module) for name, module in self._before.items()}
         self._parameters = self._held(Part("gradient", name) for name, _ in self.unsharded.named_parameters())
-        buffers = self._held(Part("buffer", name) for name, _ in self.unsharded.named_buffers())
+        buffers = self._held(part for part, x in state_of(self.unsharded).items() if not x.requires_grad)
         self._buffers_before = {part: plain_copy(x) for part, x in buffers.items()}
 
-    def _held(self, parts: Any) -> dict[Part, Tensor]:
+    def _noting_wrappers(self) -> Any:
+        """DDP may sit in a closure, or be made at the first call, as `replicate` makes it."""
+        return register_module_module_registration_hook(lambda parent, *_: self._wrappers.append(parent))
+
+    def _held(self, parts: Iterable[Part]) -> dict[Part, Tensor]:
         """The sharded module's parameters or buffers that have these parts' names."""
         held = {}
         for part in parts:
@@ -132,15 +144,17 @@ class Sharded:
 
     @property
     def under_ddp(self) -> bool:
-        return any(isinstance(module, DistributedDataParallel) for module in self._in_use)
+        return any(isinstance(module, DistributedDataParallel) for module in self._wrappers)
 
     @property
     def may_average(self) -> bool:
-        """Its gradients, as DDP and FSDP2 do unless they are told otherwise."""
-        return self.under_ddp or any(hasattr(module, "set_requires_gradient_sync") for module in self._in_use)
+        """Its gradients, as DDP and FSDP2 do by default, and as the user's own reduction may."""
+        is_fsdp = any(hasattr(module, "set_requires_gradient_sync") for module in self._in_use)
+        return self.under_ddp or is_fsdp or bool(self.under_test.sync)
 
     def forward(self) -> Any:
-        return self.arguments.pass_to(self.call, self.inputs)
+        with self._noting_wrappers():
+            return self.arguments.pass_to(self.call, self.inputs)
 
     def _can_backward(self, out: Any) -> bool:
         outputs = {part: x for part, x in outputs_of(out).items() if part in self.structure.differentiable}
@@ -158,7 +172,7 @@ class Sharded:
         return self.under_test.has_tokens(x.shape, self.layout.shard_len)
 
     def backward(self, out: Any) -> bool:
-        run_backward(outputs_of(out), self.structure, self._from_above)
+        run_backward(outputs_of(out), self.structure.differentiable, self._from_above)
         if self.under_test.sync:
             self.under_test.sync(self.call, self.group or dist.group.WORLD)
         return True
@@ -175,14 +189,27 @@ class Sharded:
 
     def _judge(self, out: Any, ran_backward: bool | None) -> Errors:
         held = self._held([*self._buffers_before, *self.structure.changed])
-        changed = [part for part, x in self._buffers_before.items() if part in held and not _same(held[part], x)]
+        before = {part: x for part, x in self._buffers_before.items() if part in held}
+        now = {part: plain_copy(held[part]) for part in before}  # in another shape where FSDP has gathered it
+        changed = [part for part, x in now.items() if x.shape == before[part].shape and not is_same(x, before[part])]
         values = {part: x for part, x in held.items() if part in self.structure.changed}
         if ran_backward:
             values |= {part: gradient_of(x) for part, x in (self._parameters | self.inputs).items()}
         distributed = {part: x.full_tensor() for part, x in values.items() if hasattr(x, "full_tensor")}
         values = {part: plain_copy(x) for part, x in (outputs_of(out) | values | distributed).items()}
-        mine = _Returned(values, set(distributed), changed, list(not_compared(out, values)))
+        mine = _Returned(
+            values, set(distributed), changed, [*not_compared(out, values), *self._unlike(outputs_of(out))]
+        )
         return on_first_rank(partial(self._errors, bool(ran_backward)), mine, self.group)
+
+    def _unlike(self, outputs: dict[Part, Tensor]) -> Iterator[str]:
+        """In words, how outputs differ from the unsharded ones in more than their values."""
+        for part, x in outputs.items():
+            if x.dtype != (right := self.structure.dtypes.get(part, x.dtype)):
+                yield f"the dtype of {part}, which is {x.dtype} on the ranks and {right} unsharded"
+            is_known = part in self.structure.dtypes and part not in self.structure.left_out
+            if x.requires_grad and is_known and part not in self.structure.differentiable:
+                yield f"a gradient through {part}, which has one on the ranks and none unsharded"
 
     def _errors(self, ran_backward: bool, by_rank: list[_Returned]) -> Errors:
         known = {*self.expected, *self.structure.left_out}
@@ -192,7 +219,18 @@ class Sharded:
             uncompared += [*returned.not_compared, *(f"{part}, which has no unsharded counterpart" for part in extra)]
         lost = [part for part in self.structure.changed if part not in by_rank[0].values]
         uncompared += [f"{part}, which the sharded module lacks" for part in lost]
+        if self._seem_reduced(by_rank):
+            uncompared.append("whether the gradients were averaged already, since all ranks have the same")
         return Errors.of(self._compare(by_rank, ran_backward, lost), uncompared).needing_sharp_outputs()
+
+    def _seem_reduced(self, by_rank: list[_Returned]) -> bool:
+        is_summed = not (self.may_average or self.under_test.cuts_itself or by_rank[0].distributed)
+        weights = [
+            part for part in self._parameters if part in self.expected and part.name not in self.under_test.split
+        ]
+        pieces = [[returned.values[part] for returned in by_rank if part in returned.values] for part in weights]
+        are_copies = all(x.equal(its[0]) for its in pieces for x in its)
+        return is_summed and are_copies and any(len(its) > 1 and its[0].any() for its in pieces)
 
     def _compare(self, by_rank: list[_Returned], ran_backward: bool, lost: list[Part]) -> Iterator[Comparison]:
         for part, right in self.expected.items():
@@ -204,8 +242,12 @@ class Sharded:
                 yield self._compare_part(part, pieces, part in by_rank[0].distributed)
         unsharded = state_of(self.unsharded)
         for rank, returned in enumerate(by_rank):
+            for part in self._parameters.keys() - self.expected.keys() if ran_backward else ():
+                if part in returned.values and returned.values[part].any():
+                    note = f"{part.name} is frozen unsharded, and gets a gradient on rank {rank}."
+                    yield Exact.of(part, returned.values[part]).flawed("changed", note, rank)
             for part in set(returned.changed) - {*self.structure.changed, *self.structure.left_out}:
-                note = f"Forward changes {part} on rank {rank}, and leaves it alone unsharded."
+                note = f"A step changes {part} on rank {rank}, and leaves it alone unsharded."
                 yield Exact.of(part, unsharded[part]).flawed("changed", note, rank)
 
     def _compare_part(self, part: Part, by_rank: list[Tensor | None], is_distributed: bool = False) -> Comparison:
@@ -224,7 +266,7 @@ class Sharded:
                 pieces = [torch.cat(pieces, dim)]
             except (RuntimeError, IndexError):
                 pieces = pieces[:1]
-            if list(pieces[0].shape) != whole:
+            if list(as_real(pieces[0]).shape) != whole:
                 shapes = [list(piece.shape) for piece in by_rank if piece is not None]
                 note = f"split cuts {part.name}, {whole}, along {dim}, but the ranks hold {shapes}."
                 return right.flawed("shape", note)
@@ -268,12 +310,15 @@ class Sharded:
             return [WHOLE]
         if self.averages:
             return [SHARD_TIMES_P] if is_split or part in self.shards else [SHARE_TIMES_P]
-        if part in self.shards:  # a whole loss too may be backpropagated P times, by ranks that then average
-            has_loss = self.structure.differentiable - self.structure.with_tokens
-            return [SHARD, SHARD_TIMES_P] if has_loss and self.may_average else [SHARD]
-        if is_split:
-            return [SHARD]
-        return [SHARE, WHOLE] if cuts_itself or not is_held else [SHARE]
+        if is_held:
+            if is_split:
+                return [SHARD]
+            return [SHARE, WHOLE] if cuts_itself else [SHARE]
+        # What is whole on each rank may be backpropagated P times, by ranks that then average.
+        may_be_times_p = self.may_average and self.structure.differentiable - self.shards
+        if part in self.shards:
+            return [SHARD, SHARD_TIMES_P] if may_be_times_p else [SHARD]
+        return [SHARE, WHOLE, SHARE_TIMES_P] if may_be_times_p else [SHARE, WHOLE]
 
     def _is_scalar(self, part: Part) -> bool:
         return part not in self.structure.with_tokens and self.expected[part].values.numel() == 1
@@ -286,10 +331,6 @@ class Sharded:
         if isinstance(loss, Mapping):
             return {part: name for key, name in loss.items() for part in outputs if part.name.endswith(f"[{key!r}]")}
         return dict.fromkeys(list(filter(self._is_scalar, outputs)) or outputs, loss) if loss else {}
-
-
-def _same(x: Tensor, before: Tensor) -> bool:
-    return x.shape == before.shape and bool(plain_copy(x).to(before.dtype).isclose(before, 0, 0, equal_nan=True).all())
 
 
 def _names_in(module: nn.Module) -> set[str]:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from spkit.ops.groups import Group
 from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.conventions import OF_A_LOSS
 from spkit.oracle.leaves import leaves, not_compared, outputs_of
-from spkit.oracle.tolerance import Convert, Results
+from spkit.oracle.tolerance import Convert, Results, holds_whole_numbers
 
 Parallelize = Callable[[nn.Module, Layout, Group], Callable[..., Any]]
 Inputs = Callable[[int], Any]
@@ -25,9 +25,20 @@ Sync = Callable[[Any, Group], Any]
 Loss = str | Mapping[Any, str] | None
 
 
-def converted(module: nn.Module, convert: Convert) -> nn.Module:
+def _plain_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Its attributes that are neither parameters nor buffers."""
+    return {
+        f"{owner}.{name}".lstrip("."): x
+        for owner, submodule in module.named_modules()
+        for name, x in vars(submodule).items()
+        if isinstance(x, Tensor)
+    }
+
+
+def converted(module: nn.Module, convert: Convert = lambda x: x) -> nn.Module:
     """A copy with every parameter and buffer passed through `convert`."""
-    module = copy.deepcopy(module)
+    # torch refuses to copy a result that a module has kept, with its graph, from an earlier call.
+    module = copy.deepcopy(module, {id(x): x.detach().clone() for x in _plain_tensors(module).values()})
     for x in chain(module.parameters(), module.buffers()):
         x.data, x.grad = convert(x.data), None
     return module
@@ -42,8 +53,8 @@ def gradient_of(x: Tensor) -> Tensor:
     return torch.zeros_like(x.detach()) if x.grad is None else x.grad.to_dense() if x.grad.is_sparse else x.grad
 
 
-def is_differentiable(x: Tensor) -> bool:
-    return x.is_floating_point() or x.is_complex()
+def is_same(x: Tensor, before: Tensor) -> bool:
+    return x.shape == before.shape and bool(x.to(before).isclose(before, 0, 0, equal_nan=True).all())
 
 
 def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -84,8 +95,10 @@ class Seen(NamedTuple):
     """In one unsharded forward pass."""
 
     shapes: dict[Part, torch.Size]  # of the inputs, the outputs, and the buffers that it changed
-    differentiable: set[Part]  # of the outputs
+    dtypes: dict[Part, torch.dtype]  # of the outputs
+    differentiable: set[Part]
     not_compared: list[str]
+    not_tried: list[str]
 
 
 class Structure(NamedTuple):
@@ -94,8 +107,10 @@ class Structure(NamedTuple):
     with_tokens: frozenset[Part]  # along `dim`
     left_out: frozenset[Part]  # its shape follows S in some other way, so nothing says how ranks should hold it
     changed: tuple[Part, ...]  # buffers
+    dtypes: dict[Part, torch.dtype]  # of the outputs
     differentiable: frozenset[Part]
-    not_compared: tuple[str, ...]
+    not_compared: tuple[str, ...]  # in words, of what comes back
+    not_tried: tuple[str, ...]  # and of what goes in
 
 
 @dataclass(frozen=True)
@@ -155,25 +170,33 @@ class ModuleUnderTest:
         return as_real(x.detach().movedim(self.dim, 0) if has_tokens else x.detach()[None])
 
     def draw(self, seq_len: int, dtype: torch.dtype, seed: int) -> Arguments:
-        """The whole inputs, on the CPU."""
+        """The whole inputs, on the CPU. Those that are to get a gradient require one.
+
+        That is those which do so already or, if none does, all floats but such as a mask, which hold whole numbers.
+        """
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             given = Arguments.of(self.inputs(seq_len))
-        return given.with_tensors({part: in_dtype(x, dtype) for part, x in given.tensors.items()})
+        tensors = given.tensors
+        trained = [part for part, x in tensors.items() if x.requires_grad]
+        trained = trained or [part for part, x in tensors.items() if not holds_whole_numbers(x)]
+        return given.with_tensors({p: in_dtype(x, dtype).requires_grad_(p in trained) for p, x in tensors.items()})
 
     def in_dtype(self, dtype: torch.dtype) -> nn.Module:
         return converted(self.module, lambda x: in_dtype(x, dtype))
 
     def leaves_of(self, arguments: Arguments, convert: Convert) -> dict[Part, Tensor]:
         return {
-            part: convert(x).detach().requires_grad_(self.backward and is_differentiable(x))
+            part: convert(x.detach()).detach().requires_grad_(self.backward and x.requires_grad)
             for part, x in arguments.tensors.items()
         }
 
     def observe(self, unsharded: nn.Module, arguments: Arguments) -> Seen:
-        module, random_state = copy.deepcopy(unsharded), torch.get_rng_state()
+        module, inputs, given = converted(unsharded), self.leaves_of(arguments, lambda x: x), []
+        module.register_forward_pre_hook(lambda _, *both: given.append(Arguments(*both)), with_kwargs=True)
+        random_state = torch.get_rng_state()
         with torch.set_grad_enabled(self.backward):
-            result = self.call(module, arguments, self.leaves_of(arguments, lambda x: x))
+            result = self.call(module, arguments, inputs)
         if not random_state.equal(torch.get_rng_state()):
             raise ValueError(
                 "The module draws random numbers, so it has no one right answer. For dropout, call .eval()."
@@ -187,9 +210,19 @@ class ModuleUnderTest:
         differentiable = {part for part, x in outputs.items() if x.requires_grad}
         if self.backward and not differentiable:
             raise ValueError("The unsharded module's output has no gradient. For inference code, pass backward=False.")
-        changed = {part: x for part, x in state_of(module).items() if part not in before or not x.equal(before[part])}
-        shapes = {part: x.shape for part, x in (arguments.tensors | outputs | changed).items()}
-        return Seen(shapes, differentiable, [*not_compared(result, outputs), *self.unset_parameters(arguments)])
+        run_backward(outputs, differentiable)  # which may change buffers too
+
+        changed = {
+            part: x for part, x in state_of(module).items() if part not in before or not is_same(x, before[part])
+        }
+        shapes = {part: x.shape for part, x in (inputs | outputs | changed).items()}
+        left_out = list(not_compared(result, outputs))
+        left_out += _side_effects(_plain_tensors(unsharded), _plain_tensors(module), inputs, given[:1])
+        not_tried = list(self.unset_parameters(arguments))
+        if self.backward:
+            constant = [part for part, x in inputs.items() if x.is_floating_point() and not x.requires_grad]
+            not_tried += [f"{part}, which is taken for a constant, as a mask is" for part in constant]
+        return Seen(shapes, {part: x.dtype for part, x in outputs.items()}, differentiable, left_out, not_tried)
 
     def unset_parameters(self, arguments: Arguments) -> Iterable[str]:
         parameters = list(inspect.signature(self.module.forward).parameters.values())[len(arguments.by_position) :]
@@ -221,6 +254,7 @@ class ModuleUnderTest:
         if not self.cuts_itself:
             inputs = [part for part in parts if part.kind == "gradient"]
             with_tokens -= {*inputs} - self._sharded(inputs, with_tokens, seen)
+            with_tokens -= {part for part in parts if part.kind == "buffer"}  # as a cache, which ranks may keep whole
             results = [part for part in parts if part not in inputs and part not in with_tokens]
             left_out = [part for part in results if len(set(shapes[part].values())) > 1]
         if all(part in left_out for part in parts if part.kind == "output"):
@@ -230,13 +264,15 @@ class ModuleUnderTest:
                 f"{list(shape)} for {length} tokens."
             )
         self._require_losses([part for part in parts if part.kind == "output" and part not in with_tokens])
-        words = [f"{part}, whose shape follows S, but not as tokens along dim={self.dim}" for part in left_out]
+        words = [f"{part}, whose shape follows S in a way that spkit cannot cut" for part in left_out]
         return Structure(
             frozenset(with_tokens),
             frozenset(left_out),
             tuple(part for part in parts if part.kind == "buffer" and part not in left_out),
+            {part: dtype for each in seen.values() for part, dtype in each.dtypes.items()},
             frozenset(part for each in seen.values() for part in each.differentiable if part not in left_out),
             (*words, *dict.fromkeys(words for each in seen.values() for words in each.not_compared)),
+            tuple(dict.fromkeys(words for each in seen.values() for words in each.not_tried)),
         )
 
     def _require_losses(self, without_tokens: list[Part]) -> None:
@@ -279,29 +315,43 @@ class ModuleUnderTest:
             reached: list[str] = []
             for name, parameter in trained.items():
                 parameter.register_post_accumulate_grad_hook(lambda _, name=name: reached.append(name))
-            run_backward(outputs, structure)
+            run_backward(outputs, structure.differentiable)
             results |= {Part("gradient", name): gradient_of(trained[name]) for name in [*reached, *trained]}
             results |= {part: gradient_of(x) for part, x in inputs.items() if x.requires_grad}
         results |= {part: x for part, x in state_of(module).items() if part in structure.changed}
         return {part: self.by_row(x, part in structure.with_tokens) for part, x in results.items()}
 
 
+def _side_effects(
+    before: dict[str, Tensor], after: dict[str, Tensor], inputs: Mapping[Part, Tensor], given: list[Arguments]
+) -> Iterator[str]:
+    """In words, what forward has written to, beside buffers."""
+    for name, x in after.items():
+        if name not in before or not is_same(x.detach(), before[name]):
+            yield f"the attribute {name}, which forward changes and which is no buffer"
+    for arguments in given:
+        for part, x in arguments.tensors.items():
+            if part in inputs and not is_same(x.detach(), inputs[part].detach()):
+                yield f"what forward writes to {part.name}"
+
+
 def upstream(part: Part, shape: Iterable[int], is_complex: bool) -> Tensor:
-    """The whole gradient from above for an output: 1 for a loss, and otherwise random."""
+    """The whole gradient from above for an output. Even a loss's is not 1, as it is not under loss scaling."""
     shape, chance = torch.Size(shape), torch.Generator().manual_seed(crc32(part.name.encode()))
-    if not shape:
-        return torch.ones(())
+    if shape.numel() == 1:
+        return torch.randint(32, 57, shape, generator=chance) / 64
     # Every dtype holds these exactly, so the reference and the ranks get the same.
     real = torch.randint(-96, 97, shape, generator=chance) / 64
     return torch.complex(real, torch.randint(-96, 97, shape, generator=chance) / 64) if is_complex else real
 
 
 def run_backward(
-    outputs: Mapping[Part, Tensor], structure: Structure, from_above: Callable[[Part, Tensor], Tensor] | None = None
+    outputs: Mapping[Part, Tensor], parts: Collection[Part], from_above: Callable[[Part, Tensor], Tensor] | None = None
 ) -> None:
-    roots = {part: x for part, x in outputs.items() if part in structure.differentiable and x.requires_grad}
+    roots = {part: x for part, x in outputs.items() if part in parts and x.requires_grad}
     grads = [
         (from_above(part, x) if from_above else upstream(part, x.shape, x.is_complex())).to(x.device, x.dtype)
         for part, x in roots.items()
     ]
-    torch.autograd.backward(list(roots.values()), grads)
+    if roots:
+        torch.autograd.backward(list(roots.values()), grads)

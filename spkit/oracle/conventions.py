@@ -41,7 +41,9 @@ def compare(
     held_to = [reading for reading in allowed if reading.name == settled.get(right.part)] or allowed
     are_copies = all(piece.equal(pieces[0]) for piece in pieces)
     nearest = held_to[0] if are_copies else min(held_to, key=lambda reading: found[reading].excess)
-    chosen = next((reading for reading in held_to if found[reading].ok), nearest)
+    # In half precision the ranks' own means may all lie within tolerance of the whole. But wholes would be alike.
+    in_order = held_to if _are_alike(pieces) else sorted(held_to, key=lambda reading: reading == WHOLE)
+    chosen = next((reading for reading in in_order if found[reading].ok), nearest)
 
     passing = tuple(reading.name for reading in allowed if found[reading].ok)
     comparison = replace(found[chosen], right_readings=passing)
@@ -51,6 +53,11 @@ def compare(
         others = (reading for reading in OF_A_LOSS.values() if _read(right, pieces, reading, ranks).ok)
         comparison = replace(comparison, would_pass_as=next((reading.name for reading in others), ""))
     return comparison
+
+
+def _are_alike(pieces: list[Tensor]) -> bool:
+    last_bits = 2 * torch.finfo(pieces[0].dtype).eps if pieces[0].is_floating_point() else 0
+    return all(piece.double().allclose(pieces[0].double(), rtol=last_bits, atol=0) for piece in pieces)
 
 
 def _read(right: Expected, pieces: list[Tensor], reading: Reading, ranks: int) -> Comparison:
@@ -66,14 +73,20 @@ def _read(right: Expected, pieces: list[Tensor], reading: Reading, ranks: int) -
 
 def hold_throughout(results: dict[Case, Attempt], run_again: Callable[[Case, Settled], Attempt | None]) -> Settled:
     """Each part is held to the reading that suits most cases. Those that passed by another are judged again."""
-    votes: dict[Part, Counter[str]] = defaultdict(Counter)
+    by_part = defaultdict(list)
     for found in _with_a_reading(results.values()):
-        votes[found.part].update(found.right_readings)
-    settled = {part: max(READINGS, key=counts.__getitem__) for part, counts in votes.items() if counts}
+        by_part[found.part].append(found)
+    settled = {part: _commonest(comparisons) for part, comparisons in by_part.items()}
     for case, attempt in results.items():
         if any(found.ok and found.reading != settled[found.part] for found in _with_a_reading([attempt])):
             results[case] = run_again(case, settled) or attempt
     return settled
+
+
+def _commonest(comparisons: list[Comparison]) -> str:
+    passes = Counter(name for found in comparisons for name in found.right_readings)
+    choices = Counter(found.reading for found in comparisons)
+    return max(READINGS, key=lambda name: (passes[name], choices[name]))
 
 
 def readings_of(attempts: Iterable[Attempt]) -> dict[str, str]:

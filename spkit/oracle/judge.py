@@ -6,7 +6,7 @@ from math import inf
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -23,7 +23,8 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     gradients it knows only that they must be finite.
     """
     has_floats = any(x.is_floating_point() for x in inputs)
-    right = unsharded(*(x.to(current_device()) for x in inputs)) if has_floats else unsharded(*inputs)
+    holds_weights = not has_floats or isinstance(unsharded, nn.Module)
+    right = unsharded(*(x.to(current_device(), copy=True) if has_floats else x.clone() for x in inputs))
     outputs = outputs_of(right)
     if not outputs:
         raise ValueError(f"The unsharded function must return tensors or numbers, not a {type(right).__name__}.")
@@ -31,11 +32,12 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     dtype = max(dtypes, key=lambda each: torch.finfo(each).eps, default=torch.float32)
 
     def solve(convert: Convert) -> Results:
-        given = map(convert, inputs) if has_floats else inputs
-        with _InFloat64() if convert is widened and dtypes and not has_floats else nullcontext():
+        given = [(convert(x) if has_floats else x).clone() for x in inputs]
+        is_wide = convert is widened or any(x.dtype == torch.float64 for x in given)
+        with _InFloat64() if is_wide and dtypes and holds_weights else nullcontext():
             return _by_row(unsharded(*given))
 
-    expected = expect(solve, dtype, current_device())
+    expected = expect(solve, dtype, current_device(), is_unknown=True)
 
     def compare(out: Any, grads: Any) -> Errors:
         got = _by_row(out)
@@ -53,7 +55,7 @@ def _by_row(result: Any) -> Results:
 
 
 class _InFloat64(TorchDispatchMode):
-    """For a function of integers, whose floats come from weights that it holds itself."""
+    """For a module, or a function of integers, with weights that it holds itself."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -1,7 +1,7 @@
 """What is inside the things that users' code takes and returns. Each leaf is known by the keys that lead to it."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import astuple, fields, is_dataclass
 from numbers import Number
 from types import SimpleNamespace
 from typing import Any
@@ -34,7 +34,9 @@ def _children(node: Any) -> Mapping[Any, Any] | None:
     if isinstance(node, SimpleNamespace):
         return vars(node)
     registered = tree_flatten_with_path(node, is_leaf=lambda x: x is not node)[0]  # a container that torch knows
-    return {keys[0]: child for keys, child in registered} if not registered or registered[0][0] else None
+    if registered and not registered[0][0]:  # it is its own leaf
+        return None
+    return {astuple(keys[0])[0]: child for keys, child in registered}
 
 
 def outputs_of(result: Any) -> dict[Part, Tensor]:

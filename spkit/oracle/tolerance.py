@@ -4,7 +4,7 @@ Results are laid out [rows, ...]. A row is one token's values, or the whole of a
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import ceil
 from typing import Any
@@ -52,6 +52,7 @@ def expect(
     kernels: Sequence[Solve] = (),
     least_sizes: Mapping[Part, Tensor] | None = None,
     least_draws: int = 1,
+    is_unknown: bool = False,
 ) -> dict[Part, Expected]:
     """The right results of `solve`, each with the error that it may have in `dtype` on `device`.
 
@@ -59,22 +60,30 @@ def expect(
         kernels: Other right ways to the same results. Where there are some, the worst of them sets the tolerance.
         least_sizes: By row, for parts whose terms may cancel. Rounding follows the terms, however small their sum is.
         least_draws: How often the error is measured, even for a large result.
+        is_unknown: It is a user's code, which may test a mask for equality, or compute in float32 whatever it is given.
     """
     reference = {part: as_real(x) for part, x in solve(widened).items()}
     floats = {part: in_float64(x) for part, x in reference.items() if x.is_floating_point() and x.numel()}
     exact = [part for part in reference if part not in floats]
-    noise = _measure(floats, solve, kernels or [solve], dtype, device, least_draws) if floats else {}
+    runs = _Runs(dtype, device, keeps_whole_numbers=is_unknown)
+    noise = _measure(floats, solve, kernels or [solve], runs, least_draws) if floats else {}
+    if is_unknown:
+        noise |= _where_the_reference_rounds_alike(noise, solve, runs)
     expected: dict[Part, Expected] = {}
     for kind in dict.fromkeys(part.kind for part in noise):
         of_kind = {part: found for part, found in noise.items() if part.kind == kind}
         # Gradients come from one backward pass, so one that should be 0 is noise beside the others. Outputs have
         # no common scale.
-        for together in [of_kind] if kind == "gradient" else [{part: found} for part, found in of_kind.items()]:
-            expected |= _allow(together, torch.finfo(dtype), least_sizes or {})
+        if kind == "gradient":
+            expected |= _allow(of_kind, torch.finfo(dtype), least_sizes or {})
+        for part, found in of_kind.items():
+            is_no_noise = found.gaps.largest.max() < found.values.abs().max() / SLACK**2  # however small it is
+            if part not in expected or (expected[part].all_zeros and is_no_noise):
+                expected |= _allow({part: found}, torch.finfo(dtype), least_sizes or {})
 
     @cache
     def rounded_anew(draw: int) -> Results:
-        results = _nudged(solve, draw)(lambda x: x.to(device))
+        results = runs.nudged(solve, draw)(lambda x: x.to(device))
         return {part: results[part] for part in exact if part in results}
 
     def roundings(part: Part) -> list[Tensor]:
@@ -135,20 +144,15 @@ class _MatmulsInPieces(TorchDispatchMode):
 
 
 def _measure(
-    reference: Results,
-    solve: Solve,
-    kernels: Sequence[Solve],
-    dtype: torch.dtype,
-    device: torch.device,
-    least_draws: int,
+    reference: Results, solve: Solve, kernels: Sequence[Solve], runs: "_Runs", least_draws: int
 ) -> dict[Part, _Noise]:
     gaps = {part: row_gaps(torch.zeros(len(values))) for part, values in reference.items()}
     masks = {part: _find_masked(part, values) for part, values in reference.items()}
     fewest = min(int((~masked.where).sum()) if masked else reference[part].numel() for part, masked in masks.items())
     for draw in range(max(min(ceil(_STEADY_VALUES / max(fewest, 1)), MOST_DRAWS), least_draws)):
-        solved = _nudged(solve, draw)(widened) if draw else reference
+        solved = runs.nudged(solve, draw)(widened) if draw else reference
         for kernel in kernels:
-            for part, plain in _in_dtype(_nudged(kernel, draw), dtype, device):
+            for part, plain in runs.in_dtype(runs.nudged(kernel, draw)):
                 # A nudge may send a token to another expert, and so change which results there are.
                 if part not in gaps or part not in solved:
                     continue
@@ -161,10 +165,24 @@ def _measure(
                     masks[part] = masks[part] if draw else in_dtype
                 gaps[part] = Gaps(*map(torch.maximum, gaps[part], row_gaps(plain, right)))
     if overflowed := [part for part in gaps if gaps[part].largest.isinf().any()]:
-        raise NotFinite(f"Even unsharded, {overflowed[0]} is not finite in {dtype}. Use a wider dtype.")
+        raise NotFinite(f"Even unsharded, {overflowed[0]} is not finite in {runs.dtype}. Use a wider dtype.")
     return {
         part: _Noise(values.masked_fill(masked.where, masked.size) if masked else values, gaps[part], masked)
         for (part, values), masked in zip(reference.items(), masks.values())
+    }
+
+
+def _where_the_reference_rounds_alike(noise: dict[Part, _Noise], solve: Solve, runs: "_Runs") -> dict[Part, _Noise]:
+    """Code that calls .float() has the same errors in its float64 copy, and so shows none. A nudge brings them out."""
+    blind = {part: found for part, found in noise.items() if not found.gaps.largest.any() and not found.masked}
+    for draw in range(1, 3) if blind and runs.dtype == torch.float32 else ():
+        for part, plain in runs.in_dtype(runs.nudged(solve, draw)):
+            if part in blind and as_real(plain).shape == blind[part].values.shape:
+                gaps = map(torch.maximum, blind[part].gaps, row_gaps(as_real(plain), blind[part].values))
+                blind[part] = replace(blind[part], gaps=Gaps(*gaps))
+    # What a nudge changes by more than this has flipped, and was no rounding.
+    return {
+        part: found for part, found in blind.items() if found.gaps.largest.max() <= 2**-16 * found.values.abs().max()
     }
 
 
@@ -182,33 +200,48 @@ def widened(x: Tensor) -> Tensor:
     return in_float64(x) if x.is_floating_point() or x.is_complex() else x.cpu()
 
 
-def _nudged(solve: Solve, draw: int) -> Solve:
-    """The same computation with each input moved by a few of its last bits, so that everything rounds anew."""
-
-    def nudge(x: Tensor) -> Tensor:
-        if not draw or not x.is_floating_point():
-            return x
-        chance = torch.rand(x.shape, generator=torch.Generator().manual_seed(draw), dtype=torch.float64)
-        return (in_float64(x) * (1 - 4 * torch.finfo(x.dtype).eps * chance)).to(x.dtype)
-
-    return lambda convert: solve(lambda x: convert(nudge(x)))
+def holds_whole_numbers(x: Tensor) -> bool:
+    """As a mask or a list of positions does, even in floats."""
+    return not x.is_complex() and (not x.is_floating_point() or x.equal(x.round()))
 
 
-def _in_dtype(solve: Solve, dtype: torch.dtype, device: torch.device) -> Iterator[tuple[Part, Tensor]]:
-    """The unsharded results whose error sets the tolerance.
+@dataclass(frozen=True)
+class _Runs:
+    """The unsharded runs whose error sets the tolerance."""
 
-    In float64 a plain run would round just as the reference does, and show no error. So the inputs are scaled a little,
-    which makes the run round anew. A second run, scaled further, measures the scaling's own effect, which is taken off.
-    """
-    if dtype != torch.float64:
-        yield from solve(lambda x: x.to(device)).items()
-        return
+    dtype: torch.dtype
+    device: torch.device
+    keeps_whole_numbers: bool
 
-    def scaled(by: float) -> Results:
-        return solve(lambda x: x.to(device) * (1 + by) if x.is_floating_point() else x.to(device))
+    def _may_move(self, x: Tensor) -> bool:
+        return x.is_floating_point() and not (self.keeps_whole_numbers and holds_whole_numbers(x))
 
-    near, far = scaled(_NEAR), scaled(_FAR)
-    for part in near:
-        if part in far and far[part].shape == near[part].shape and near[part].dtype != torch.bool:
-            effect = (far[part] - near[part]).where(far[part] != near[part], 0)  # an infinite mask has none
-            yield part, near[part] - effect * _NEAR / (_FAR - _NEAR)
+    def nudged(self, solve: Solve, draw: int) -> Solve:
+        """The same computation with each input moved by a few of its last bits, so that everything rounds anew."""
+
+        def nudge(x: Tensor) -> Tensor:
+            if not draw or not self._may_move(x):
+                return x
+            chance = torch.rand(x.shape, generator=torch.Generator().manual_seed(draw), dtype=torch.float64)
+            return (in_float64(x) * (1 - 4 * torch.finfo(x.dtype).eps * chance)).to(x.dtype)
+
+        return lambda convert: solve(lambda x: convert(nudge(x)))
+
+    def in_dtype(self, solve: Solve) -> Iterator[tuple[Part, Tensor]]:
+        """In float64 a plain run would round just as the reference does, and show no error.
+
+        So there the inputs are scaled a little, which makes the run round anew. A second run, scaled further, measures
+        the scaling's own effect, which is taken off.
+        """
+        if self.dtype != torch.float64:
+            yield from solve(lambda x: x.to(self.device)).items()
+            return
+
+        def scaled(by: float) -> Results:
+            return solve(lambda x: x.to(self.device) * (1 + by) if self._may_move(x) else x.to(self.device))
+
+        near, far = scaled(_NEAR), scaled(_FAR)
+        for part in near:
+            if part in far and far[part].shape == near[part].shape and near[part].dtype != torch.bool:
+                effect = (far[part] - near[part]).where(far[part] != near[part], 0)  # an infinite mask has none
+                yield part, near[part] - effect * _NEAR / (_FAR - _NEAR)

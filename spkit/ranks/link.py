@@ -46,6 +46,9 @@ class _Pickler(cloudpickle.Pickler):
         torch = sys.modules.get("torch")
         if torch and isinstance(obj, torch.Tensor) and obj.device.type not in ("cpu", "meta"):
             return obj.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        # torch gives a parametrized module a class of its own that refuses to be saved, since pickle could not find it.
+        if torch and isinstance(obj, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(obj):
+            return object.__new__, (type(obj),), vars(obj)
         reduced = super().reducer_override(obj)
         # torch.compile looks for a function's globals in the module that they name, and a rank's __main__ is not the
         # notebook's. Where they name none, it reads the function's own.

@@ -34,7 +34,8 @@ def method(
     under_test = ModuleUnderTest(module, parallelize, inputs, dim, split or {}, sync, backward, loss, sharded_inputs)
 
     def prepare(point: Point, group: Group) -> Trial:
-        return Sharded(under_test, Setting(point.padding, point.dtype, point.seed), group).trial()
+        sharded = Sharded(under_test, Setting(point.padding, point.dtype, point.seed), group)
+        return sharded.trial().with_not_compared(list(sharded.structure.not_tried))
 
     model = Geometry(1, 1, 1, 1, name=type(module).__name__)  # only its name is used
     return Method(
