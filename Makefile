@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 PYTEST = pytest -n 2 --dist worksteal $(ARGS)
 
-.PHONY: report test quick lint lab figures bench survey test-torch test-install
+.PHONY: report test quick lint lab figures bench field survey test-torch test-install
 
 report: $(READY)
 	$(BIN)/spkit report $(ARGS)
@@ -37,6 +37,10 @@ bench: $(READY) .peers/.ready
 	$(BIN)/python benchmarks/long.py
 	$(BIN)/python benchmarks/layouts.py
 	$(BIN)/python benchmarks/estimates.py
+
+# Verdicts on pinned releases of real libraries. MINDSPEED names a checkout of it, and ARGS some of the rows.
+field: $(READY)
+	$(BIN)/python benchmarks/field/run.py $(if $(MINDSPEED),--mindspeed $(MINDSPEED)) $(ARGS)
 
 # The planner's sizes, and spkit.hf, on every language model in transformers. CONFIGS names folders of more configs.
 survey: $(READY)
