@@ -31,6 +31,7 @@ figures: $(READY)
 bench: $(READY) .peers/.ready
 	$(BIN)/python benchmarks/warm_ranks.py
 	$(BIN)/python benchmarks/verdicts.py
+	$(BIN)/python benchmarks/false_alarms.py
 	$(BIN)/python benchmarks/race.py --out runs/race.csv $(ARGS)
 	benchmarks/slow_link.sh $(BIN)/python benchmarks/race.py --out runs/race.csv $(ARGS)
 	$(BIN)/python benchmarks/race_table.py runs/race.csv --figure runs/race.png

@@ -1,4 +1,4 @@
-"""The race's CSV as the table of targets and the figure of docs/benchmarks.md."""
+"""The race's CSV as a table of targets, and as the figure of docs/evidence.md."""
 
 import argparse
 import sys

@@ -391,7 +391,7 @@ def test_what_is_past_a_limit_is_refused_before_any_plan_is_priced(capsys, monke
 
 
 def test_published_prefill_times():
-    """Llama-3.1-405B in FP8 on H100s: Yang et al., arXiv 2411.01783. docs/planner.md has the table."""
+    """Llama-3.1-405B in FP8 on H100s: Yang et al., arXiv 2411.01783. docs/evidence.md has the table."""
     model = model_of(126, 16384, 128, 8, 128, 53248, 128256)
     speeds = {"link_gb_s": (450, 50), "latency_us": (10, 30), "tflops": 540, "weight_bits": 8}
     published_s = {  # by TP, CP and length

@@ -1,4 +1,4 @@
-"""The field record: spkit's verdicts on pinned releases of other people's code. See docs/field.md."""
+"""The field record: spkit's verdicts on pinned releases of other people's code. See docs/evidence.md."""
 
 import argparse
 import ast

@@ -116,7 +116,7 @@ def _failure(case: Case, smallest: Case, experiments: _Experiments, cause: str) 
 def _cause(case: Any, smallest: Any, experiments: _Experiments, dtype: str) -> str:
     if experiments.passes(_redrawn(smallest)):
         if experiments.passes(_redrawn(case)):
-            return "It passes with other random values, so the fault depends on the values, on their rounding or on timing."
+            return "It passes with other random values, so it depends on the values, their rounding or on timing."
         smallest = case  # the smallest fails only just, so any change might cure it
     if cause := _dtype_cause(smallest, experiments, dtype):
         return cause

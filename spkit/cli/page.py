@@ -22,6 +22,7 @@ class Section(NamedTuple):
     runs: list[dict[str, Any]]  # the descriptions of the results that the notebook wrote
     notebook: str = ""  # the executed copy's file
     question: str = ""
+    introduction: str = ""
 
     @property
     def refused(self) -> bool:

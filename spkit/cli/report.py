@@ -90,10 +90,13 @@ def _read(path: Path) -> Any:
         raise ValueError(f"{path} cannot be read as a notebook: {error}") from None
 
 
-def _question(path: Path) -> str:
-    """The notebook's title."""
-    lines = (line for cell in _read(path).cells if cell.cell_type == "markdown" for line in cell.source.splitlines())
-    return next((line.removeprefix("# ") for line in lines if line.startswith("# ")), path.stem)
+def _opening(path: Path) -> tuple[str, str]:
+    """The notebook's title and the paragraph after it, as plain text."""
+    for cell in _read(path).cells:
+        if cell.cell_type == "markdown" and cell.source.startswith("# "):
+            title, _, rest = cell.source.replace("`", "").replace("**", "").partition("\n")
+            return title.removeprefix("# "), rest.strip().partition("\n\n")[0]
+    return path.stem, ""
 
 
 def _declared(path: Path) -> list[str]:
@@ -119,7 +122,7 @@ def _run(path: Path, folder: Path, values: dict[str, Any], kernel: Kernel) -> Se
     # An edited notebook may have any name, so its results are those that it has just written.
     written = [file for file, stamp in _stamps(folder).items() if before.get(file) != stamp]
     runs = [read_description(file) for file in written]
-    section = Section(path.stem, error, time.monotonic() - start, runs, question=_question(path))
+    section = Section(path.stem, error, time.monotonic() - start, runs, "", *_opening(path))
     with suppress(OSError, ValueError):
         executed = json.loads(running.read_bytes())
         # The kernel was a temporary one, and the notebook should open in any Jupyter.

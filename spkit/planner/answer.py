@@ -12,7 +12,7 @@ from spkit.planner.step import Step
 from spkit.planner.work import MUCH_CHEAPER, Split, Workload
 from spkit.text.display import bytes_text, count_text
 
-ESTIMATE_ERROR = 0.15  # how far estimated times are from measured ones, by docs/planner.md
+ESTIMATE_ERROR = 0.15  # how far estimated times are from measured ones, by docs/evidence.md
 
 
 @dataclass(frozen=True, eq=False)

@@ -57,7 +57,7 @@ def bind(kind: str, local_rank: int) -> dict[str, Any]:
         _take_turns()
     else:
         if not (count := _count(kind)):
-            cure = "Install CANN and the npu extra (docs/ascend.md)" if kind == "npu" else "Install torch's CUDA build"
+            cure = "Install CANN and torch-npu (docs/ascend.md)" if kind == "npu" else "Install torch's CUDA build"
             raise ValueError(f'device is "{kind}", but torch finds no such device. {cure}, or pass device="cpu".')
         if local_rank >= count:
             raise ValueError(
