@@ -226,10 +226,11 @@ def test_users_text_stays_text_in_the_page(tmp_path):
         "figures": {evil: '"' + evil},
         "settings": {evil: [evil]},
         "versions": {},
+        "hardware": [{"device": evil, "device_name": evil, "ranks": 1}],
         "notebook": "study",
     }
     page = render([Section(evil, evil, 1.0, [run])], tmp_path)
-    assert "<script>" not in page and page.count("&lt;script&gt;") == 8
+    assert evil not in page and page.count("<script>") == 1 and page.count("&lt;script&gt;") == 11
 
 
 def test_sliders_redraw_the_prediction():

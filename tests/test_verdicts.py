@@ -71,6 +71,109 @@ def test_a_masked_token_does_not_hide_the_others(gloo2):
     assert not check(gloo2, masked, lambda y, layout, rank: masked(y) + rank / 100, seq_lens=16)
 
 
+def test_a_mask_does_not_hide_large_values_beside_it():
+    x = torch.cat([200 + torch.arange(32.0).view(4, 8), torch.zeros(1, 8)])
+
+    def masked(x):
+        return x.masked_fill(torch.arange(8) == 7, -torch.inf)
+
+    judge = spkit.judge(masked, x)
+    assert judge(masked(x), None).ok and not judge(masked(1.01 * x), None).ok
+
+
+def test_one_huge_gradient_does_not_hide_the_others(gloo2):
+    class Normalise(nn.Module):
+        def forward(self, x):
+            return nn.functional.normalize(x, dim=-1)
+
+    def with_a_zero_token(seq_len):
+        return states(seq_len) * (torch.arange(seq_len) > 0)[:, None]
+
+    def halve_later_gradients(module, layout, group):
+        return lambda x: (module(x) + module(x).detach()) / 2 if dist.get_rank(group) else module(x)
+
+    assert spkit.check_module(Normalise(), lambda module, *_: module, with_a_zero_token, gloo2, seq_lens=6)
+    assert not spkit.check_module(Normalise(), halve_later_gradients, with_a_zero_token, gloo2, seq_lens=6)
+
+
+@pytest.mark.parametrize(
+    ("pool", "first", "inputs"),
+    [
+        (torch.amax, partial(nn.Embedding, 50, 64), lambda seq_len: torch.randint(50, (2, seq_len))),
+        (torch.amin, nn.Identity, lambda seq_len: 1 + torch.rand(2, seq_len, 8)),
+    ],
+)
+def test_pad_rows_show_in_any_pool(gloo2, pool, first, inputs):
+    class Pool(nn.Sequential):
+        def forward(self, x):
+            return pool(super().forward(x), 1)
+
+    def parallelize(module, layout, group):
+        return partial(with_pad_rows, module[0], layout, group)
+
+    def with_pad_rows(layer, layout, group, x):
+        return pool(spkit.all_gather(layer(x), layout.padded_len, group=group, dim=1), 1)
+
+    verdict = spkit.check_module(Pool(modules.seeded(first)), parallelize, inputs, gloo2, seq_lens=[3, 4])
+    assert [failure.seq_len for failure in verdict.failures if failure.part == "output"] == [3]
+
+
+def test_what_a_function_leaves_beside_right_values_is_named(gloo2, only):
+    def fn(q, k, v, *, seq_len, group, causal):
+        is_padding = spkit.Padding(seq_len, 2).is_padding(dist.get_rank(group))
+        q.register_hook(lambda grad: grad.masked_fill(is_padding[:, None, None], torch.nan))
+        return spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal).double()
+
+    def step(q, k, v, **rest):
+        return spkit.decode_attention(q, k.mul_(q.size(-1) ** -0.5), v, scale=1.0, **rest)
+
+    only("plain", "the tail is kept")
+    verdict = spkit.check(fn, gloo2)
+    assert verdict.headline.startswith("Passed, but not all that came back could be judged")
+    assert "the gradient of q in pad rows" in str(verdict) and "the dtype of the output" in str(verdict)
+    assert spkit.check(step, gloo2, phase="decode").not_judged == ["what it writes to the cache"]
+
+
+def test_an_option_is_crossed_with_the_others(gloo2, only):
+    def fn(q, k, v, *, window=None, scale=None, **rest):
+        return spkit.attention(q, k, v, window=window, scale=None if window else scale, **rest)
+
+    only("a window", "a scale", "a window and a scale")
+    assert [failure.case.name for failure in spkit.check(fn, gloo2).failures] == ["a window and a scale"]
+
+
+def test_labels_that_are_the_ids_may_stay_whole(gloo2):
+    class Count(nn.Embedding):
+        def forward(self, ids, labels):
+            return super().forward(ids) * labels.sum()
+
+    def inputs(seq_len):
+        return dict.fromkeys(["ids", "labels"], torch.randint(9, (2, seq_len)))
+
+    assert spkit.check_module(Count(9, 4), lambda module, *_: module, inputs, gloo2, seq_lens=5, sharded_inputs=["ids"])
+
+
+def test_whole_numbers_in_float64_have_rounding_too(gloo2):
+    def pixels(seq_len):
+        return torch.randint(256, (2, seq_len, 8)).float()
+
+    assert spkit.check_module(nn.LayerNorm(8), lambda module, *_: module, pixels, gloo2, seq_lens=131, dtype="float64")
+
+
+def test_judge_takes_a_closure_and_spares_a_modules_buffers():
+    norm, x = nn.BatchNorm1d(4), states(5)[0]
+    assert spkit.judge(norm, x)(nn.BatchNorm1d(4)(x), None).ok and norm.num_batches_tracked == 0
+    layer = nn.Linear(4, 4)
+    assert spkit.judge(lambda x: layer(x).relu(), x)(layer(x).relu(), None).ok
+
+
+def test_a_child_is_not_blamed_for_what_its_parent_gives_it(gloo2):
+    def parallelize(module, layout, group):
+        return lambda x: module.finish(module.linear(x).flip(1))
+
+    assert spkit.check_module(Then(nn.Tanh()), parallelize, states, gloo2, seq_lens=6).first_divergence == ""
+
+
 @dataclass
 class Extra:
     states: torch.Tensor

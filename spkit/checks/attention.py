@@ -127,7 +127,7 @@ class _Checker:
         if not results:
             raise ValueError("where excludes every case, and every one near them.")
         self.settled = conventions.hold_throughout(results, self._run)
-        failures = diagnose(results, self._run, self._run_afresh, runner.dtype)
+        failures = diagnose(results, self._run, self._run_afresh, runner.dtype, on_shards=not runner.cuts_itself)
         refused = {case: found for case, found in results.items() if found.was_refused and runner.strict}
         failures += [Failure(case, found.status, case, found.reason, (), (), "") for case, found in refused.items()]
 
@@ -136,10 +136,12 @@ class _Checker:
             rows.append({"case": case.name, **case_row(str(case), case.seq_len, found), "bytes_spkit": None})
             with suppress(Unsupported):  # the function may cast its way round a limit that stops spkit
                 rows[-1]["bytes_spkit"] = _our_bytes(case, runner.dtype, runner.chip)
-        table, not_tried = cases_table(rows), [*runner.not_tried, *(left_out or self._not_tried(results))]
+        right = [found for found in results.values() if found.status == "ok"]
+        unjudged = list(dict.fromkeys(words for found in right for words in found.errors.not_compared))
+        table, not_tried = cases_table(rows), [*runner.not_tried, *(left_out or self._not_tried(results)), *unjudged]
         readings = conventions.readings_of(results.values())
         baseline = "Ulysses" if self.is_prefill else "decode_attention"
-        return Check(table, failures, str(runner), table, not_tried, readings=readings, baseline=baseline)
+        return Check(table, failures, str(runner), table, not_tried, unjudged, readings, baseline)
 
     def _run_cases(self) -> tuple[dict[Any, Attempt], list[str]]:
         """With them comes why the check stopped early, if it did."""
@@ -152,7 +154,9 @@ class _Checker:
         if self.is_prefill:
             near = try_neighbours(self.cases, results, self._is_meant_for, self._run)
             # spkit's guesses at what it takes are not held against it, unless `where` has said that it takes them.
-            results |= {case: found for case, found in near.items() if self.runner.strict or not found.was_refused}
+            for case, found in near.items():
+                if self.runner.strict or found.looks_like_a_bug or not found.was_refused:
+                    results[case] = found
         return results, []
 
     def _not_tried(self, results: dict[Any, Attempt]) -> Iterator[str]:
@@ -163,6 +167,8 @@ class _Checker:
         yield from self.own.never_set()
         if not self.is_prefill:
             yield "requests with unequal numbers of new tokens"
+        if self.runner.ranks.world_size < 3:
+            yield "a subgroup of several ranks, which takes three or more"
         ran = {name for case, found in results.items() if found.status != "unsupported" for name in case.difficulties}
         if never := dict.fromkeys(name for case in self.cases for name in case.difficulties if name not in ran):
             yield f"{', '.join(never)}, with which no case ran"

@@ -8,9 +8,10 @@ from spkit.layout.padding import Layout
 
 
 def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list[Prefill]:
-    """For `p` ranks. Named cases have one difficulty each, so that a refusal of one hides no other."""
+    """For `p` ranks. Most named cases have one difficulty, so that a refusal of one hides no other."""
     plain = Prefill(world_size=p, seq_len=2 * p, heads=p, kv_heads=p, order=order)
     causal = replace(plain, causal=True)
+    mixed = replace(causal, seq_len=6 * p, heads=4 * p, kv_heads=2 * p, batch=2)
     long = 2 * p * (max(2048 // (2 * p), 256) + 8)  # past 2,048 tokens, and past 256 rows in each half of a shard
     named = {
         "plain": plain,
@@ -44,6 +45,11 @@ def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list
         "a window, causal": replace(causal, seq_len=6 * p, window=3),
         "a window wider than a shard, padded": replace(causal, seq_len=6 * p + 1, window=9),
         "a window within documents": replace(causal, seq_len=16 * p, packed=True, window=5),
+        # An option often selects another kernel, whose call may forget the rest.
+        "packed documents, grouped heads and a batch": replace(mixed, packed=True),
+        "a window, grouped heads and a batch": replace(mixed, window=3),
+        "packed documents and a scale": replace(causal, seq_len=6 * p, packed=True, scale=0.4),
+        "a window and a scale": replace(causal, seq_len=6 * p, window=3, scale=0.4),
     }
     if p > 1:
         subgroup = replace(plain, world_size=p - 1, seq_len=2 * (p - 1), heads=p - 1, kv_heads=p - 1, subgroup=True)
@@ -104,6 +110,9 @@ def decode_cases(p: int) -> list[Decode]:
         "a window": replace(plain, window=2 * p + 1),
         "a window that leaves ranks out": replace(plain, window=2),
         "a window, an interleave and several tokens": replace(mixed, window=7, interleave=2, tokens=3),
+        "a latent and a scale": replace(mixed, latent=True, scale=0.4),
+        "a latent and a window": replace(mixed, latent=True, window=7),
+        "a window and a scale": replace(mixed, window=7, scale=0.4),
         "all at once": replace(mixed, kv_heads=2, interleave=3, tokens=2),
         "long": replace(plain, cache_lens=(1024 * p + 3, 700), dirty=True),
     }

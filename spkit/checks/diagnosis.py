@@ -46,8 +46,8 @@ class _Symptom(NamedTuple):
 class _Experiments:
     """Runs each case once, for as long as there is time."""
 
-    def __init__(self, run: Run, known: Mapping[Any, Attempt]) -> None:
-        self._run, self.known, self._stop = run, dict(known), math.inf
+    def __init__(self, run: Run, known: Mapping[Any, Attempt], on_shards: bool) -> None:
+        self._run, self.known, self._on_shards, self._stop = run, dict(known), on_shards, math.inf
 
     def start_clock(self) -> None:
         self._stop = min(self._stop, time.monotonic() + _EXPERIMENTS_S)
@@ -68,6 +68,9 @@ class _Experiments:
     def passes(self, case: Case) -> bool:
         return self.symptom(case).status == "ok"
 
+    def skips_the_exchange(self, case: Case) -> bool:
+        return self._on_shards and case.world_size > 1 and self.known[case].bytes_sent == 0
+
     def cures(self, case: Case, other: Case) -> bool:
         """Whether `other` passes where `case` fails. One pass may be luck, so it is repeated with other values."""
         if isinstance(case, Prefill) and isinstance(other, Prefill) and case.earlier and not other.earlier:
@@ -80,9 +83,9 @@ def _redrawn(case: Case) -> Case:
 
 
 def diagnose(
-    results: Mapping[Any, Attempt], run: Run, run_afresh: Callable[[Any], Attempt], dtype: str
+    results: Mapping[Any, Attempt], run: Run, run_afresh: Callable[[Any], Attempt], dtype: str, on_shards: bool
 ) -> list[Failure]:
-    experiments = _Experiments(run, results)
+    experiments = _Experiments(run, results, on_shards)
     failing = [case for case, found in results.items() if found.status in FAILING]
     after_others = [case for case in failing if isinstance(case, Prefill) and case.earlier]
     keeps_state = any(experiments.passes(replace(case, second=False, again=False)) for case in after_others)
@@ -182,7 +185,7 @@ def _decode_cause(case: Decode, experiments: _Experiments) -> str:
             return finding
     if cause := _cause_among_difficulties(case, experiments):
         return cause
-    if experiments.known[case].bytes_sent == 0 and case.world_size > 1:
+    if experiments.skips_the_exchange(case):
         return "Nothing was sent: each rank attends to its own keys alone."
     return ""
 
@@ -272,6 +275,8 @@ def _prefill_cause(case: Prefill, experiments: _Experiments, dtype: str) -> str:
         return opening + (_gradient_cause(found) or (f"{only}." if only else "The fault is in backward."))
     if symptom.part != "output":
         return f"{only}." if only else ""
+    if experiments.skips_the_exchange(case):
+        return "Nothing was sent: each rank attends within its own shard."
     return _output_cause(case, found, only, cured_by, dtype)
 
 
@@ -284,7 +289,7 @@ def _padding_cause(case: Prefill, symptom: _Symptom, cured_by: Callable[[Prefill
     if symptom.part != "output":
         return f"Only {where}, so that some ranks have pad rows."
     if not case.causal and cured_by(replace(case, causal=True)):
-        return f"Non-causal only, and only {where}: pad keys are being attended."
+        return f"Non-causal only, and only {where}. See whether pad keys are being attended, or real ones dropped."
     return f"Only {where}. See whether the last tokens are dropped or misplaced, or pad keys are being attended."
 
 
@@ -306,8 +311,6 @@ def _output_cause(case: Prefill, found: Attempt, only: str, cured_by: Callable[[
         is_narrower = torch.finfo(getattr(torch, narrow)).eps > torch.finfo(getattr(torch, dtype)).eps
         if is_narrower and narrow in bad.fits and bad.row_error < 32 * torch.finfo(getattr(torch, narrow)).eps:
             return f'Every output is a {narrow} number, as with dtype="{narrow}": something inside casts to that.'
-    if found.bytes_sent == 0 and case.world_size > 1:
-        return "Nothing was sent: each rank attends within its own shard."
     if only and case.causal:
         return f"{only}. See whether the mask is there, and goes by the tokens' positions in {case.padding.name} order."
     if only:

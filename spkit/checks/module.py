@@ -192,7 +192,7 @@ class ModuleChecker:
         ran = [length for length, found in self.results.items() if found.samples]
         if ran and self.ranks > 1 and not any(self._layout(length).pad_len for length in ran):
             yield "lengths that need padding"
-        yield from ("a second call", *self.structure.not_tried)
+        yield from ("a second call", "a subgroup", *self.structure.not_tried)
         if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
             yield "a reduction of gradients after backward, since no sync was given"
 
@@ -296,13 +296,22 @@ class ModuleChecker:
                 yield f'At this length it would pass as {words}, which loss="{bad.would_pass_as}" asks for.'
             elif bad.would_pass_as == conventions.SHARE.name:
                 yield "The ranks' values add up to the right one."
-            if dtype == "float64" and bad.row_error < 32 * torch.finfo(torch.float32).eps:
+            if self._may_be_local_means(found):
+                yield 'If each rank returns its own mean, and those only look alike, pass loss="share_times_p".'
+            if dtype == "float64" and 1 / 32 < bad.row_error / torch.finfo(torch.float32).eps < 32:
                 yield "The error is as small as float32's rounding, as when some step computes in float32."
         fails = {n: self.runner.fails(other) for n, other in self.results.items()}
         padded = [fails[n] for n in fails if self._layout(n).pad_len]
         unpadded = [self.results[n].status == "ok" for n in fails if not self._layout(n).pad_len]
         if self._layout(length).pad_len and unpadded and all(unpadded) and sum(padded) > len(padded) / 2:
             yield "It fails only at lengths that need pad rows."
+
+    def _may_be_local_means(self, found: Attempt) -> bool:
+        """At a model's start every rank's loss is about ln(vocabulary), which no value tells from a whole one."""
+        bad = found.first_bad
+        readings = {each.reading for each in found.errors.comparisons if each.part.kind == "output"}
+        is_times_p = bool(bad and bad.part.kind == "gradient" and round(bad.factor or 0, 1) == self.ranks)
+        return is_times_p and conventions.WHOLE.name in readings and not self.under_test.loss
 
 
 def _prepare(under_test: ModuleUnderTest, setting: Setting, group: Group) -> Trial:

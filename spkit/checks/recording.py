@@ -1,7 +1,7 @@
 """What goes into and comes out of each submodule: in forward, or as gradients in backward."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -94,14 +94,18 @@ class Recording:
             self.values[tap], self.nodes[tap] = plain_copy(x), x.grad_fn
         self.running = self.around(tap.call) if tap.is_result else tap.call.module
 
-    def feeding(self, taps: Iterable[Tap]) -> set[Tap]:
-        """Those from which any of these were computed, as far as autograd knows."""
-        reached, to_visit = set(), [self.nodes[tap] for tap in taps]
-        while to_visit:
-            if (node := to_visit.pop()) is not None and node not in reached:
-                reached.add(node)
-                to_visit += [earlier for earlier, _ in node.next_functions]
-        return {tap for tap, node in self.nodes.items() if node in reached}
+    def feeding(self, taps: Collection[Tap]) -> set[Tap]:
+        """The earlier ones from which any of these were computed, as far as autograd knows."""
+        reached, found = set(), set()
+        for tap, its_node in reversed(self.nodes.items()):
+            if its_node in reached:
+                found.add(tap)
+            to_visit = [its_node] if tap in taps else []
+            while to_visit:
+                if (node := to_visit.pop()) is not None and node not in reached:
+                    reached.add(node)
+                    to_visit += [earlier for earlier, _ in node.next_functions]
+        return found
 
     def around(self, call: Invocation) -> str:
         """The submodule that made the call."""

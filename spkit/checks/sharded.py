@@ -22,6 +22,7 @@ from spkit.checks.unsharded import (
     run_backward,
     state_of,
     upstream,
+    with_key,
 )
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, current_device, rank_and_size
@@ -70,11 +71,11 @@ class Sharded:
         self.dtype: torch.dtype = getattr(torch, setting.dtype)
         self.unsharded = under_test.in_dtype(self.dtype)
         # Drawn once, since the user's function may not give every rank the same.
-        self.arguments, self.structure = cloudpickle.loads(on_first_rank(lambda _: self._draw(), None, group))
+        self.arguments, others, self.structure = cloudpickle.loads(on_first_rank(lambda _: self._draw(), None, group))
         self.shards = frozenset() if under_test.cuts_itself else self.structure.with_tokens  # the parts that are cut
         self.inputs = {}
         for part, x in self.arguments.tensors.items():
-            mine = self._dirty_shard(x.detach(), x.requires_grad) if part in self.shards else x.detach()
+            mine = self._dirty_shard(x, others.get(part, x)) if part in self.shards else x.detach()
             self.inputs[part] = mine.to(current_device()).requires_grad_(under_test.backward and x.requires_grad)
         self._wrappers: list[nn.Module] = []  # that were given a submodule while the code under test ran
         self.averages = setting.averages  # its loss is P times too large, to make up for an average over the ranks
@@ -84,19 +85,23 @@ class Sharded:
         arguments, structure = under_test.draw(seq_len, self.dtype, seed), self.setting.structure
         if not structure:
             structure = under_test.structure({seq_len: under_test.observe(self.unsharded, arguments)}, self.dtype, seed)
-        return cloudpickle.dumps((arguments, structure))
+        others = under_test.draw(seq_len, self.dtype, seed + 1).tensors if self.layout.pad_len else {}
+        return cloudpickle.dumps((arguments, others, structure))
 
-    def _dirty_shard(self, x: Tensor, is_activation: bool) -> Tensor:
-        """Pad rows hold a few times the largest real value, or for ids, masks and targets the values of other tokens.
+    def _dirty_shard(self, x: Tensor, other_draw: Tensor) -> Tensor:
+        """Pad rows hold values beyond the real ones, or for ids, masks and targets those of another draw.
 
         A weight's gradient multiplies pad rows by 0, so they must not be large enough to overflow, or out of range.
         """
         layout, dim, chance = self.layout, self.under_test.dim, torch.Generator().manual_seed(0)
-        dirt = x.index_select(dim, torch.randint(layout.seq_len, (layout.pad_len,), generator=chance))
-        if is_activation and x.is_floating_point() and x.numel():
+        source = other_draw if other_draw.shape == x.shape else x
+        dirt = source.index_select(dim, torch.randint(layout.seq_len, (layout.pad_len,), generator=chance))
+        if x.requires_grad and x.is_floating_point() and x.numel():
             largest = x.abs().where(x.abs() < torch.finfo(x.dtype).max / 2, 1).max()  # but for a mask's
-            dirt = (largest * (1 + torch.rand(dirt.shape, generator=chance))).to(x.dtype)
-        return torch.cat([x, dirt], dim).index_select(dim, layout.positions(self.rank))
+            above = largest * (1 + torch.rand(dirt.shape, generator=chance))
+            below = -above if x.min() < 0 else x.min() / 2
+            dirt = above.where(torch.rand(dirt.shape, generator=chance) < 0.5, below).to(x.dtype)
+        return torch.cat([x, dirt], dim).index_select(dim, layout.positions(self.rank)).detach()
 
     def trial(self) -> Trial:
         if self.rank == 0:
@@ -219,6 +224,9 @@ class Sharded:
             uncompared += [*returned.not_compared, *(f"{part}, which has no unsharded counterpart" for part in extra)]
         lost = [part for part in self.structure.changed if part not in by_rank[0].values]
         uncompared += [f"{part}, which the sharded module lacks" for part in lost]
+        for part in self.shards.intersection(self.inputs, self.expected, by_rank[0].values):
+            shards = [self.under_test.by_row(returned.values[part], True) for returned in by_rank]
+            uncompared += self.expected[part].left_in_pad_rows(shards, self.layout)
         if self._seem_reduced(by_rank):
             uncompared.append("whether the gradients were averaged already, since all ranks have the same")
         return Errors.of(self._compare(by_rank, ran_backward, lost), uncompared).needing_sharp_outputs()
@@ -329,7 +337,7 @@ class Sharded:
         loss = self.under_test.loss
         outputs = [part for part in self.expected if part.kind == "output" and part not in self.structure.with_tokens]
         if isinstance(loss, Mapping):
-            return {part: name for key, name in loss.items() for part in outputs if part.name.endswith(f"[{key!r}]")}
+            return {part: name for key, name in loss.items() for part in with_key(outputs, key)}
         return dict.fromkeys(list(filter(self._is_scalar, outputs)) or outputs, loss) if loss else {}
 
 

@@ -57,6 +57,12 @@ def is_same(x: Tensor, before: Tensor) -> bool:
     return x.shape == before.shape and bool(x.to(before).isclose(before, 0, 0, equal_nan=True).all())
 
 
+def with_key(outputs: list[Part], key: object) -> list[Part]:
+    """The output that has it at the top level, or else all that have it further in."""
+    at_the_top = [part for part in outputs if part.name == f"[{key!r}]"]
+    return at_the_top or [part for part in outputs if part.name.endswith(f"[{key!r}]")]
+
+
 def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.detach().to("cpu", dtype if x.is_floating_point() else x.dtype)
 
@@ -84,6 +90,11 @@ class Arguments(NamedTuple):
 
     def with_tensors(self, new: Mapping[Part, Tensor]) -> "Arguments":
         return copy.deepcopy(self, {id(x): new[part] for part, x in self.tensors.items()})
+
+    def apart(self) -> "Arguments":
+        """With no tensor in two arguments, so that ids may be cut and the same ids as labels be left whole."""
+        by_name = {name: copy.deepcopy(x) for name, x in self.by_name.items()}
+        return Arguments(tuple(map(copy.deepcopy, self.by_position)), by_name)
 
     def pass_to(self, module: Callable[..., Any], tensors: Mapping[Part, Tensor]) -> Any:
         """It gets copies of those, as a model's activations are, so that it may write to them."""
@@ -180,7 +191,8 @@ class ModuleUnderTest:
         tensors = given.tensors
         trained = [part for part, x in tensors.items() if x.requires_grad]
         trained = trained or [part for part, x in tensors.items() if not holds_whole_numbers(x)]
-        return given.with_tensors({p: in_dtype(x, dtype).requires_grad_(p in trained) for p, x in tensors.items()})
+        given = given.with_tensors({p: in_dtype(x, dtype).requires_grad_(p in trained) for p, x in tensors.items()})
+        return given if self.sharded_inputs is None else given.apart()
 
     def in_dtype(self, dtype: torch.dtype) -> nn.Module:
         return converted(self.module, lambda x: in_dtype(x, dtype))
@@ -279,7 +291,7 @@ class ModuleUnderTest:
         if self.loss and not without_tokens:
             raise ValueError("loss says how to read an output without tokens, and the module returns none.")
         for key in self.loss if isinstance(self.loss, Mapping) else ():
-            if not any(part.name.endswith(f"[{key!r}]") for part in without_tokens):
+            if not with_key(without_tokens, key):
                 known = ", ".join(map(str, without_tokens))
                 raise ValueError(f"loss: no output without tokens has the key {key!r}. The module returns {known}.")
 

@@ -3,7 +3,7 @@
 A short sequence is solved whole, in float64, on the first rank. For a long one, see long_attention.py.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from spkit.layout.problem import Problem
 from spkit.ops.groups import Group, current_device, rank_and_size
-from spkit.oracle.comparison import OUTPUT, Comparison, Errors, Expected, Part
+from spkit.oracle.comparison import OUTPUT, Errors, Expected, Part
 from spkit.oracle.harness import Trial
 from spkit.oracle.inputs import DIRT, Inputs, tokens_of
 from spkit.oracle.long_attention import LongAnswers
@@ -114,7 +114,7 @@ class AttentionCase:
             return self._long_answers(group).judge(out, list(grads or ()), backward, group)
         results = [x.detach().cpu() for x in (out, *(grads or ()))] if isinstance(out, Tensor) else []
         mine = shape_of(out), results
-        return on_first_rank(lambda by_rank: Errors.of(self._compare_whole(by_rank, backward)), mine, group)
+        return on_first_rank(partial(self._whole_errors, backward), mine, group)
 
     def _long_answers(self, group: Group) -> LongAnswers:
         return solved_once(
@@ -149,14 +149,19 @@ class AttentionCase:
             expected[part] = replace(expected[part], sizes=sizes)
         return expected
 
-    def _compare_whole(self, by_rank: list[tuple[Shape, list[Tensor]]], backward: bool) -> Iterator[Comparison]:
+    def _whole_errors(self, backward: bool, by_rank: list[tuple[Shape, list[Tensor]]]) -> Errors:
         padding, expected = self.problem.padding, self.whole_answers
         shapes, results = zip(*by_rank)
         if fault := shape_fault(self.problem, shapes):
-            yield expected[OUTPUT].flawed("shape", *fault)
-            return
-        for part, shards in zip(PARTS, zip(*results)):
-            whole = padding.from_rank_order(torch.cat([x.transpose(0, 1) for x in shards]))
-            yield expected[part].compare(whole).placed(padding)
+            return Errors.of([expected[OUTPUT].flawed("shape", *fault)])
+        found, not_compared = [], []
+        for part, pieces in zip(PARTS, zip(*results)):
+            shards = [x.transpose(0, 1) for x in pieces]
+            found.append(expected[part].compare(padding.from_rank_order(torch.cat(shards))).placed(padding))
+            if part != OUTPUT:
+                not_compared += expected[part].left_in_pad_rows(shards, padding)
         if backward and len(results[0]) == 1:
-            yield expected[DQ].flawed("no gradient", "The output has no gradient.")
+            found.append(expected[DQ].flawed("no gradient", "The output has no gradient."))
+        if (dtype := results[0][0].dtype) != getattr(torch, self.problem.dtype):
+            not_compared.append(f"the dtype of the output, which is {dtype} and not the inputs'")
+        return Errors.of(found, not_compared)

@@ -163,6 +163,12 @@ class Expected:
     def missing(self, rank: int | None = None) -> Comparison:
         return self.flawed("missing", f"T{str(self.part)[1:]} is missing, or is no number or tensor.", rank)
 
+    def left_in_pad_rows(self, shards: Sequence[Tensor], layout: Layout) -> list[str]:
+        """In words, if a gradient's shards are not 0 there. That is harmless only if the layer before masks it."""
+        rows = torch.cat([x[layout.is_padding(rank)] for rank, x in enumerate(shards)])
+        is_zero = (in_float64(rows).abs() <= (self.tolerance or 0)).all()
+        return [] if is_zero else [f"{self.part} in pad rows, which is not 0 there"]
+
     def compare(self, got: Tensor) -> Comparison:
         got = as_real(got.detach().cpu() if self.rows is None else got.detach().cpu()[self.rows])
         if got.shape != self.values.shape:

@@ -19,7 +19,7 @@ from spkit.oracle.inputs import DIRT, large_gain, normal_rows
 from spkit.oracle.reference import masked_scores, matmul
 from spkit.oracle.together import solved_once, stacked
 from spkit.oracle.tolerance import Convert, Results, expect, wide
-from spkit.ranks.devices import on_first_rank
+from spkit.ranks.devices import largest, on_first_rank
 
 _VALUES_AT_ONCE = 2**19  # of scores, keys and values
 _NO_KEYS = -1e30  # as a log-sum-exp. A 310P has no infinity.
@@ -81,12 +81,19 @@ class DecodeCase:
         solve = partial(self._solve, q, k, v, group)
         expected = solved_once(self._kept, lambda: expect(solve, q.dtype, device)[OUTPUT], group)
 
-        def judge(out: object, _: object) -> Errors:
-            mine = out.detach().cpu() if isinstance(out, Tensor) else None
-            return on_first_rank(partial(self._compare, expected), mine, group)
-
         my_heads = q.chunk(self.world_size, 2)[rank].clone(memory_format=torch.contiguous_format)
         inputs = my_heads.to(device), k.to(device), None if self.latent else v.to(device)
+
+        def count_writes() -> int:
+            return sum(cache._version for cache in inputs[1:] if cache is not None)
+
+        def judge(out: object, _: object) -> Errors:
+            mine = out.detach().cpu() if isinstance(out, Tensor) else None
+            errors = on_first_rank(partial(self._compare, expected), mine, group)
+            has_written = largest(count_writes() > writes_before, group)
+            return errors.with_not_compared(["what it writes to the cache"] if has_written else [])
+
+        writes_before = count_writes()
         return Trial(lambda: call(*inputs), judge)
 
     def _compare(self, expected: Expected, by_rank: list[Tensor | None]) -> Errors:

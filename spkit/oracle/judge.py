@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -23,7 +24,8 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     gradients it knows only that they must be finite.
     """
     has_floats = any(x.is_floating_point() for x in inputs)
-    holds_weights = not has_floats or isinstance(unsharded, nn.Module)
+    if isinstance(unsharded, nn.Module):
+        unsharded = partial(_sparing_buffers, unsharded)
     right = unsharded(*(x.to(current_device(), copy=True) if has_floats else x.clone() for x in inputs))
     outputs = outputs_of(right)
     if not outputs:
@@ -34,7 +36,7 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     def solve(convert: Convert) -> Results:
         given = [(convert(x) if has_floats else x).clone() for x in inputs]
         is_wide = convert is widened or any(x.dtype == torch.float64 for x in given)
-        with _InFloat64() if is_wide and dtypes and holds_weights else nullcontext():
+        with _InFloat64() if is_wide and dtypes else nullcontext():
             return _by_row(unsharded(*given))
 
     expected = expect(solve, dtype, current_device(), is_unknown=True)
@@ -50,12 +52,16 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     return compare
 
 
+def _sparing_buffers(module: nn.Module, *inputs: Tensor) -> Any:
+    return torch.func.functional_call(module, {name: x.clone() for name, x in module.named_buffers()}, inputs)
+
+
 def _by_row(result: Any) -> Results:
     return {part: torch.atleast_1d(x.detach()) for part, x in outputs_of(result).items()}
 
 
 class _InFloat64(TorchDispatchMode):
-    """For a module, or a function of integers, with weights that it holds itself."""
+    """For the weights that a module or a closure holds itself."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

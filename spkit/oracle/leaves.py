@@ -36,7 +36,7 @@ def _children(node: Any) -> Mapping[Any, Any] | None:
     registered = tree_flatten_with_path(node, is_leaf=lambda x: x is not node)[0]  # a container that torch knows
     if registered and not registered[0][0]:  # it is its own leaf
         return None
-    return {astuple(keys[0])[0]: child for keys, child in registered}
+    return {astuple(keys[0])[0]: child for keys, child in registered}  # type: ignore[call-overload]
 
 
 def outputs_of(result: Any) -> dict[Part, Tensor]:

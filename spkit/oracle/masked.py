@@ -19,6 +19,7 @@ class Masked:
     where: Tensor
     values: Tensor  # what those entries should be, in float64
     size: float  # of the other entries
+    further: Tensor  # those of them that stand far above even the rest of them
 
     @classmethod
     def find(cls, right: Tensor) -> "Masked | None":
@@ -27,11 +28,12 @@ class Masked:
         if not magnitudes.max() > 2**_GAP:
             return None
         powers = magnitudes.clamp(1, _ALWAYS).log2().floor().unique()
-        above_a_gap = powers[1:][powers.diff() > _GAP]
-        where = magnitudes >= (2 ** float(above_a_gap[0]) if len(above_a_gap) else _ALWAYS)
+        bounds = [*(2 ** powers[1:][powers.diff() > _GAP]).tolist(), _ALWAYS, _ALWAYS]
+        where = magnitudes >= bounds[0]
         if not where.any():
             return None
-        return cls(where, right, float(right[~where].square().mean().sqrt().nan_to_num()) or 1)
+        size = float(right[~where].square().mean().sqrt().nan_to_num()) or 1
+        return cls(where, right, size, further=magnitudes >= bounds[1])
 
     def as_in(self, plain: Tensor) -> "Masked":
         """With the mask's value as the unsharded run in the dtype under test has it, where that is another one."""
@@ -39,10 +41,10 @@ class Masked:
         return replace(self, values=plain.where(is_another, self.values))
 
     def levelled(self, x: Tensor) -> Tensor:
-        unit = self.values.abs().reshape(len(x), -1)
-        is_whole_row = self.where.reshape(len(x), -1).all(
-            1, keepdim=True
-        )  # whose entries go by the row's size, as any do
-        unit = torch.where(is_whole_row, unit.mean(1, keepdim=True).maximum(unit), unit).view(x.shape)
+        unit, further = self.values.abs().reshape(len(x), -1), self.further.reshape(len(x), -1)
+        # Where a whole row stands out, its entries go by the row's size, as any do.
+        is_whole_row = self.where.reshape(len(x), -1).all(1, keepdim=True)
+        row_size = unit.masked_fill(further, 0).mean(1, keepdim=True)
+        unit = torch.where(is_whole_row, row_size.maximum(unit), unit).view(x.shape)
         relative_error = ((x - self.values) / unit).nan_to_num(1, 1, 1).where(x != self.values, 0)
         return torch.where(self.where & ~x.isnan(), self.size * (1 + relative_error), x)

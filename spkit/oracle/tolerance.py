@@ -75,7 +75,7 @@ def expect(
         # Gradients come from one backward pass, so one that should be 0 is noise beside the others. Outputs have
         # no common scale.
         if kind == "gradient":
-            expected |= _allow(of_kind, torch.finfo(dtype), least_sizes or {})
+            expected |= _allow(of_kind, torch.finfo(dtype), least_sizes or {}, has_outliers=is_unknown)
         for part, found in of_kind.items():
             is_no_noise = found.gaps.largest.max() < found.values.abs().max() / SLACK**2  # however small it is
             if part not in expected or (expected[part].all_zeros and is_no_noise):
@@ -93,8 +93,10 @@ def expect(
     return {part: expected[part] for part in reference}
 
 
-def _allow(noise: dict[Part, _Noise], info: torch.finfo, least_sizes: Mapping[Part, Tensor]) -> dict[Part, Expected]:
-    """These parts share an absolute tolerance."""
+def _allow(
+    noise: dict[Part, _Noise], info: torch.finfo, least_sizes: Mapping[Part, Tensor], has_outliers: bool = False
+) -> dict[Part, Expected]:
+    """These parts share an absolute tolerance. An outlier is a huge row, such as a normalised zero's gradient."""
     values = {part: row_gaps(found.values) for part, found in noise.items()}  # their distance from 0
     worst_gap = max(float(found.gaps.largest.max()) for found in noise.values())
     tolerance = SLACK * worst_gap + info.eps * max(float(value.largest.max()) for value in values.values())
@@ -104,6 +106,9 @@ def _allow(noise: dict[Part, _Noise], info: torch.finfo, least_sizes: Mapping[Pa
     for part, found in noise.items():
         size = values[part].rms.maximum(least_sizes[part]) if part in least_sizes else values[part].rms
         has_size = size > no_size
+        if has_outliers and len(size) > 1:
+            is_no_noise = found.gaps.rms < size / SLACK**2
+            has_size |= is_no_noise & (size > _NO_SIZE * size[is_no_noise].median())
         size = size.clamp(min=info.tiny)  # below that, the dtype's steps stop getting smaller
         limits = []
         for gap, value in zip(found.gaps, values[part]):
@@ -173,17 +178,23 @@ def _measure(
 
 
 def _where_the_reference_rounds_alike(noise: dict[Part, _Noise], solve: Solve, runs: "_Runs") -> dict[Part, _Noise]:
-    """Code that calls .float() has the same errors in its float64 copy, and so shows none. A nudge brings them out."""
+    """Code that calls .float() has the same errors in its float64 copy, and so shows none. A nudge brings them out.
+
+    In float64 the same goes for code that is given only whole numbers, so now those are moved too.
+    """
     blind = {part: found for part, found in noise.items() if not found.gaps.largest.any() and not found.masked}
-    for draw in range(1, 3) if blind and runs.dtype == torch.float32 else ():
-        for part, plain in runs.in_dtype(runs.nudged(solve, draw)):
-            if part in blind and as_real(plain).shape == blind[part].values.shape:
-                gaps = map(torch.maximum, blind[part].gaps, row_gaps(as_real(plain), blind[part].values))
-                blind[part] = replace(blind[part], gaps=Gaps(*gaps))
-    # What a nudge changes by more than this has flipped, and was no rounding.
-    return {
-        part: found for part, found in blind.items() if found.gaps.largest.max() <= 2**-16 * found.values.abs().max()
-    }
+    if not blind or runs.dtype.itemsize < 4:
+        return {}
+    if runs.dtype == torch.float64:
+        results = replace(runs, keeps_whole_numbers=False).in_dtype(solve)
+    else:
+        results = (found for draw in (1, 2) for found in runs.in_dtype(runs.nudged(solve, draw)))
+    for part, plain in results:
+        if part in blind and as_real(plain).shape == blind[part].values.shape:
+            gaps = map(torch.maximum, blind[part].gaps, row_gaps(as_real(plain), blind[part].values))
+            blind[part] = replace(blind[part], gaps=Gaps(*gaps))
+    most = 128 * torch.finfo(runs.dtype).eps  # what changes by more than this has flipped, and was no rounding
+    return {part: found for part, found in blind.items() if found.gaps.largest.max() <= most * found.values.abs().max()}
 
 
 def _find_masked(part: Part, right: Tensor) -> Masked | None:
