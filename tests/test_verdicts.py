@@ -167,6 +167,30 @@ def test_judge_takes_a_closure_and_spares_a_modules_buffers():
     assert spkit.judge(lambda x: layer(x).relu(), x)(layer(x).relu(), None).ok
 
 
+def test_judge_spares_a_closures_state_or_refuses_it():
+    x, mean, calls = states(5)[0], torch.zeros(4), []
+    judge = spkit.judge(lambda x: x - mean.lerp_(x.mean(0), 0.1), x)
+    assert not mean.any() and judge(x - 0.1 * x.mean(0), None).ok and not judge(x, None).ok
+    with pytest.raises(ValueError, match="another result each time"):
+        spkit.judge(lambda x: calls.append(0) or x * len(calls), x)
+
+
+def test_an_input_that_is_passed_twice_stays_one(gloo2):
+    class Twice(nn.Module):
+        def forward(self, q, k):
+            return q.cumsum(1) if q is k else q
+
+    def inputs(seq_len):
+        return (states(seq_len),) * 2
+
+    assert not spkit.check_module(Twice(), lambda module, *_: module, inputs, gloo2, seq_lens=6, sharded_inputs=[0, 1])
+
+
+def test_a_dtype_that_cannot_reach_the_ranks_is_named(gloo2):
+    with pytest.raises(ValueError, match="cannot send the output to the ranks in torch"):
+        check(gloo2, lambda y: y.to(torch.float8_e4m3fn), backward=False)
+
+
 def test_a_child_is_not_blamed_for_what_its_parent_gives_it(gloo2):
     def parallelize(module, layout, group):
         return lambda x: module.finish(module.linear(x).flip(1))

@@ -286,7 +286,10 @@ class ModuleChecker:
         found, dtype = self.results[length], self.runner.dtype
         if (bad := found.first_bad) and not bad.flaw:
             if bad.part.kind == "gradient" and depths.faded is None:
-                yield "The output is right, so the fault is in backward or in how gradients are reduced."
+                yield (
+                    "The output is right. See whether the fault is in backward, in how gradients are reduced, or in a "
+                    "branch that a weight of 0 hides."
+                )
             elif bad.part.kind == "gradient":
                 yield f"The output is within tolerance, but forward differs at {place_text(depths.faded or '')}."
             if bad.factor is not None:

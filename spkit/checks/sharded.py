@@ -96,11 +96,14 @@ class Sharded:
         layout, dim, chance = self.layout, self.under_test.dim, torch.Generator().manual_seed(0)
         source = other_draw if other_draw.shape == x.shape else x
         dirt = source.index_select(dim, torch.randint(layout.seq_len, (layout.pad_len,), generator=chance))
+        if x.numel() and not x.is_complex() and x.dtype != torch.bool:
+            dirt = dirt.clamp(x.min(), x.max())  # an index must suit this draw's table
         if x.requires_grad and x.is_floating_point() and x.numel():
             largest = x.abs().where(x.abs() < torch.finfo(x.dtype).max / 2, 1).max()  # but for a mask's
             above = largest * (1 + torch.rand(dirt.shape, generator=chance))
             below = -above if x.min() < 0 else x.min() / 2
-            dirt = above.where(torch.rand(dirt.shape, generator=chance) < 0.5, below).to(x.dtype)
+            turns = torch.arange(dirt.numel()).view(dirt.shape) + layout.shard_len  # so a lone one takes turns too
+            dirt = above.where(turns % 2 == 0, below).to(x.dtype)
         return torch.cat([x, dirt], dim).index_select(dim, layout.positions(self.rank)).detach()
 
     def trial(self) -> Trial:

@@ -23,6 +23,7 @@ Parallelize = Callable[[nn.Module, Layout, Group], Callable[..., Any]]
 Inputs = Callable[[int], Any]
 Sync = Callable[[Any, Group], Any]
 Loss = str | Mapping[Any, str] | None
+_UNSENDABLE = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")  # pickle loses them
 
 
 def _plain_tensors(module: nn.Module) -> dict[str, Tensor]:
@@ -80,9 +81,13 @@ class Arguments(NamedTuple):
         return cls(tuple(given) if isinstance(given, tuple | list) else (given,), {})
 
     @property
+    def by_key(self) -> dict[str, Any]:
+        return {str(key): x for key, x in chain(enumerate(self.by_position), self.by_name.items())}
+
+    @property
     def tensors(self) -> dict[Part, Tensor]:
         found: dict[int, tuple[Part, Tensor]] = {}  # one that is passed twice is one input
-        for key, argument in chain(enumerate(self.by_position), self.by_name.items()):
+        for key, argument in self.by_key.items():
             for path, leaf in leaves(argument, f"input {key}"):
                 if isinstance(leaf, Tensor):
                     found.setdefault(id(leaf), (Part("gradient", path), leaf))
@@ -91,10 +96,11 @@ class Arguments(NamedTuple):
     def with_tensors(self, new: Mapping[Part, Tensor]) -> "Arguments":
         return copy.deepcopy(self, {id(x): new[part] for part, x in self.tensors.items()})
 
-    def apart(self) -> "Arguments":
-        """With no tensor in two arguments, so that ids may be cut and the same ids as labels be left whole."""
-        by_name = {name: copy.deepcopy(x) for name, x in self.by_name.items()}
-        return Arguments(tuple(map(copy.deepcopy, self.by_position)), by_name)
+    def apart(self, keys: Collection[int | str]) -> "Arguments":
+        """Those arguments share no tensor with the others, so ids may be cut and the same ids as labels stay whole."""
+        by_key = self.by_key | copy.deepcopy({str(key): self.by_key.get(str(key)) for key in keys})
+        by_position = tuple(by_key[str(index)] for index in range(len(self.by_position)))
+        return Arguments(by_position, {name: by_key[name] for name in self.by_name})
 
     def pass_to(self, module: Callable[..., Any], tensors: Mapping[Part, Tensor]) -> Any:
         """It gets copies of those, as a model's activations are, so that it may write to them."""
@@ -110,6 +116,7 @@ class Seen(NamedTuple):
     differentiable: set[Part]
     not_compared: list[str]
     not_tried: list[str]
+    arguments: Arguments
 
 
 class Structure(NamedTuple):
@@ -192,7 +199,7 @@ class ModuleUnderTest:
         trained = [part for part, x in tensors.items() if x.requires_grad]
         trained = trained or [part for part, x in tensors.items() if not holds_whole_numbers(x)]
         given = given.with_tensors({p: in_dtype(x, dtype).requires_grad_(p in trained) for p, x in tensors.items()})
-        return given if self.sharded_inputs is None else given.apart()
+        return given if self.sharded_inputs is None else given.apart(self.sharded_inputs)
 
     def in_dtype(self, dtype: torch.dtype) -> nn.Module:
         return converted(self.module, lambda x: in_dtype(x, dtype))
@@ -216,6 +223,9 @@ class ModuleUnderTest:
         outputs, before = outputs_of(result), state_of(unsharded)
         if not outputs:
             raise ValueError("The module must return a tensor, or a tuple, dict or dataclass with some.")
+        for part, x in (state_of(self.module) | inputs | outputs).items():
+            if str(x.dtype).startswith(_UNSENDABLE):
+                raise ValueError(f"torch cannot send {part.name or part} to the ranks in {x.dtype}. Use another dtype.")
         for part, x in outputs.items():
             if x.isnan().any():
                 raise ArithmeticError(f"{part} is not finite")
@@ -234,7 +244,8 @@ class ModuleUnderTest:
         if self.backward:
             constant = [part for part, x in inputs.items() if x.is_floating_point() and not x.requires_grad]
             not_tried += [f"{part}, which is taken for a constant, as a mask is" for part in constant]
-        return Seen(shapes, {part: x.dtype for part, x in outputs.items()}, differentiable, left_out, not_tried)
+        dtypes = {part: x.dtype for part, x in outputs.items()}
+        return Seen(shapes, dtypes, differentiable, left_out, not_tried, arguments)
 
     def unset_parameters(self, arguments: Arguments) -> Iterable[str]:
         parameters = list(inspect.signature(self.module.forward).parameters.values())[len(arguments.by_position) :]
@@ -310,7 +321,9 @@ class ModuleUnderTest:
             return sharded
         sharded = set()
         for key in self.sharded_inputs:
-            named = {part for part in inputs if f"{part.name}[".startswith(f"input {key}[")}
+            arguments = seen[length].arguments
+            its_own = {id(leaf) for _, leaf in leaves(arguments.by_key.get(str(key)))}
+            named = {part for part, x in arguments.tensors.items() if id(x) in its_own}
             if not named or not named <= with_tokens:
                 raise ValueError(f"sharded_inputs: input {key} must have {rule}.")
             sharded |= named

@@ -166,7 +166,7 @@ class Expected:
     def left_in_pad_rows(self, shards: Sequence[Tensor], layout: Layout) -> list[str]:
         """In words, if a gradient's shards are not 0 there. That is harmless only if the layer before masks it."""
         rows = torch.cat([x[layout.is_padding(rank)] for rank, x in enumerate(shards)])
-        is_zero = (in_float64(rows).abs() <= (self.tolerance or 0)).all()
+        is_zero = (in_float64(rows).abs() <= self.row_tolerances[0] * self.sizes.median()).all()
         return [] if is_zero else [f"{self.part} in pad rows, which is not 0 there"]
 
     def compare(self, got: Tensor) -> Comparison:

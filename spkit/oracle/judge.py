@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
 from math import inf
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 from spkit.ops.groups import current_device
 from spkit.oracle.comparison import Comparison, Errors, Part
@@ -24,20 +25,30 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     gradients it knows only that they must be finite.
     """
     has_floats = any(x.is_floating_point() for x in inputs)
-    if isinstance(unsharded, nn.Module):
-        unsharded = partial(_sparing_buffers, unsharded)
-    right = unsharded(*(x.to(current_device(), copy=True) if has_floats else x.clone() for x in inputs))
+
+    def as_they_are() -> tuple[Any, bool]:
+        given = [x.to(current_device(), copy=True) if has_floats else x.clone() for x in inputs]
+        with _OnCopies(given, lambda x: x) as copies:
+            return unsharded(*given), copies.has_found_weights
+
+    (right, holds_weights), (again, _) = as_they_are(), as_they_are()
     outputs = outputs_of(right)
     if not outputs:
         raise ValueError(f"The unsharded function must return tensors or numbers, not a {type(right).__name__}.")
     dtypes = [x.real.dtype for x in (*inputs, *outputs.values()) if x.is_floating_point() or x.is_complex()]
     dtype = max(dtypes, key=lambda each: torch.finfo(each).eps, default=torch.float32)
 
+    if not _are_close(outputs, outputs_of(again), dtype):
+        raise ValueError("The unsharded function gives another result each time. Make it free of state and of chance.")
+
     def solve(convert: Convert) -> Results:
-        given = [(convert(x) if has_floats else x).clone() for x in inputs]
-        is_wide = convert is widened or any(x.dtype == torch.float64 for x in given)
-        with _InFloat64() if is_wide and dtypes else nullcontext():
-            return _by_row(unsharded(*given))
+        given = [(convert(x) if has_floats or holds_weights else x).clone() for x in inputs]
+        is_wide = convert is widened or dtype == torch.float64
+        may_mix_dtypes = dtypes and (holds_weights or not has_floats)
+        widening = _InFloat64() if is_wide and may_mix_dtypes else nullcontext()
+        with widening, _OnCopies(given, convert if holds_weights else lambda x: x):
+            result = unsharded(*given)
+        return _by_row(result)
 
     expected = expect(solve, dtype, current_device(), is_unknown=True)
 
@@ -52,16 +63,42 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     return compare
 
 
-def _sparing_buffers(module: nn.Module, *inputs: Tensor) -> Any:
-    return torch.func.functional_call(module, {name: x.clone() for name, x in module.named_buffers()}, inputs)
+def _are_close(first: Results, second: Results, dtype: torch.dtype) -> bool:
+    """Not equal, since a device may add in any order."""
+    eps = torch.finfo(dtype).eps
+    floats = [(x, second[part]) for part, x in first.items() if x.is_floating_point() and x.numel()]
+    return not any((x - y).abs().max() > 16 * eps * x.abs().max() for x, y in floats)
 
 
 def _by_row(result: Any) -> Results:
     return {part: torch.atleast_1d(x.detach()) for part, x in outputs_of(result).items()}
 
 
+class _OnCopies(TorchFunctionMode):
+    """Each tensor that a module or a closure holds itself is replaced by a converted copy, so its own is spared."""
+
+    def __init__(self, inputs: list[Tensor], convert: Convert) -> None:
+        super().__init__()
+        self.convert, self.has_found_weights = convert, False
+        self.copies = WeakIdKeyDictionary(dict.fromkeys(inputs))  # None for those that are the call's own
+
+    def _copy_of(self, x: Tensor) -> Tensor:
+        if x not in self.copies and x.grad_fn is None:
+            self.has_found_weights |= x.is_floating_point()
+            with _disable_current_modes():
+                self.copies[x] = self.convert(x.detach()).clone().requires_grad_(x.requires_grad)
+        copy = self.copies.get(x)
+        return x if copy is None else copy
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Tensor, self._copy_of, (args, kwargs or {}))
+        result = func(*args, **kwargs)
+        self.copies.update({x: None for x in tree_leaves(result) if isinstance(x, Tensor)})
+        return result
+
+
 class _InFloat64(TorchDispatchMode):
-    """For the weights that a module or a closure holds itself."""
+    """For the floats that such code makes itself, as from integers."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
