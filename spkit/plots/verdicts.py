@@ -39,7 +39,8 @@ def cases(verdicts: "Verdict | Mapping[str, Verdict]", **page: Any) -> Figure:
         counts = ", ".join(f"{count} {status}" for status, count in verdict.cases.status.value_counts().items())
         entitle(axes, f"{label}: {counts}\n{verdict.setting}")
     legend(panels, styles | {"tolerance": TOLERANCE})
-    return with_numbers(figure, _stacked({label: verdict.cases for label, verdict in verdicts.items()}))
+    numbers = _stacked({label: verdict.cases for label, verdict in verdicts.items()})
+    return with_numbers(figure, numbers.drop(columns="place"))  # a path on this machine, of no use to a reader
 
 
 def _stacked(tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
