@@ -81,6 +81,14 @@ def test_a_mask_does_not_hide_large_values_beside_it():
     assert judge(masked(x), None).ok and not judge(masked(1.01 * x), None).ok
 
 
+def test_entries_that_a_huge_one_hides_in_a_parameters_gradient_are_named(gloo2):
+    def check_scaled(largest):
+        return check(gloo2, lambda y: y * torch.tensor([largest, 1, 1, 1]).to(y))
+
+    assert not check_scaled(100).not_judged
+    assert "the gradient of linear.weight, in the smaller entries" in check_scaled(1e9).not_judged[0]
+
+
 def test_one_huge_gradient_does_not_hide_the_others(gloo2):
     class Normalise(nn.Module):
         def forward(self, x):

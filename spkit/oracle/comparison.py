@@ -67,6 +67,7 @@ class Comparison:
     row_tolerance: float
     blunt: bool = False  # the unsharded result is so far off that half the right one would pass
     all_zeros: bool = False  # the right value is, so that leaving its computation out would pass
+    mostly_hidden: bool = False  # a few entries are so large that most of the others could be 0 and pass
     flips: int = 0  # integer entries that differ, and are let off since they change with rounding even unsharded
     reading: str = ""  # how the ranks' values were put together, where there are several ways
     right_readings: tuple[str, ...] = ()  # those by which it passes
@@ -157,6 +158,14 @@ class Expected:
     def blunt(self) -> bool:
         return min(self.row_tolerances) >= 0.5
 
+    @property
+    def mostly_hidden(self) -> bool:
+        """Of a gradient that is one row, as a parameter's is. Those with tokens have a size for each."""
+        if self.part.kind != "gradient" or len(self.values) > 1:
+            return False
+        entries = self.values[self.values != 0].abs()
+        return bool(entries.median() < min(self.row_tolerances) * self.sizes[0])
+
     def flawed(self, flaw: str, note: str, rank: int | None = None) -> Comparison:
         return Comparison(self.part, inf, self.tolerance, inf, self.row_tolerances[0], flaw=flaw, note=note, rank=rank)
 
@@ -181,7 +190,7 @@ class Expected:
         errors, limit = max(measures, key=lambda measure: float(measure[0].max()) / measure[1])
         found = Comparison(self.part, float(gaps.largest.max()), self.tolerance, float(errors.max()), limit)
         if found.ok:
-            return replace(found, blunt=self.blunt, all_zeros=self.all_zeros)
+            return replace(found, blunt=self.blunt, all_zeros=self.all_zeros, mostly_hidden=self.mostly_hidden)
 
         is_bad = gaps.largest > (inf if self.tolerance is None else self.tolerance)
         for errors, limit in measures:
@@ -328,6 +337,8 @@ def not_judged(cases: Sequence[Errors]) -> list[str]:
     for part, comparisons in by_part.items():
         if all(found.why_unjudged for found in comparisons):
             parts_by_reason[f"since {comparisons[-1].why_unjudged}"].append(str(part))
+        elif sum(found.mostly_hidden for found in comparisons) > len(comparisons) / 2:
+            parts_by_reason["in the smaller entries, which a few huge ones hide"].append(str(part))
         elif any(found.flips for found in comparisons):
             parts_by_reason["in the entries that change with rounding even unsharded"].append(str(part))
     uncompared = dict.fromkeys(words for errors in cases for words in errors.not_compared)
