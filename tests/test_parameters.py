@@ -206,6 +206,9 @@ def test_values_are_typed_as_under_papermill_unless_that_would_change_one_of_spk
         'text\tlen\n"never closed\t100\nb\t1024\nc\t7\n',
         "id,len\n1,100\n2,1024\n3,7\nGrand Total,1131\n",
         "length,id\n100,1\n1024,2\n7,3\n",
+        "length,doc_index\n100,1\n1024,2\n7,3\n",
+        '{"corpus": "x", "train": [100, 1024, 7]}',
+        "[[100], [1024], [7]]",  # a pandas column's values
         ",0\n0,100\n1,1024\n2,7\n",  # a pandas Series
         '{"0":100,"1":1024,"2":7}',
         '{"length": 100}\n\n{"length": 1024} \n{"length": 7}\n\n',
@@ -236,6 +239,10 @@ def test_files_of_documents(tmp_path, content):
         ('{"input_ids": [101, 2023, 102]}\n{"input_ids": [101, 102]}\n', "ids or offsets"),
         ('{"tokens": [101, 2023, 102]}', "ids or offsets"),
         ('{"cu_seqlens": [0, 40, 44, 64]}', "ids or offsets"),
+        ('{"text": [101, 2023, 102]}\n{"text": [101, 102]}\n', "ids or offsets"),
+        ('{"doc_offsets": [0, 40, 44, 64]}', "ids or offsets"),
+        ('{"data": {"512": 9, "64": 1}}', "ids or offsets"),
+        ("length,total_tokens\n10,500\n900,1800\n", "Say which holds"),
         ("[[101, 2023], [101, 102]]", "entry 1"),
         ("1 512\n2 300\n", "'1 512' on line 1: no header"),
         ("512 tokens\n300\n77\n", "'512 tokens' on line 1"),

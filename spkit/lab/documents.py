@@ -18,6 +18,7 @@ from spkit.text.values import COUNT_UNITS, integer, is_none, items_of, number, w
 
 _LENGTH_NAME = re.compile(r"(?i)(?<![a-z])(?<!cu_)(seq|doc|n|num)?(len|length|token)s?(?![a-z])|长度")
 _LIST_NAME = re.compile(r"(?i)(?!cu_).*(len(gth)?s?|sizes?|counts|_tokens|长度)|doc(ument)?s")  # a list may hold ids
+_ID_NAME = re.compile(r"(?i)(?<![a-z])(ids?|idx|index|indices|tokens|labels|mask|cu|offsets?|bound\w*)(?![a-z])")
 _COUNT_NAME = re.compile(r"(?i)counts?|freq|frequency|percent|weight")
 _TOTAL = re.compile(r"(?i)((grand )?total|sum|合计|总计) ?:?")
 _NUMERIC = re.compile(r"(?i)[-+]?\d([\d\W_km]|e[-+\d])*|nan")  # a cell of one number or several, and so not of a header
@@ -104,13 +105,18 @@ def _read(text: str) -> Documents:
     table = (_from_json if re.match(r"\s*[\[{]", content) else _from_csv)(path, content)
     index, cells = _pick(path, table, column.strip()), []
     name = table.names[index]
+    # A list in each of many records is most often that record's token ids.
+    is_only_list = [type(row[index]) for row in table.rows.values()] == [list] and not _ID_NAME.search(name)
+    lists_hold_lengths = bool(column or _LIST_NAME.fullmatch(name) or (name and is_only_list))
     for where, row in table.rows.items():
-        values = [value := row[index]]
-        if _is_series(value) or (isinstance(value, list | dict) and (column or _LIST_NAME.fullmatch(name))):
-            values = list(value.values() if isinstance(value, dict) else value)
-        elif isinstance(value, list | dict) and name:
-            raise ValueError(f"{where}: {name!r} may hold ids or offsets. If it holds lengths, pass {path}:{name}.")
-        cells += [(where, value) for value in values]
+        value = row[index]
+        if not isinstance(value, list | dict):
+            cells.append((where, value))
+        elif lists_hold_lengths or _is_series(value) or (not name and len(value) == 1):
+            cells += [(where, each) for each in (value.values() if isinstance(value, dict) else value)]
+        else:
+            advice = f"If it holds lengths, pass {path}:{name}." if name else "Write one list of lengths."
+            raise ValueError(f"{where}: {name or reprlib.repr(value)!r} may hold ids or offsets. {advice}")
     source = f"column {name!r} of {path}" if name else str(path)
     return _documents(cells, ", ".join([source, *table.remarks]))
 
@@ -200,10 +206,9 @@ def _pick(path: Path, table: _Table, column: str) -> int:
     else:
         fitting = [index for index, name in enumerate(names) if _LENGTH_NAME.search(name)]
         # Whatever its columns are called, a histogram has each length once and then a number.
-        is_tally = fitting == [0] and 1 < len(rows) == len({str(row[0]) for row in rows}) and names[1].lower() != "id"
-        if any(map(_COUNT_NAME.fullmatch, names)) or (
-            is_tally and all(_NUMERIC.fullmatch(str(row[1])) for row in rows)
-        ):
+        has_each_once = fitting == [0] and 1 < len(rows) == len({str(row[0]) for row in rows})
+        is_tally = has_each_once and all(_NUMERIC.fullmatch(str(row[1])) for row in rows)
+        if any(map(_COUNT_NAME.fullmatch, names)) or (is_tally and not _ID_NAME.search(names[1])):
             raise ValueError(
                 f"documents: {path} looks like a histogram, and spkit would not weigh its rows. List each document's "
                 f"length, or name the column as in {path}:NAME to draw its values evenly."
