@@ -150,6 +150,83 @@ def test_an_option_is_crossed_with_the_others(gloo2, only):
     assert [failure.case.name for failure in spkit.check(fn, gloo2).failures] == ["a window and a scale"]
 
 
+def test_writes_to_inputs_are_named_whichever_rank_makes_them(gloo2, only):
+    def fn(q, k, v, *, group, **rest):
+        out = spkit.attention(q, k, v.clone(), group=group, **rest)
+        v.data.mul_(1 - dist.get_rank(group))
+        return out
+
+    def parallelize(module, *_):
+        return lambda x: module(x.mul_(2) / 2)
+
+    only("plain")
+    for backward in (True, False):
+        assert spkit.check(fn, gloo2, backward=backward).not_judged == ["what it writes to v"]
+    verdict = spkit.check_module(nn.Linear(4, 4), parallelize, states, gloo2, seq_lens=6)
+    assert verdict.not_judged == ["what forward writes to input 0"]
+
+
+def test_a_mask_that_is_kept_by_length_is_caught(gloo2, only):
+    def fn(q, k, v, *, seq_len, cu_seqlens=None, window=None, **rest):
+        masks = vars(sys.modules.setdefault("masks_by_length", ModuleType("masks_by_length")))
+        mask = masks.setdefault(seq_len, {"cu_seqlens": cu_seqlens, "window": window})
+        return spkit.attention(q, k, v, seq_len=seq_len, **mask, **rest)
+
+    names = ["new documents at a length already seen", "a new window at a length already seen"]
+    only(*names)
+    assert [failure.case.name for failure in spkit.check(fn, gloo2).failures] == names
+
+
+def test_a_window_must_not_reach_pad_keys(gloo2, only):
+    def fn(q, k, v, *, seq_len, window=None, **rest):
+        return spkit.attention(q, k, v, seq_len=2 * q.size(1) if window else seq_len, window=window, **rest)
+
+    only("a window", "a window wider than a shard, padded", "a window, padded")
+    assert [failure.case.name for failure in spkit.check(fn, gloo2).failures] == ["a window, padded"]
+
+
+def test_a_branch_behind_a_small_layer_scale_is_named(gloo2):
+    class Block(nn.Module):
+        def __init__(self, scale):
+            super().__init__()
+            self.branch, self.scale = Then(torch.tanh), nn.Parameter(torch.full((4,), scale))
+
+        def forward(self, x):
+            return x + self.scale * self.branch(x)
+
+    def check(scale):
+        return spkit.check_module(Block(scale), lambda module, *_: module, states, gloo2, seq_lens=6)
+
+    assert not check(0.1).not_judged
+    assert "branch.linear.weight, in what that branch passes on" in check(1e-6).not_judged[0]
+
+
+def test_the_mode_that_a_module_is_not_in_is_named(gloo2):
+    def not_tried(module):
+        return spkit.check_module(module, lambda module, *_: module, states, gloo2, seq_lens=6).not_tried
+
+    assert "eval mode" in not_tried(nn.Linear(4, 4))
+    assert "training mode" in not_tried(nn.Sequential(nn.Linear(4, 4), nn.Dropout().eval()))
+
+
+def test_writes_to_a_cache_of_any_kind_are_named(gloo2):
+    class Cache:
+        def __init__(self):
+            self.keys, self.itself = [], self
+
+    class Caching(nn.Linear):
+        def forward(self, x, cache, listed):
+            self.kept["last"] = x.detach()
+            cache.keys.append(x.detach())
+            listed.append(x.detach())
+            return super().forward(x)
+
+    module = Caching(4, 4)
+    module.kept = {}
+    verdict = spkit.check_module(module, lambda m, *_: m, lambda n: (states(n), Cache(), []), gloo2, seq_lens=6)
+    assert all(words in repr(verdict) for words in ("attribute kept", "writes to input 1", "writes to input 2"))
+
+
 def test_labels_that_are_the_ids_may_stay_whole(gloo2):
     class Count(nn.Embedding):
         def forward(self, ids, labels):

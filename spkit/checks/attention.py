@@ -136,8 +136,8 @@ class _Checker:
             rows.append({"case": case.name, **case_row(str(case), case.seq_len, found), "bytes_spkit": None})
             with suppress(Unsupported):  # the function may cast its way round a limit that stops spkit
                 rows[-1]["bytes_spkit"] = _our_bytes(case, runner.dtype, runner.chip)
-        right = [found for found in results.values() if found.status == "ok"]
-        unjudged = list(dict.fromkeys(words for found in right for words in found.errors.not_compared))
+        right = [sample for found in results.values() if found.status == "ok" for sample in found.samples]
+        unjudged = list(dict.fromkeys(words for sample in right for words in sample.errors.not_compared))
         table, not_tried = cases_table(rows), [*runner.not_tried, *(left_out or self._not_tried(results)), *unjudged]
         readings = conventions.readings_of(results.values())
         baseline = "Ulysses" if self.is_prefill else "decode_attention"
@@ -225,10 +225,13 @@ def _prepare(own: OwnAttention, case: Prefill | Decode, setting: _Setting, group
         return step.trial(own.bound_to(step, group), group)
 
     data = _data(case, dtype, chip, seed)
+    writes: list[str] = []
+    call = own.bound_to(data, group, writes=writes)
     if own.order == WHOLE:
-        trial = whole_trial(data, own.bound_to(data, group), group, backward, settled)
+        trial = whole_trial(data, call, group, backward, settled)
     else:
-        trial = data.trial(own.bound_to(data, group), group, backward=backward, fill=DIRT if case.dirty else 0)
+        trial = data.trial(call, group, backward=backward, fill=DIRT if case.dirty else 0)
+    trial = trial.with_not_compared(writes)
     if not case.earlier:
         return trial
     earlier = _data(case.earlier, dtype, chip, seed)

@@ -57,8 +57,13 @@ class OwnAttention:
         return [f"the function's {', '.join(names)}, which no case sets"] if names else []
 
     def bound_to(
-        self, case: AttentionCase | DecodeCase, group: Group, more: Mapping[str, Any] | None = None
+        self,
+        case: AttentionCase | DecodeCase,
+        group: Group,
+        more: Mapping[str, Any] | None = None,
+        writes: list[str] | None = None,
     ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+        """Each call adds to `writes`, in words, the inputs that it has changed."""
         keywords: dict[str, Any]
         optional: dict[str, Any] = {"scale": case.scale}
         if isinstance(case, DecodeCase):
@@ -81,14 +86,18 @@ class OwnAttention:
             ):
                 keywords[name] = value
 
-        def call(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            if torch.is_grad_enabled():  # copies, as a model's activations are, so that writing to them is allowed
-                q, k, v = q.clone(), k.clone(), v.clone()
+        def call(*inputs: Tensor) -> Tensor:
+            # Copies, as a model's activations are, so that writing to them is allowed.
+            given = [x.clone() for x in inputs] if torch.is_grad_enabled() or writes is not None else inputs
             try:
-                return self.fn(q, k, v, group=group or dist.group.WORLD, **keywords)
+                out = self.fn(*given, group=group or dist.group.WORLD, **keywords)
             except TypeError as error:
                 if error.__traceback__ and error.__traceback__.tb_next:  # from inside the function
                     raise
                 raise TypeError(f"{error}. It is called as {self.usage}.") from None
+            if writes is not None:
+                changed = [name for name, before, now in zip("qkv", inputs, given) if not now.equal(before)]
+                writes.extend(f"what it writes to {name}" for name in changed)
+            return out
 
         return call

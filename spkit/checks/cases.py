@@ -43,8 +43,12 @@ def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list
         "packed documents, padded": replace(plain, seq_len=6 * p + 1, packed=True, dirty=True),
         "a window": replace(plain, seq_len=6 * p, window=3),
         "a window, causal": replace(causal, seq_len=6 * p, window=3),
+        "a window, padded": replace(plain, seq_len=6 * p + 1, window=3, dirty=True),
         "a window wider than a shard, padded": replace(causal, seq_len=6 * p + 1, window=9),
         "a window within documents": replace(causal, seq_len=16 * p, packed=True, window=5),
+        # At lengths of their own, since a mask that is kept by length would be right if this one had come first.
+        "new documents at a length already seen": replace(causal, seq_len=10 * p, packed=True, again=True),
+        "a new window at a length already seen": replace(causal, seq_len=14 * p, window=3, again=True),
         # An option often selects another kernel, whose call may forget the rest.
         "packed documents, grouped heads and a batch": replace(mixed, packed=True),
         "a window, grouped heads and a batch": replace(mixed, window=3),

@@ -74,6 +74,7 @@ class Prefill(Case):
     order: str | Layout = "contiguous"
     packed: bool = False
     document_multiple: int = 1  # of each document's length
+    backwards: bool = False  # the documents come in the opposite order
     head_multiple: int = 16  # of the head's size
     second: bool = False  # another geometry has just run in the same process
     again: bool = False  # other values of the same shape have just run in the same process
@@ -103,7 +104,8 @@ class Prefill(Case):
         """Documents of uneven lengths, one of them as short as can be."""
         units = self.seq_len // self.document_multiple
         cuts = {min(cut, units) * self.document_multiple for cut in (0, units // 5, units // 5 + 1, 2 * units // 3)}
-        return sorted({*cuts, self.seq_len}) if self.packed else None
+        bounds = {self.seq_len - cut if self.backwards else cut for cut in (*cuts, self.seq_len)}
+        return sorted(bounds) if self.packed else None
 
     @property
     def head_dim(self) -> int:
@@ -135,7 +137,10 @@ class Prefill(Case):
             heads = 2 * self.world_size * -(-self.heads // self.world_size)
             seq_len = 2 * self.padding.padded_len if isinstance(self.order, str) else self.seq_len
             return replace(self, second=False, seq_len=seq_len, heads=heads, kv_heads=heads, values="random")
-        return replace(self, again=False, values="random") if self.again else None
+        if self.again:  # with another mask, where it has one to tell the function of
+            window = self.window and self.window + 1
+            return replace(self, again=False, values="random", backwards=self.packed, window=window)
+        return None
 
     @property
     def difficulties(self) -> list[str]:

@@ -192,7 +192,8 @@ class ModuleChecker:
         ran = [length for length, found in self.results.items() if found.samples]
         if ran and self.ranks > 1 and not any(self._layout(length).pad_len for length in ran):
             yield "lengths that need padding"
-        yield from ("a second call", "a subgroup", *self.structure.not_tried)
+        other_mode = "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
+        yield from ("a second call", "a subgroup", other_mode, *self.structure.not_tried)
         if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
             yield "a reduction of gradients after backward, since no sync was given"
 

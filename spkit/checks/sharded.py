@@ -13,16 +13,17 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from spkit.checks.side_effects import is_same, writes_to
 from spkit.checks.unsharded import (
     ModuleUnderTest,
     Structure,
     converted,
     gradient_of,
-    is_same,
     run_backward,
     state_of,
     upstream,
     with_key,
+    writable,
 )
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, current_device, rank_and_size
@@ -161,8 +162,9 @@ class Sharded:
         return self.under_ddp or is_fsdp or bool(self.under_test.sync)
 
     def forward(self) -> Any:
+        self._given = writable(self.inputs)
         with self._noting_wrappers():
-            return self.arguments.pass_to(self.call, self.inputs)
+            return self.arguments.pass_to(self.call, self._given)
 
     def _can_backward(self, out: Any) -> bool:
         outputs = {part: x for part, x in outputs_of(out).items() if part in self.structure.differentiable}
@@ -205,9 +207,9 @@ class Sharded:
             values |= {part: gradient_of(x) for part, x in (self._parameters | self.inputs).items()}
         distributed = {part: x.full_tensor() for part, x in values.items() if hasattr(x, "full_tensor")}
         values = {part: plain_copy(x) for part, x in (outputs_of(out) | values | distributed).items()}
-        mine = _Returned(
-            values, set(distributed), changed, [*not_compared(out, values), *self._unlike(outputs_of(out))]
-        )
+        uncompared = [*not_compared(out, values), *self._unlike(outputs_of(out))]
+        uncompared += [writes_to(part.name) for part, x in self.inputs.items() if not is_same(self._given[part], x)]
+        mine = _Returned(values, set(distributed), changed, uncompared)
         return on_first_rank(partial(self._errors, bool(ran_backward)), mine, self.group)
 
     def _unlike(self, outputs: dict[Part, Tensor]) -> Iterator[str]:

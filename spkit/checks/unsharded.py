@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from zlib import crc32
 import torch
 from torch import Tensor, nn
 
+from spkit.checks.side_effects import SideEffects, is_same, plain_tensors
 from spkit.errors import one_of, suggestion
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group
@@ -26,20 +27,9 @@ Loss = str | Mapping[Any, str] | None
 _UNSENDABLE = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")  # pickle loses them
 
 
-def _plain_tensors(module: nn.Module) -> dict[str, Tensor]:
-    """Its attributes that are neither parameters nor buffers."""
-    return {
-        f"{owner}.{name}".lstrip("."): x
-        for owner, submodule in module.named_modules()
-        for name, x in vars(submodule).items()
-        if isinstance(x, Tensor)
-    }
-
-
 def converted(module: nn.Module, convert: Convert = lambda x: x) -> nn.Module:
     """A copy with every parameter and buffer passed through `convert`."""
-    # torch refuses to copy a result that a module has kept, with its graph, from an earlier call.
-    module = copy.deepcopy(module, {id(x): x.detach().clone() for x in _plain_tensors(module).values()})
+    module = copy.deepcopy(module)
     for x in chain(module.parameters(), module.buffers()):
         x.data, x.grad = convert(x.data), None
     return module
@@ -54,10 +44,6 @@ def gradient_of(x: Tensor) -> Tensor:
     return torch.zeros_like(x.detach()) if x.grad is None else x.grad.to_dense() if x.grad.is_sparse else x.grad
 
 
-def is_same(x: Tensor, before: Tensor) -> bool:
-    return x.shape == before.shape and bool(x.to(before).isclose(before, 0, 0, equal_nan=True).all())
-
-
 def with_key(outputs: list[Part], key: object) -> list[Part]:
     """The output that has it at the top level, or else all that have it further in."""
     at_the_top = [part for part in outputs if part.name == f"[{key!r}]"]
@@ -66,6 +52,11 @@ def with_key(outputs: list[Part], key: object) -> list[Part]:
 
 def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.detach().to("cpu", dtype if x.is_floating_point() else x.dtype)
+
+
+def writable(inputs: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
+    """Copies, as a model's activations are, so that a module may write to them."""
+    return {part: x.clone() for part, x in inputs.items()}
 
 
 class Arguments(NamedTuple):
@@ -103,8 +94,7 @@ class Arguments(NamedTuple):
         return Arguments(by_position, {name: by_key[name] for name in self.by_name})
 
     def pass_to(self, module: Callable[..., Any], tensors: Mapping[Part, Tensor]) -> Any:
-        """It gets copies of those, as a model's activations are, so that it may write to them."""
-        given = self.with_tensors({part: x.clone() for part, x in tensors.items()})
+        given = self.with_tensors(tensors)
         return module(*given.by_position, **given.by_name)
 
 
@@ -174,7 +164,7 @@ class ModuleUnderTest:
 
     def call(self, module: nn.Module, arguments: Arguments, tensors: Mapping[Part, Tensor]) -> Any:
         """The unsharded forward pass."""
-        return arguments.pass_to(module, tensors)
+        return arguments.pass_to(module, writable(tensors))
 
     def as_sharded(self, x: Tensor) -> Tensor:
         """A tensor of that pass, with its tokens arranged as the sequence that the ranks share."""
@@ -202,7 +192,10 @@ class ModuleUnderTest:
         return given if self.sharded_inputs is None else given.apart(self.sharded_inputs)
 
     def in_dtype(self, dtype: torch.dtype) -> nn.Module:
-        return converted(self.module, lambda x: in_dtype(x, dtype))
+        # torch refuses to copy a result that a module has kept, with its graph, from an earlier call.
+        kept = [x for tensors in plain_tensors(self.module).values() for x in tensors if not x.is_leaf]
+        module = copy.deepcopy(self.module, {id(x): x.detach().clone() for x in kept})
+        return converted(module, lambda x: in_dtype(x, dtype))
 
     def leaves_of(self, arguments: Arguments, convert: Convert) -> dict[Part, Tensor]:
         return {
@@ -211,9 +204,8 @@ class ModuleUnderTest:
         }
 
     def observe(self, unsharded: nn.Module, arguments: Arguments) -> Seen:
-        module, inputs, given = converted(unsharded), self.leaves_of(arguments, lambda x: x), []
-        module.register_forward_pre_hook(lambda _, *both: given.append(Arguments(*both)), with_kwargs=True)
-        random_state = torch.get_rng_state()
+        module, inputs = converted(unsharded), self.leaves_of(arguments, lambda x: x)
+        side_effects, random_state = SideEffects(module), torch.get_rng_state()
         with torch.set_grad_enabled(self.backward):
             result = self.call(module, arguments, inputs)
         if not random_state.equal(torch.get_rng_state()):
@@ -238,8 +230,7 @@ class ModuleUnderTest:
             part: x for part, x in state_of(module).items() if part not in before or not is_same(x, before[part])
         }
         shapes = {part: x.shape for part, x in (inputs | outputs | changed).items()}
-        left_out = list(not_compared(result, outputs))
-        left_out += _side_effects(_plain_tensors(unsharded), _plain_tensors(module), inputs, given[:1])
+        left_out = [*not_compared(result, outputs), *side_effects]
         not_tried = list(self.unset_parameters(arguments))
         if self.backward:
             constant = [part for part, x in inputs.items() if x.is_floating_point() and not x.requires_grad]
@@ -345,19 +336,6 @@ class ModuleUnderTest:
             results |= {part: gradient_of(x) for part, x in inputs.items() if x.requires_grad}
         results |= {part: x for part, x in state_of(module).items() if part in structure.changed}
         return {part: self.by_row(x, part in structure.with_tokens) for part, x in results.items()}
-
-
-def _side_effects(
-    before: dict[str, Tensor], after: dict[str, Tensor], inputs: Mapping[Part, Tensor], given: list[Arguments]
-) -> Iterator[str]:
-    """In words, what forward has written to, beside buffers."""
-    for name, x in after.items():
-        if name not in before or not is_same(x.detach(), before[name]):
-            yield f"the attribute {name}, which forward changes and which is no buffer"
-    for arguments in given:
-        for part, x in arguments.tensors.items():
-            if part in inputs and not is_same(x.detach(), inputs[part].detach()):
-                yield f"what forward writes to {part.name}"
 
 
 def upstream(part: Part, shape: Iterable[int], is_complex: bool) -> Tensor:

@@ -67,7 +67,7 @@ class Comparison:
     row_tolerance: float
     blunt: bool = False  # the unsharded result is so far off that half the right one would pass
     all_zeros: bool = False  # the right value is, so that leaving its computation out would pass
-    mostly_hidden: bool = False  # a few entries are so large that most of the others could be 0 and pass
+    blind_spot: str = ""  # in words, where something much larger could hide a fault
     flips: int = 0  # integer entries that differ, and are let off since they change with rounding even unsharded
     reading: str = ""  # how the ranks' values were put together, where there are several ways
     right_readings: tuple[str, ...] = ()  # those by which it passes
@@ -153,18 +153,22 @@ class Expected:
     rows: Tensor | None = None  # which rows of the result these are, where they are not all of them
     masked: Masked | None = None  # where there are such entries, `values` are levelled
     all_zeros: bool = False
+    is_faint: bool = False  # a gradient so far below the others that its branch hardly moves the result
 
     @property
     def blunt(self) -> bool:
         return min(self.row_tolerances) >= 0.5
 
     @property
-    def mostly_hidden(self) -> bool:
+    def blind_spot(self) -> str:
         """Of a gradient that is one row, as a parameter's is. Those with tokens have a size for each."""
-        if self.part.kind != "gradient" or len(self.values) > 1:
-            return False
-        entries = self.values[self.values != 0].abs()
-        return bool(entries.median() < min(self.row_tolerances) * self.sizes[0])
+        if self.part.kind != "gradient" or len(self.values) > 1 or self.all_zeros:
+            return ""
+        if self.values[self.values != 0].abs().median() < min(self.row_tolerances) * self.sizes[0]:
+            return "in the smaller entries, which a few huge ones hide"
+        if self.is_faint:
+            return "in what that branch passes on, which is too faint beside the rest, as behind a layer scale"
+        return ""
 
     def flawed(self, flaw: str, note: str, rank: int | None = None) -> Comparison:
         return Comparison(self.part, inf, self.tolerance, inf, self.row_tolerances[0], flaw=flaw, note=note, rank=rank)
@@ -190,7 +194,7 @@ class Expected:
         errors, limit = max(measures, key=lambda measure: float(measure[0].max()) / measure[1])
         found = Comparison(self.part, float(gaps.largest.max()), self.tolerance, float(errors.max()), limit)
         if found.ok:
-            return replace(found, blunt=self.blunt, all_zeros=self.all_zeros, mostly_hidden=self.mostly_hidden)
+            return replace(found, blunt=self.blunt, all_zeros=self.all_zeros, blind_spot=self.blind_spot)
 
         is_bad = gaps.largest > (inf if self.tolerance is None else self.tolerance)
         for errors, limit in measures:
@@ -335,10 +339,11 @@ def not_judged(cases: Sequence[Errors]) -> list[str]:
             by_part[found.part].append(found)
     parts_by_reason = defaultdict(list)
     for part, comparisons in by_part.items():
+        blind_spots = [found.blind_spot for found in comparisons if found.blind_spot]
         if all(found.why_unjudged for found in comparisons):
             parts_by_reason[f"since {comparisons[-1].why_unjudged}"].append(str(part))
-        elif sum(found.mostly_hidden for found in comparisons) > len(comparisons) / 2:
-            parts_by_reason["in the smaller entries, which a few huge ones hide"].append(str(part))
+        elif len(blind_spots) > len(comparisons) / 2:
+            parts_by_reason[blind_spots[-1]].append(str(part))
         elif any(found.flips for found in comparisons):
             parts_by_reason["in the entries that change with rounding even unsharded"].append(str(part))
     uncompared = dict.fromkeys(words for errors in cases for words in errors.not_compared)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import astuple, fields, is_dataclass
 from numbers import Number
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,16 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         return
     for key, child in children.items():
         yield from leaves(child, f"{path}[{key!r}]")
+
+
+def tensors_in(node: Any, seen: dict[int, Any]) -> Iterator[Tensor]:
+    """In containers, and in the attributes of any other object. What it enters is added to `seen`, by id."""
+    if isinstance(node, Tensor):
+        yield node
+    elif id(node) not in seen and not isinstance(node, type | ModuleType):
+        seen[id(node)] = node
+        for child in (_children(node) or getattr(node, "__dict__", {})).values():
+            yield from tensors_in(child, seen)
 
 
 def _children(node: Any) -> Mapping[Any, Any] | None:

@@ -80,6 +80,7 @@ def expect(
             is_no_noise = found.gaps.largest.max() < found.values.abs().max() / SLACK**2  # however small it is
             if part not in expected or (expected[part].all_zeros and is_no_noise):
                 expected |= _allow({part: found}, torch.finfo(dtype), least_sizes or {})
+    expected |= {part: replace(expected[part], is_faint=True) for part in _faint(noise, dtype)}
 
     @cache
     def rounded_anew(draw: int) -> Results:
@@ -119,6 +120,14 @@ def _allow(
         all_zeros = part.kind == "gradient" and not has_size.any()
         expected[part] = Expected(part, found.values, size, tuple(limits), tolerance, None, found.masked, all_zeros)
     return expected
+
+
+def _faint(noise: dict[Part, _Noise], dtype: torch.dtype) -> list[Part]:
+    """The parameters whose gradients, which are one row each, come near the rounding of the largest one."""
+    gradients = {part: found.values for part, found in noise.items() if part.kind == "gradient"}
+    sizes = {part: float(values.abs().max()) for part, values in gradients.items() if len(values) == 1}
+    share = min(1024 * torch.finfo(dtype).eps, 1e-3)
+    return [part for part, size in sizes.items() if size < share * max(sizes.values())]
 
 
 def kernels_for(solve: Solve, layout: Layout) -> list[Solve]:

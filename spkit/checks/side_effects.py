@@ -1,0 +1,57 @@
+"""What a module writes to beside its buffers: its other attributes, and its inputs. A cache may be either."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from spkit.oracle.leaves import tensors_in
+
+_REGISTERED = ("_parameters", "_buffers", "_modules")
+
+
+def is_same(x: Tensor, before: Tensor) -> bool:
+    x, before = x.detach().to_dense(), before.detach().to_dense()
+    return x.shape == before.shape and bool(x.to(before).isclose(before, 0, 0, equal_nan=True).all())
+
+
+def writes_to(name: str) -> str:
+    return f"what forward writes to {name}"
+
+
+def plain_tensors(module: nn.Module, inputs: Mapping[Any, Any] | None = None) -> dict[str, list[Tensor]]:
+    """In each attribute that is no parameter or buffer, and in each input, by the words for a change to it."""
+    places = {
+        f"the attribute {f'{owner}.{name}'.lstrip('.')}, which forward changes and which is no buffer": value
+        for owner, submodule in module.named_modules()
+        for name, value in vars(submodule).items()
+        if name not in _REGISTERED
+    }
+    places |= {writes_to(f"input {key}"): value for key, value in (inputs or {}).items()}
+    seen = {id(submodule): submodule for submodule in module.modules()}
+    return {words: list(tensors_in(value, seen)) for words, value in places.items()}
+
+
+class SideEffects:
+    """Make it before the module is called. Afterwards it yields, in words, each thing that has changed."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.inputs: dict[Any, Any] = {}
+        self.before = self._copies()
+        self.hook = module.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
+
+    def _note_inputs(self, _: nn.Module, by_position: tuple[Any, ...], by_name: dict[str, Any]) -> None:
+        self.hook.remove()
+        self.inputs = dict(enumerate(by_position)) | by_name
+        self.before = self._copies()
+
+    def _copies(self) -> dict[str, list[Tensor]]:
+        found = plain_tensors(self.module, self.inputs)
+        return {words: [x.detach().clone() for x in tensors] for words, tensors in found.items()}
+
+    def __iter__(self) -> Iterator[str]:
+        for words, now in self._copies().items():
+            before = self.before.get(words, [])
+            if len(now) != len(before) or not all(map(is_same, now, before)):
+                yield words
