@@ -1,6 +1,7 @@
 """No false "ok" and no false alarm: all that comes back is judged or named, and a place or a cause is true."""
 
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from types import ModuleType
@@ -139,7 +140,7 @@ def test_what_a_function_leaves_beside_right_values_is_named(gloo2, only):
     verdict = spkit.check(fn, gloo2)
     assert verdict.headline.startswith("Passed, but not all that came back could be judged")
     assert "the gradient of q in pad rows" in str(verdict) and "the dtype of the output" in str(verdict)
-    assert spkit.check(step, gloo2, phase="decode").not_judged == ["what it writes to the cache"]
+    assert spkit.check(step, gloo2, phase="decode").not_judged == ["what it writes to k"]
 
 
 def test_an_option_is_crossed_with_the_others(gloo2, only):
@@ -166,15 +167,64 @@ def test_writes_to_inputs_are_named_whichever_rank_makes_them(gloo2, only):
     assert verdict.not_judged == ["what forward writes to input 0"]
 
 
-def test_a_mask_that_is_kept_by_length_is_caught(gloo2, only):
-    def fn(q, k, v, *, seq_len, cu_seqlens=None, window=None, **rest):
-        masks = vars(sys.modules.setdefault("masks_by_length", ModuleType("masks_by_length")))
-        mask = masks.setdefault(seq_len, {"cu_seqlens": cu_seqlens, "window": window})
-        return spkit.attention(q, k, v, seq_len=seq_len, **mask, **rest)
+@pytest.mark.parametrize("is_global", [False, True])
+@pytest.mark.parametrize(
+    ("setting", "new"),
+    [("seq_len", "a new length"), ("causal", "a new mask"), ("cu_seqlens", "new documents"), ("window", "a new window"),
+     ("scale", "a new scale")],
+)  # fmt: skip
+def test_a_setting_that_is_kept_by_shape_is_caught(gloo2, only, setting, new, is_global):
+    own = {}
 
-    names = ["new documents at a length already seen", "a new window at a length already seen"]
-    only(*names)
-    assert [failure.case.name for failure in spkit.check(fn, gloo2).failures] == names
+    def fn(q, k, v, *, seq_len, group, causal, cu_seqlens=None, window=None, scale=None):
+        kept = vars(sys.modules.setdefault(setting, ModuleType(setting))) if is_global else own
+        given = {"seq_len": seq_len, "causal": causal, "cu_seqlens": cu_seqlens, "window": window, "scale": scale}
+        given[setting] = kept.setdefault(q.shape, given[setting])
+        return spkit.attention(q, k, v, group=group, **given)
+
+    only(f"{new} in a shape already seen")
+    (failure,) = spkit.check(fn, gloo2).failures
+    assert "state from the first call is being reused" in failure.cause
+
+
+def test_a_decode_step_must_leave_nothing_to_the_next(gloo2):
+    kept = {}
+
+    def stale(q, k, v, *, cache_lens, **rest):
+        return spkit.decode_attention(q, k, v, cache_lens=kept.setdefault(k.shape, cache_lens), **rest)
+
+    def clearing(q, k, v, *, cache_lens, **rest):
+        out = spkit.decode_attention(q, k, v, cache_lens=cache_lens, **rest)
+        cache_lens.clear()
+        return out
+
+    (failure,) = spkit.check(stale, gloo2, phase="decode").failures
+    assert failure.case.name == "the next step" and "state from the first call" in failure.cause
+    assert spkit.check(clearing, gloo2, phase="decode").not_judged == ["what it writes to cache_lens"]
+
+
+def test_autocast_is_no_fault_where_the_unsharded_sum_is_exact(gloo3):
+    class Mixed(nn.Sequential):
+        def forward(self, x):
+            with torch.autocast("cpu", torch.bfloat16):
+                return super().forward(x)
+
+    module = modules.seeded(lambda: Mixed(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8)))
+    assert spkit.check_module(module, lambda m, *_: m, lambda n: torch.randn(2, n, 8), gloo3, seq_lens=7)
+
+
+@pytest.mark.parametrize(
+    ("module", "inputs", "words"),
+    [
+        (lambda: nn.Sequential(torch.jit.script(nn.Linear(4, 4))), states, "cannot send TorchScript"),
+        (lambda: nn.LazyLinear(4), states, "lazy parameters"),
+        (lambda: nn.Linear(4, 4), lambda n: states(n).to_sparse(), "input 0 must be a dense tensor"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_what_cannot_be_checked_is_refused_in_words(gloo2, module, inputs, words):
+    with pytest.raises(ValueError, match=words):
+        spkit.check_module(module(), lambda m, *_: m, inputs, gloo2)
 
 
 def test_a_window_must_not_reach_pad_keys(gloo2, only):
@@ -201,16 +251,19 @@ def test_a_branch_behind_a_small_layer_scale_is_named(gloo2):
     assert "branch.linear.weight, in what that branch passes on" in check(1e-6).not_judged[0]
 
 
-def test_the_mode_that_a_module_is_not_in_is_named(gloo2):
+def test_the_modes_and_weights_that_a_module_lacks_are_named(gloo2):
     def not_tried(module):
         return spkit.check_module(module, lambda module, *_: module, states, gloo2, seq_lens=6).not_tried
 
-    assert "eval mode" in not_tried(nn.Linear(4, 4))
+    assert {"eval mode", "forward under no_grad"} <= set(not_tried(nn.Linear(4, 4)))
+    assert "other values than 0 or 1, which hide faults, in weight, bias" in not_tried(nn.LayerNorm(4))
     assert "training mode" in not_tried(nn.Sequential(nn.Linear(4, 4), nn.Dropout().eval()))
 
 
 def test_writes_to_a_cache_of_any_kind_are_named(gloo2):
     class Cache:
+        __slots__ = ("itself", "keys")
+
         def __init__(self):
             self.keys, self.itself = [], self
 
@@ -721,6 +774,20 @@ def test_a_crash_has_its_line_submodule_and_phase(gloo2):
     found = [(each.site.phase, each.site.file, each.site.line - first, each.inside) for each in verdict.failures]
     assert found == [("forward", __file__, 5, "core"), ("backward", __file__, 2, "core")] * 2
     assert repr(verdict).count("crashed in 2 cases") == 2
+
+
+def test_a_submodule_whose_error_was_caught_is_not_blamed_for_the_next(gloo2):
+    def parallelize(module, *_):
+        def forward(x):
+            with suppress(RuntimeError):
+                module.linear(x[..., :3])
+            return x.view(7)
+
+        module.forward = forward
+        return module
+
+    (failure,) = spkit.check_module(Then(torch.tanh), parallelize, states, gloo2, seq_lens=6).failures
+    assert failure.status == "crashed" and not failure.inside
 
 
 def test_a_check_stops_where_the_plainest_case_slips(gloo2):

@@ -179,12 +179,9 @@ class _Checker:
             yield f"small faults in {some_text([repr(name) for name in blunt])}, since this dtype is too noisy there"
 
     def _is_meant_for(self, case: Prefill | Decode) -> bool:
-        calls = [case]
-        if isinstance(case, Prefill):
-            if not case.fits_layout:
-                return False
-            calls += [case.earlier] if case.earlier else []
-        return all(map(self.runner.where, calls))
+        if isinstance(case, Prefill) and not case.fits_layout:
+            return False
+        return all(self.runner.where(call) for call in (case, case.earlier) if call)
 
     def _prepare(self, case: Prefill | Decode, settled: Settled, dtype: str) -> Prepare:
         runner = self.runner
@@ -214,18 +211,22 @@ def _our_bytes(case: Prefill | Decode, dtype: str, chip: Chip | None) -> int:
 @lru_cache(maxsize=256)
 def _data(case: Prefill, dtype: str, chip: Chip | None, seed: int) -> AttentionCase:
     """Kept on the ranks with its right answers, since a function is usually checked again after each edit."""
-    seed += int(case.again)  # values that no earlier case has had
+    seed += bool(case.again)  # values that no earlier case has had
     return AttentionCase(case.problem(dtype, chip), seed, case.values, True, case.scale)
 
 
 def _prepare(own: OwnAttention, case: Prefill | Decode, setting: _Setting, group: Group) -> Trial:
     dtype, chip, seed, backward, settled = setting
+    writes: list[str] = []
     if isinstance(case, Decode):
         step = case.data(dtype, seed)
-        return step.trial(own.bound_to(step, group), group)
+        trial = step.trial(own.bound_to(step, group, writes=writes), group).with_not_compared(writes)
+        if not case.earlier:
+            return trial
+        step_before = case.earlier.data(dtype, seed + 1)
+        return replace(trial, setup=step_before.trial(own.bound_to(step_before, group), group).forward)
 
     data = _data(case, dtype, chip, seed)
-    writes: list[str] = []
     call = own.bound_to(data, group, writes=writes)
     if own.order == WHOLE:
         trial = whole_trial(data, call, group, backward, settled)

@@ -86,17 +86,20 @@ class OwnAttention:
             ):
                 keywords[name] = value
 
-        def call(*inputs: Tensor) -> Tensor:
-            # Copies, as a model's activations are, so that writing to them is allowed.
-            given = [x.clone() for x in inputs] if torch.is_grad_enabled() or writes is not None else inputs
+        def call(*inputs: Any) -> Tensor:
+            given, its_keywords = list(inputs), keywords
+            if torch.is_grad_enabled() or writes is not None:  # copies, as a model's activations are, to write to
+                given = [x if x is None else x.clone() for x in inputs]
+                its_keywords = {name: x.copy() if isinstance(x, list) else x for name, x in keywords.items()}
             try:
-                out = self.fn(*given, group=group or dist.group.WORLD, **keywords)
+                out = self.fn(*given, group=group or dist.group.WORLD, **its_keywords)
             except TypeError as error:
                 if error.__traceback__ and error.__traceback__.tb_next:  # from inside the function
                     raise
                 raise TypeError(f"{error}. It is called as {self.usage}.") from None
             if writes is not None:
-                changed = [name for name, before, now in zip("qkv", inputs, given) if not now.equal(before)]
+                changed = [name for name, x, now in zip("qkv", inputs, given) if x is not None and not x.equal(now)]
+                changed += [name for name, x in keywords.items() if isinstance(x, list) and x != its_keywords[name]]
                 writes.extend(f"what it writes to {name}" for name in changed)
             return out
 

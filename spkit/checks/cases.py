@@ -32,8 +32,8 @@ def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list
         "dirty pad rows, causal": replace(causal, seq_len=2 * p + 1, dirty=True),
         "a second geometry": replace(plain, second=True),
         "a second geometry, awkward heads": replace(plain, second=True, heads=p + 2, kv_heads=p + 2),
-        "new values in a shape already seen": replace(plain, again=True),
-        "new values in a shape already seen, causal": replace(causal, again=True),
+        "new values in a shape already seen": replace(plain, again="values"),
+        "new values in a shape already seen, causal": replace(causal, again="values"),
         "large scores": replace(plain, seq_len=16 * p, values="large"),
         "large scores, causal": replace(causal, seq_len=16 * p, values="large"),
         "a scale": replace(plain, scale=0.4),
@@ -46,14 +46,21 @@ def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list
         "a window, padded": replace(plain, seq_len=6 * p + 1, window=3, dirty=True),
         "a window wider than a shard, padded": replace(causal, seq_len=6 * p + 1, window=9),
         "a window within documents": replace(causal, seq_len=16 * p, packed=True, window=5),
-        # At lengths of their own, since a mask that is kept by length would be right if this one had come first.
-        "new documents at a length already seen": replace(causal, seq_len=10 * p, packed=True, again=True),
-        "a new window at a length already seen": replace(causal, seq_len=14 * p, window=3, again=True),
+        # At lengths of their own, since what is kept by shape would be right if these had come first.
+        "a new length in a shape already seen": replace(plain, seq_len=8 * p - 1, dirty=True, again="lengths"),
+        "a new mask in a shape already seen": replace(causal, seq_len=10 * p, again="masks"),
+        "new documents in a shape already seen": replace(causal, seq_len=12 * p, packed=True, again="documents"),
+        "a new window in a shape already seen": replace(causal, seq_len=14 * p, window=3, again="windows"),
+        "a new scale in a shape already seen": replace(causal, seq_len=18 * p, scale=0.4, again="scales"),
         # An option often selects another kernel, whose call may forget the rest.
         "packed documents, grouped heads and a batch": replace(mixed, packed=True),
         "a window, grouped heads and a batch": replace(mixed, window=3),
         "packed documents and a scale": replace(causal, seq_len=6 * p, packed=True, scale=0.4),
         "a window and a scale": replace(causal, seq_len=6 * p, window=3, scale=0.4),
+        "a window within documents, not causal": replace(plain, seq_len=16 * p, packed=True, window=5),
+        "narrow values, causal": replace(causal, narrow_v=True),
+        "packed documents and narrow values": replace(causal, seq_len=6 * p, packed=True, narrow_v=True),
+        "a window and narrow values": replace(causal, seq_len=6 * p, window=3, narrow_v=True),
     }
     if p > 1:
         subgroup = replace(plain, world_size=p - 1, seq_len=2 * (p - 1), heads=p - 1, kv_heads=p - 1, subgroup=True)
@@ -110,6 +117,8 @@ def decode_cases(p: int) -> list[Decode]:
         "narrow values": replace(plain, narrow_v=True),
         "a latent": replace(plain, latent=True),
         "large scores": replace(plain, cache_lens=(16 * p,), values="large"),
+        "large scores, some all negative": replace(plain, cache_lens=(1,) * 16, values="large"),
+        "the next step": replace(plain, cache_lens=(20 * p + 2,), again="lengths"),
         "a scale": replace(plain, scale=0.4),
         "a window": replace(plain, window=2 * p + 1),
         "a window that leaves ranks out": replace(plain, window=2),

@@ -73,7 +73,7 @@ class _Experiments:
 
     def cures(self, case: Case, other: Case) -> bool:
         """Whether `other` passes where `case` fails. One pass may be luck, so it is repeated with other values."""
-        if isinstance(case, Prefill) and isinstance(other, Prefill) and case.earlier and not other.earlier:
+        if case.earlier and not other.earlier:
             return self.passes(other)  # a repeat would be a second call too
         return self.passes(other) and self.passes(_redrawn(other))
 
@@ -82,18 +82,32 @@ def _redrawn(case: Case) -> Case:
     return replace(case, draw=case.draw + 1)
 
 
+def _alone(case: Case) -> Case:
+    """With no call before it."""
+    return replace(case, again="", second=False) if isinstance(case, Prefill) else replace(case, again="")
+
+
+def _in_a_new_shape(case: Case) -> Case:
+    """As much padding, and longer shards, for which nothing has been kept yet."""
+    if isinstance(case, Decode):
+        return replace(case, cache_lens=tuple(length + 20 * case.turn for length in case.cache_lens))
+    assert isinstance(case, Prefill)
+    return replace(case, seq_len=case.seq_len + 20 * case.multiple)
+
+
 def diagnose(
     results: Mapping[Any, Attempt], run: Run, run_afresh: Callable[[Any], Attempt], dtype: str, on_shards: bool
 ) -> list[Failure]:
     experiments = _Experiments(run, results, on_shards)
     failing = [case for case, found in results.items() if found.status in FAILING]
-    after_others = [case for case in failing if isinstance(case, Prefill) and case.earlier]
-    keeps_state = any(experiments.passes(replace(case, second=False, again=False)) for case in after_others)
+    after_others = [case for case in failing if case.earlier]
+    explained = [case for case in after_others if experiments.passes(_alone(case))]
+    keeps_state = explained or any(experiments.passes(_in_a_new_shape(_alone(case))) for case in after_others)
 
     failures: list[Failure] = []
     for case in failing:
         # What a process remembers spoils every experiment in it, so that is ruled out first.
-        if keeps_state and case not in after_others and experiments.has_time and run_afresh(case).status == "ok":
+        if keeps_state and case not in explained and experiments.has_time and run_afresh(_alone(case)).status == "ok":
             smallest, cause = case, f"Right in a new process, and wrong after other calls: {STATE}."
         elif (crash := results[case].crash) and crash.is_slip and len(results) == 1:
             smallest, cause = case, ""

@@ -35,6 +35,7 @@ class Case:
     values: str = "random"  # or "large", whose scores overflow an exponential, or in a prefill one of PROBES
     dirty: bool = False  # rows that hold no token hold a large value, not zeros
     subgroup: bool = False  # every rank but rank 0
+    again: str = ""  # what was otherwise in a call of the same shape that has just run: "values", or a setting too
     name: str = field(default="grid", compare=False)
     # For experiments on a failure.
     draw: int = 0  # another one has other random values
@@ -44,6 +45,11 @@ class Case:
     def members(self) -> range:
         first = 1 if self.subgroup else 0
         return range(first, first + self.world_size)
+
+    @property
+    def earlier(self) -> "Case | None":
+        """What runs first in the same process, if anything does."""
+        raise NotImplementedError
 
     def simpler(self) -> Iterator[tuple["Difficulty", Any]]:
         """Each difficulty that it has, with the case that is left without it."""
@@ -77,7 +83,6 @@ class Prefill(Case):
     backwards: bool = False  # the documents come in the opposite order
     head_multiple: int = 16  # of the head's size
     second: bool = False  # another geometry has just run in the same process
-    again: bool = False  # other values of the same shape have just run in the same process
 
     @property
     def padding(self) -> Layout:
@@ -132,15 +137,20 @@ class Prefill(Case):
 
     @property
     def earlier(self) -> "Prefill | None":
-        """What runs first in the same process, if anything does."""
         if self.second:  # more heads, and P divides them
             heads = 2 * self.world_size * -(-self.heads // self.world_size)
             seq_len = 2 * self.padding.padded_len if isinstance(self.order, str) else self.seq_len
             return replace(self, second=False, seq_len=seq_len, heads=heads, kv_heads=heads, values="random")
-        if self.again:  # with another mask, where it has one to tell the function of
-            window = self.window and self.window + 1
-            return replace(self, again=False, values="random", backwards=self.packed, window=window)
-        return None
+        if not self.again:
+            return None
+        settings: dict[str, dict[str, Any]] = {
+            "lengths": {"seq_len": self.padding.padded_len if isinstance(self.order, str) else self.seq_len},
+            "masks": {"causal": not self.causal},
+            "documents": {"backwards": True},
+            "windows": {"window": self.window and self.window + 1},
+            "scales": {"scale": self.scale and self.scale / 2},
+        }
+        return replace(self, again="", values="random", **settings.get(self.again, {}))
 
     @property
     def difficulties(self) -> list[str]:
@@ -203,6 +213,12 @@ class Decode(Case):
     def turn(self) -> int:
         """So many tokens give every rank one run."""
         return self.interleave * self.world_size
+
+    @property
+    def earlier(self) -> "Decode | None":
+        """The step before."""
+        shorter = tuple(length - 1 for length in self.cache_lens)
+        return replace(self, again="", cache_lens=shorter) if self.again else None
 
     def data(self, dtype: str, seed: int) -> DecodeCase:
         return DecodeCase(
@@ -282,8 +298,8 @@ DIFFICULTIES = (
         label="after another geometry",
     ),
     Difficulty(
-        Prefill, "a second call", _with(again=False), f"Only after other values of the same shape: {STATE}",
-        label="after other values of the same shape",
+        Case, "a second call", _with(again=""), f"Only after another call of the same shape: {STATE}",
+        label="after other {.again} of the same shape",
     ),
     Difficulty(
         Case, "a subgroup", _on_all_ranks,

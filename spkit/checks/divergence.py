@@ -67,7 +67,6 @@ def follow_backward(sharded: Sharded, chip: AbstractContextManager[None], inputs
 
 
 def _record_shards(sharded: Sharded, chip: AbstractContextManager[None], of_backward: bool) -> Recording:
-    """An exception takes the name of its submodule to the driver."""
     with chip:
         sharded.set_up()
         with Meter() as meter:
@@ -75,7 +74,7 @@ def _record_shards(sharded: Sharded, chip: AbstractContextManager[None], of_back
             try:
                 return recording.run(sharded.forward, sharded.backward)
             except Exception as error:
-                error.spkit_details = recording.running  # type: ignore[attr-defined]
+                recording.blame(error)
                 raise
 
 

@@ -29,6 +29,7 @@ from spkit.oracle.harness import Attempt, Trial, is_emulated
 from spkit.oracle.tolerance import MOST_DRAWS, widened
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
+from spkit.text.display import some_text
 
 
 class Length(NamedTuple):
@@ -194,6 +195,8 @@ class ModuleChecker:
             yield "lengths that need padding"
         other_mode = "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
         yield from ("a second call", "a subgroup", other_mode, *self.structure.not_tried)
+        if plain := [name for name, x in self.unsharded.named_parameters() if (x == 0).all() or (x == 1).all()]:
+            yield f"other values than 0 or 1, which hide faults, in {some_text(plain)}"
         if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
             yield "a reduction of gradients after backward, since no sync was given"
 
@@ -284,7 +287,7 @@ class ModuleChecker:
         return bad.part.name if bad.part.name in trained and bad.flaw != "no gradient" else ""
 
     def _causes(self, length: int, depths: Depths) -> Iterator[str]:
-        found, dtype = self.results[length], self.runner.dtype
+        found = self.results[length]
         if (bad := found.first_bad) and not bad.flaw:
             if bad.part.kind == "gradient" and depths.faded is None:
                 yield (
@@ -302,8 +305,8 @@ class ModuleChecker:
                 yield "The ranks' values add up to the right one."
             if self._may_be_local_means(found):
                 yield 'If each rank returns its own mean, and those only look alike, pass loss="share_times_p".'
-            if dtype == "float64" and 1 / 32 < bad.row_error / torch.finfo(torch.float32).eps < 32:
-                yield "The error is as small as float32's rounding, as when some step computes in float32."
+            if self.dtype.itemsize >= 4 and 1 / 32 < bad.row_error / torch.finfo(torch.float32).eps < 32:
+                yield "The error is as small as float32's rounding, as when some step always computes in float32."
         fails = {n: self.runner.fails(other) for n, other in self.results.items()}
         padded = [fails[n] for n in fails if self._layout(n).pad_len]
         unpadded = [self.results[n].status == "ok" for n in fails if not self._layout(n).pad_len]

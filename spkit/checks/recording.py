@@ -1,5 +1,6 @@
 """What goes into and comes out of each submodule: in forward, or as gradients in backward."""
 
+import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -56,7 +57,7 @@ class Recording:
                 if name:  # outside the module's own hooks, which may gather its input or reduce its output
                     enter = partial(self._enter, name)
                     hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
-                    hooks.enter_context(module.register_forward_hook(lambda module, args, out: self._leave(out)))
+                    hooks.enter_context(module.register_forward_hook(self._returns_or_raises, always_call=True))
             yield
 
     @property
@@ -76,6 +77,15 @@ class Recording:
             for index, x in enumerate(x for x in _floats((args, kwargs)).values() if x.ndim > 1):
                 self._keep(Tap(call, False, index), x)
         return args, kwargs
+
+    def _returns_or_raises(self, module: object, args: object, out: Any) -> Any:
+        if error := sys.exc_info()[1]:  # which a module further out may catch
+            self.blame(error)
+        return self._leave(out)
+
+    def blame(self, error: BaseException) -> None:
+        """An exception takes the name of the innermost submodule to the driver."""
+        vars(error).setdefault("spkit_details", self.running)
 
     def _leave(self, out: Any) -> Any:
         call, sent_before = self._open.pop()

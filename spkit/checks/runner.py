@@ -117,7 +117,8 @@ class Runner:
 
     @property
     def not_tried(self) -> list[str]:
-        return [] if self.backward else ["backward"]
+        shards = [] if self.cuts_itself else ["shards that are strided, or hold NaN in pad rows"]
+        return ["forward under no_grad" if self.backward else "backward", *shards]
 
     def __str__(self) -> str:
         words = [f"{count_text(self.ranks.world_size, f'{self.ranks.device} rank')} in {self.dtype}"]

@@ -137,6 +137,10 @@ class ModuleUnderTest:
     def __post_init__(self) -> None:
         if not isinstance(self.module, nn.Module):
             raise ValueError(f"module must be the unsharded torch.nn.Module, not {self.module!r}.")
+        if any(isinstance(each, torch.jit.ScriptModule) for each in self.module.modules()):
+            raise ValueError("torch cannot send TorchScript to the ranks. Script the copy in parallelize instead.")
+        if any(map(nn.parameter.is_lazy, self.module.parameters())):
+            raise ValueError("The module has lazy parameters. Call it once, so that they have values.")
         functions = {"parallelize(copy, layout, group)": self.parallelize, "inputs(seq_len)": self.inputs}
         for signature, function in (functions | {"sync(module, group)": self.sync or print}).items():
             if not callable(function):
@@ -186,6 +190,8 @@ class ModuleUnderTest:
             torch.default_generator.manual_seed(seed)
             given = Arguments.of(self.inputs(seq_len))
         tensors = given.tensors
+        if sparse := [part.name for part, x in tensors.items() if x.layout != torch.strided]:
+            raise ValueError(f"{sparse[0]} must be a dense tensor. The module may make it sparse.")
         trained = [part for part, x in tensors.items() if x.requires_grad]
         trained = trained or [part for part, x in tensors.items() if not holds_whole_numbers(x)]
         given = given.with_tensors({p: in_dtype(x, dtype).requires_grad_(p in trained) for p, x in tensors.items()})

@@ -30,7 +30,8 @@ def tensors_in(node: Any, seen: dict[int, Any]) -> Iterator[Tensor]:
         yield node
     elif id(node) not in seen and not isinstance(node, type | ModuleType):
         seen[id(node)] = node
-        for child in (_children(node) or getattr(node, "__dict__", {})).values():
+        slots = {name: getattr(node, name, None) for name in getattr(type(node), "__slots__", ())}
+        for child in (_children(node) or getattr(node, "__dict__", slots)).values():
             yield from tensors_in(child, seen)
 
 

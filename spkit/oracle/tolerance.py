@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import ceil
+from statistics import median_low
 from typing import Any
 
 import torch
@@ -69,6 +70,7 @@ def expect(
     noise = _measure(floats, solve, kernels or [solve], runs, least_draws) if floats else {}
     if is_unknown:
         noise |= _where_the_reference_rounds_alike(noise, solve, runs)
+        noise |= _where_a_sum_is_exact(noise)
     expected: dict[Part, Expected] = {}
     for kind in dict.fromkeys(part.kind for part in noise):
         of_kind = {part: found for part, found in noise.items() if part.kind == kind}
@@ -123,9 +125,8 @@ def _allow(
 
 
 def _faint(noise: dict[Part, _Noise], dtype: torch.dtype) -> list[Part]:
-    """The parameters whose gradients, which are one row each, come near the rounding of the largest one."""
-    gradients = {part: found.values for part, found in noise.items() if part.kind == "gradient"}
-    sizes = {part: float(values.abs().max()) for part, values in gradients.items() if len(values) == 1}
+    """The parameters whose gradients come near the rounding of the largest one."""
+    sizes = {part: float(found.values.abs().max()) for part, found in noise.items() if _is_a_parameters(part, found)}
     share = min(1024 * torch.finfo(dtype).eps, 1e-3)
     return [part for part, size in sizes.items() if size < share * max(sizes.values())]
 
@@ -204,6 +205,23 @@ def _where_the_reference_rounds_alike(noise: dict[Part, _Noise], solve: Solve, r
             blind[part] = replace(blind[part], gaps=Gaps(*gaps))
     most = 128 * torch.finfo(runs.dtype).eps  # what changes by more than this has flipped, and was no rounding
     return {part: found for part, found in blind.items() if found.gaps.largest.max() <= most * found.values.abs().max()}
+
+
+def _where_a_sum_is_exact(noise: dict[Part, _Noise]) -> dict[Part, _Noise]:
+    """A last bias's gradient may happen to round nowhere, while the ranks' partial sums do.
+
+    Under autocast that is far more than the dtype's own rounding, so it gets the other parameters' typical error.
+    """
+    sizes = {part: row_gaps(found.values) for part, found in noise.items() if _is_a_parameters(part, found)}
+    errors = {part: float(noise[part].gaps.rms / size.rms) for part, size in sizes.items() if size.rms}
+    typical = median_low([error for error in errors.values() if 0 < error < 1 / SLACK**2] or [0.0])
+    exact = [part for part, error in errors.items() if not error]
+    return {part: replace(noise[part], gaps=Gaps(*(typical * size for size in sizes[part]))) for part in exact}
+
+
+def _is_a_parameters(part: Part, found: _Noise) -> bool:
+    """Such a gradient is one row."""
+    return part.kind == "gradient" and len(found.values) == 1
 
 
 def _find_masked(part: Part, right: Tensor) -> Masked | None:
