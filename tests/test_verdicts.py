@@ -203,6 +203,33 @@ def test_a_decode_step_must_leave_nothing_to_the_next(gloo2):
     assert spkit.check(clearing, gloo2, phase="decode").not_judged == ["what it writes to cache_lens"]
 
 
+def test_a_lambda_uses_the_weights_of_its_own_copy(gloo2):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.scale = nn.Parameter(torch.arange(2.0, 6)), lambda x: x * self.weight
+
+        def forward(self, x):
+            return self.scale(x)
+
+    module = Scaled()
+    verdict = spkit.check_module(module, lambda m, *_: lambda x: x * m.weight, states, gloo2, seq_lens=6)
+    assert verdict and not verdict.caveats and module.weight.grad is None
+
+
+def test_a_write_to_the_gradient_from_above_is_named(gloo2, only):
+    def overwriting(x, **_):
+        x.register_hook(lambda grad: grad.mul_(2) / 2)
+        return x
+
+    def fn(q, k, v, **rest):
+        return overwriting(spkit.attention(q, k, v, **rest))
+
+    only("plain")
+    for verdict in (spkit.check(fn, gloo2), check(gloo2, torch.clone, overwriting)):
+        assert verdict and "writes to the gradient from above" in verdict.not_judged[0]
+
+
 def test_autocast_is_no_fault_where_the_unsharded_sum_is_exact(gloo3):
     class Mixed(nn.Sequential):
         def forward(self, x):

@@ -139,8 +139,11 @@ def _cause(case: Any, smallest: Any, experiments: _Experiments, dtype: str) -> s
         return cause
     if isinstance(case, Decode):
         return _decode_cause(smallest, experiments)
+    if cause := _prefill_cause(smallest, experiments, dtype):
+        return cause
     # The smallest input usually has pad rows, and a fault with those may hide the evidence.
-    return _prefill_cause(smallest, experiments, dtype) or _prefill_cause(case, experiments, dtype)
+    cause = _prefill_cause(case, experiments, dtype)
+    return cause and f"{cause} That was seen on a larger input than the smallest."
 
 
 def _dtype_cause(case: Case, experiments: _Experiments, dtype: str) -> str:

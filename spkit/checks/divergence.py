@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from spkit.checks.copies import converted
 from spkit.checks.recording import Invocation, Recording, Tap
 from spkit.checks.sharded import Sharded
-from spkit.checks.unsharded import converted, run_backward
+from spkit.checks.unsharded import run_backward
 from spkit.layout.padding import Layout
 from spkit.meter.meter import Meter
 from spkit.ops.groups import current_device

@@ -13,7 +13,7 @@ from spkit.checks.module_verdict import COLUMNS, ModuleCheck, ModuleFailure, pla
 from spkit.checks.neighbours import rounded_up
 from spkit.checks.runner import Prepare, Runner, Where
 from spkit.checks.sharded import Setting, Sharded
-from spkit.checks.unsharded import Inputs, Loss, ModuleUnderTest, Parallelize, Seen, Sync
+from spkit.checks.unsharded import Inputs, Loss, ModuleUnderTest, Parallelize, Seen, Sync, state_of
 from spkit.checks.verdict import case_row, cases_table, factor_text
 from spkit.lab import parameters
 from spkit.layout.chips import Chip
@@ -195,7 +195,8 @@ class ModuleChecker:
             yield "lengths that need padding"
         other_mode = "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
         yield from ("a second call", "a subgroup", other_mode, *self.structure.not_tried)
-        if plain := [name for name, x in self.unsharded.named_parameters() if (x == 0).all() or (x == 1).all()]:
+        weights = {part.name: x.to_dense() for part, x in state_of(self.unsharded).items() if x.is_floating_point()}
+        if plain := [name for name, x in weights.items() if (x == 0).all() or (x == 1).all()]:
             yield f"other values than 0 or 1, which hide faults, in {some_text(plain)}"
         if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
             yield "a reduction of gradients after backward, since no sync was given"
@@ -305,8 +306,10 @@ class ModuleChecker:
                 yield "The ranks' values add up to the right one."
             if self._may_be_local_means(found):
                 yield 'If each rank returns its own mean, and those only look alike, pass loss="share_times_p".'
-            if self.dtype.itemsize >= 4 and 1 / 32 < bad.row_error / torch.finfo(torch.float32).eps < 32:
-                yield "The error is as small as float32's rounding, as when some step always computes in float32."
+            if self.dtype.itemsize >= 4 and bad.row_error < 128 * torch.finfo(self.dtype).eps:
+                yield "The error is so small that it may be the rounding of another algorithm, such as an FFT."
+            elif self.dtype == torch.float64 and 1 / 32 < bad.row_error / torch.finfo(torch.float32).eps < 32:
+                yield "The error is as small as float32's rounding, as when some step computes in float32."
         fails = {n: self.runner.fails(other) for n, other in self.results.items()}
         padded = [fails[n] for n in fails if self._layout(n).pad_len]
         unpadded = [self.results[n].status == "ok" for n in fails if not self._layout(n).pad_len]

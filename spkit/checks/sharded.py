@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from spkit.checks.copies import converted
 from spkit.checks.side_effects import is_same, writes_to
 from spkit.checks.unsharded import (
     ModuleUnderTest,
     Structure,
-    converted,
     gradient_of,
     run_backward,
     state_of,
@@ -30,7 +30,7 @@ from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle import conventions
 from spkit.oracle.comparison import Comparison, Errors, Exact, Expected, Part, as_real
 from spkit.oracle.conventions import SHARD, SHARD_TIMES_P, SHARE, SHARE_TIMES_P, WHOLE, Reading, Settled
-from spkit.oracle.harness import Trial
+from spkit.oracle.harness import WRITES_ABOVE, Trial
 from spkit.oracle.leaves import not_compared, outputs_of
 from spkit.oracle.tolerance import expect, kernels_for
 from spkit.ranks.devices import on_first_rank
@@ -182,7 +182,7 @@ class Sharded:
         return self.under_test.has_tokens(x.shape, self.layout.shard_len)
 
     def backward(self, out: Any) -> bool:
-        run_backward(outputs_of(out), self.structure.differentiable, self._from_above)
+        self._wrote_above = run_backward(outputs_of(out), self.structure.differentiable, self._from_above)
         if self.under_test.sync:
             self.under_test.sync(self.call, self.group or dist.group.WORLD)
         return True
@@ -209,6 +209,7 @@ class Sharded:
         values = {part: plain_copy(x) for part, x in (outputs_of(out) | values | distributed).items()}
         uncompared = [*not_compared(out, values), *self._unlike(outputs_of(out))]
         uncompared += [writes_to(part.name) for part, x in self.inputs.items() if not is_same(self._given[part], x)]
+        uncompared += [WRITES_ABOVE] if ran_backward and self._wrote_above else []
         mine = _Returned(values, set(distributed), changed, uncompared)
         return on_first_rank(partial(self._errors, bool(ran_backward)), mine, self.group)
 

@@ -11,7 +11,8 @@ from zlib import crc32
 import torch
 from torch import Tensor, nn
 
-from spkit.checks.side_effects import SideEffects, is_same, plain_tensors
+from spkit.checks.copies import converted, kept_results
+from spkit.checks.side_effects import SideEffects, is_same
 from spkit.errors import one_of, suggestion
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group
@@ -25,14 +26,6 @@ Inputs = Callable[[int], Any]
 Sync = Callable[[Any, Group], Any]
 Loss = str | Mapping[Any, str] | None
 _UNSENDABLE = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")  # pickle loses them
-
-
-def converted(module: nn.Module, convert: Convert = lambda x: x) -> nn.Module:
-    """A copy with every parameter and buffer passed through `convert`."""
-    module = copy.deepcopy(module)
-    for x in chain(module.parameters(), module.buffers()):
-        x.data, x.grad = convert(x.data), None
-    return module
 
 
 def state_of(module: nn.Module) -> dict[Part, Tensor]:
@@ -198,10 +191,7 @@ class ModuleUnderTest:
         return given if self.sharded_inputs is None else given.apart(self.sharded_inputs)
 
     def in_dtype(self, dtype: torch.dtype) -> nn.Module:
-        # torch refuses to copy a result that a module has kept, with its graph, from an earlier call.
-        kept = [x for tensors in plain_tensors(self.module).values() for x in tensors if not x.is_leaf]
-        module = copy.deepcopy(self.module, {id(x): x.detach().clone() for x in kept})
-        return converted(module, lambda x: in_dtype(x, dtype))
+        return converted(self.module, lambda x: in_dtype(x, dtype), kept_results(self.module))
 
     def leaves_of(self, arguments: Arguments, convert: Convert) -> dict[Part, Tensor]:
         return {
@@ -356,11 +346,14 @@ def upstream(part: Part, shape: Iterable[int], is_complex: bool) -> Tensor:
 
 def run_backward(
     outputs: Mapping[Part, Tensor], parts: Collection[Part], from_above: Callable[[Part, Tensor], Tensor] | None = None
-) -> None:
+) -> bool:
+    """Whether it wrote to a gradient from above."""
     roots = {part: x for part, x in outputs.items() if part in parts and x.requires_grad}
     grads = [
         (from_above(part, x) if from_above else upstream(part, x.shape, x.is_complex())).to(x.device, x.dtype)
         for part, x in roots.items()
     ]
+    versions = [x._version for x in grads]
     if roots:
         torch.autograd.backward(list(roots.values()), grads)
+    return versions != [x._version for x in grads]

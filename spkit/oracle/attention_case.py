@@ -13,7 +13,7 @@ from torch import Tensor
 from spkit.layout.problem import Problem
 from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle.comparison import OUTPUT, Errors, Expected, Part
-from spkit.oracle.harness import Trial
+from spkit.oracle.harness import WRITES_ABOVE, Trial
 from spkit.oracle.inputs import DIRT, Inputs, tokens_of
 from spkit.oracle.long_attention import LongAnswers
 from spkit.oracle.reference import (
@@ -101,9 +101,13 @@ class AttentionCase:
         def gradients(out: Tensor) -> Sequence[Tensor]:
             return torch.autograd.grad(out, inputs, upstream.to(out.dtype), materialize_grads=True)
 
+        def errors(out: object, grads: Sequence[Tensor] | None) -> Errors:
+            return judge(out, grads).with_not_compared([WRITES_ABOVE] if upstream._version > version else [])
+
+        version = upstream._version
         return Trial(
             forward=lambda: call(*(x if torch.is_grad_enabled() else x.detach() for x in inputs)),
-            judge=judge,
+            judge=errors,
             backward=gradients if backward else None,
             can_backward=lambda out: isinstance(out, Tensor) and out.shape == upstream.shape and out.requires_grad,
         )

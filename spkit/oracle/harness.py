@@ -27,6 +27,7 @@ from spkit.ranks.ranks import Ranks
 
 _MOST_LAPS, _MOST_LAPS_OF_THE_EXCHANGE = 25, 7
 _LONGEST_REASON = 1000
+WRITES_ABOVE = "what backward writes to the gradient from above, which a residual would share"
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from spkit import hf
+from spkit.checks.copies import converted
 from spkit.checks.hf_model import UnshardedBatch
-from spkit.checks.unsharded import converted
 from spkit.errors import Unsupported
 from spkit.hf.probe import Traits
 from spkit.lab.study import Method, Point, Row
