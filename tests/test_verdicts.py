@@ -282,7 +282,7 @@ def test_the_modes_and_weights_that_a_module_lacks_are_named(gloo2):
     def not_tried(module):
         return spkit.check_module(module, lambda module, *_: module, states, gloo2, seq_lens=6).not_tried
 
-    assert {"eval mode", "forward under no_grad"} <= set(not_tried(nn.Linear(4, 4)))
+    assert {"eval mode", "forward under no_grad", "inputs that need no gradient"} <= set(not_tried(nn.Linear(4, 4)))
     assert "other values than 0 or 1, which hide faults, in weight, bias" in not_tried(nn.LayerNorm(4))
     assert "training mode" in not_tried(nn.Sequential(nn.Linear(4, 4), nn.Dropout().eval()))
 

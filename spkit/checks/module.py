@@ -195,6 +195,9 @@ class ModuleChecker:
             yield "lengths that need padding"
         other_mode = "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
         yield from ("a second call", "a subgroup", other_mode, *self.structure.not_tried)
+        inputs = [x for seen in self.seen.values() for x in seen.arguments.tensors.values()]
+        if under_test.backward and any(x.requires_grad for x in inputs):
+            yield "inputs that need no gradient"
         weights = {part.name: x.to_dense() for part, x in state_of(self.unsharded).items() if x.is_floating_point()}
         if plain := [name for name, x in weights.items() if (x == 0).all() or (x == 1).all()]:
             yield f"other values than 0 or 1, which hide faults, in {some_text(plain)}"
