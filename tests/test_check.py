@@ -108,7 +108,7 @@ def test_the_verdict_says_what_was_not_tried(gloo, only):
     verdict = spkit.check(windowed, gloo)
     assert verdict and list(verdict.table.case) == ["plain", "a window"]
     assert "Not tried: lengths above 24; forward under no_grad; shards that are strided" in repr(verdict)
-    assert "cu_seqlens, scale, which the function does not name." in repr(verdict)
+    assert "cu_seqlens, scale, which the function does not name;" in repr(verdict)
 
 
 def test_a_keyword_that_partial_has_fixed_is_not_overruled(gloo, only):

@@ -230,6 +230,69 @@ def test_a_write_to_the_gradient_from_above_is_named(gloo2, only):
         assert verdict and "writes to the gradient from above" in verdict.not_judged[0]
 
 
+@pytest.mark.parametrize("finish", [lambda y: (y.flatten(0, 1), y.argmax(-1)), lambda y: y.split(4, 1)])
+def test_a_module_whose_gradient_starts_from_no_shard_is_refused(gloo2, finish):
+    with pytest.raises(ValueError, match="must return tokens along dim=1"):
+        check(gloo2, finish, seq_lens=None)
+
+
+def test_wrong_complex_angles_are_blamed_on_what_made_them(gloo2):
+    class Rotate(nn.Module):
+        def forward(self, x, angles):
+            return (x * angles).real
+
+    class Rotary(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rotate = Rotate()
+
+        def forward(self, x):
+            return self.rotate(x, (1j * torch.arange(x.size(1), dtype=x.dtype)[:, None]).exp())
+
+    assert spkit.check_module(Rotary(), lambda m, *_: m, states, gloo2, seq_lens=6).first_divergence == ""
+
+
+def test_a_whole_output_that_every_rank_backpropagates_is_named_in_the_cause(gloo2):
+    def sharded(y, layout, rank):
+        return y, spkit.all_gather(y, layout.seq_len, dim=1)[:, -1]
+
+    (failure,) = check(gloo2, lambda y: (y, y[:, -1]), sharded).failures
+    assert "Every rank backpropagates all of the output [1]" in failure.cause
+
+
+def test_a_modules_fault_in_half_precision_alone_is_said_to_be(gloo2):
+    def sharded(y, **_):
+        return y * 1.5 if y.dtype == torch.bfloat16 else y
+
+    (failure,) = check(gloo2, torch.clone, sharded, dtype="bf16").failures
+    assert "It passes in float32" in failure.cause
+
+
+def test_the_sizes_and_scores_that_no_case_has_are_named(gloo2, only):
+    only("plain")
+    words = "; ".join(spkit.check(spkit.attention, gloo2).not_tried)
+    assert "head sizes other than 16, and dv above d" in words
+    assert "a window as wide as the sequence" in words and "all far below 0" in words
+
+
+def test_a_child_is_not_blamed_for_an_input_that_its_parent_detached(gloo2):
+    class Product(nn.Module):
+        def forward(self, x, y):
+            return x * y.tanh()
+
+    def parallelize(module, *_):
+        return lambda x: module.finish(module.linear(x).detach(), x)
+
+    module = Then(Product())
+    module.forward = lambda x: module.finish(module.linear(x), x)
+    assert spkit.check_module(module, parallelize, states, gloo2, seq_lens=6).first_divergence != "finish"
+
+
+def test_judge_takes_only_tensors():
+    with pytest.raises(ValueError, match="must be tensors"):
+        spkit.judge(torch.mul, torch.ones(2), 3)
+
+
 def test_autocast_is_no_fault_where_the_unsharded_sum_is_exact(gloo3):
     class Mixed(nn.Sequential):
         def forward(self, x):

@@ -165,7 +165,13 @@ class _Checker:
         if unnamed := [name for name in optional if not self.own.takes(name)]:
             yield f"{', '.join(unnamed)}, which the function does not name"
         yield from self.own.never_set()
-        if not self.is_prefill:
+        if sizes := sorted({case.head_dim for case, found in results.items() if found.samples}):
+            yield f"head sizes other than {' or '.join(map(str, sizes))}, and dv above d"
+        if self.own.takes("window"):
+            yield "a window as wide as the sequence"
+        if self.is_prefill:
+            yield "a query whose scores are all far below 0"
+        else:
             yield "requests with unequal numbers of new tokens"
         if self.runner.ranks.world_size < 3:
             yield "a subgroup of several ranks, which takes three or more"

@@ -22,7 +22,7 @@ from spkit.layout.padding import Layout, find_layout
 from spkit.meter.emulation import on_chip
 from spkit.ops.groups import Group
 from spkit.oracle import conventions
-from spkit.oracle.comparison import Comparison, not_judged
+from spkit.oracle.comparison import Comparison, Part, not_judged
 from spkit.oracle.conventions import Settled
 from spkit.oracle.crash import LIMITS, Site
 from spkit.oracle.harness import Attempt, Trial, is_emulated
@@ -103,6 +103,7 @@ class ModuleChecker:
         self.errors: dict[int, Exception] = {}  # of the unsharded module
         self.results: dict[int, Attempt] = {}
         self.settled: Settled = {}
+        self._right_in_float32: set[int] = set()  # lengths that failed in a narrower dtype
         self._crashed_in: dict[Site, str | None] = {}
 
     def verdict(self, seq_lens: Any) -> ModuleCheck:
@@ -224,6 +225,7 @@ class ModuleChecker:
             # A ReLU or a router that flips on the ranks may not in one unsharded run, but does in some of several.
             forgiven = runner.unless_rounding(found, prepare, everyone, runner.dtype)
             if forgiven.status == "ok":
+                self._right_in_float32.add(length)
                 again = runner.run(partial(prepare, least_draws=MOST_DRAWS), everyone, traits, runner.dtype)
                 return again or found
         return found
@@ -293,7 +295,9 @@ class ModuleChecker:
     def _causes(self, length: int, depths: Depths) -> Iterator[str]:
         found = self.results[length]
         if (bad := found.first_bad) and not bad.flaw:
-            if bad.part.kind == "gradient" and depths.faded is None:
+            if length in self._right_in_float32:
+                yield "It passes in float32, so it either rounds worse than unsharded, or has a fault in this dtype."
+            elif bad.part.kind == "gradient" and depths.faded is None:
                 yield (
                     "The output is right. See whether the fault is in backward, in how gradients are reduced, or in a "
                     "branch that a weight of 0 hides."
@@ -307,6 +311,11 @@ class ModuleChecker:
                 yield f'At this length it would pass as {words}, which loss="{bad.would_pass_as}" asks for.'
             elif bad.would_pass_as == conventions.SHARE.name:
                 yield "The ranks' values add up to the right one."
+            if bad.part.kind == "gradient" and (whole := self._backpropagated_by_all(found)):
+                yield (
+                    f"Every rank backpropagates all of {whole[0]}. See whether a step that they all repeat is counted "
+                    f"{self.ranks} times."
+                )
             if self._may_be_local_means(found):
                 yield 'If each rank returns its own mean, and those only look alike, pass loss="share_times_p".'
             if self.dtype.itemsize >= 4 and bad.row_error < 128 * torch.finfo(self.dtype).eps:
@@ -318,6 +327,14 @@ class ModuleChecker:
         unpadded = [self.results[n].status == "ok" for n in fails if not self._layout(n).pad_len]
         if self._layout(length).pad_len and unpadded and all(unpadded) and sum(padded) > len(padded) / 2:
             yield "It fails only at lengths that need pad rows."
+
+    def _backpropagated_by_all(self, found: Attempt) -> list[Part]:
+        """The outputs with a gradient that are whole on each rank, where the others are shards."""
+        if self.under_test.cuts_itself:
+            return []
+        parts = self.structure.differentiable - self.structure.with_tokens
+        wholes = [each.part for each in found.errors.comparisons if each.reading in ("", conventions.WHOLE.name)]
+        return [part for part in wholes if part in parts]
 
     def _may_be_local_means(self, found: Attempt) -> bool:
         """At a model's start every rank's loss is about ln(vocabulary), which no value tells from a whole one."""

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from spkit.checks.sharded import plain_copy
 from spkit.meter.meter import Meter
+from spkit.oracle.comparison import as_real
 from spkit.oracle.leaves import leaves
 
 
@@ -71,8 +72,9 @@ class Recording:
         self.stacks[call], self.running = tuple(call for call, _ in self._open), name
         if self._of_backward:
             args, kwargs = _aliased((args, kwargs))
-            for index, x in enumerate(x for x in _floats((args, kwargs)).values() if x.requires_grad):
-                x.register_hook(partial(self._keep, Tap(call, True, index)))
+            for index, x in enumerate(_floats((args, kwargs)).values()):
+                if x.requires_grad:
+                    x.register_hook(partial(self._keep, Tap(call, True, index)))
         else:  # the activations, and not a list of positions: given wrong ones, it is the output that is wrong
             for index, x in enumerate(x for x in _floats((args, kwargs)).values() if x.ndim > 1):
                 self._keep(Tap(call, False, index), x)
@@ -101,7 +103,7 @@ class Recording:
 
     def _keep(self, tap: Tap, x: Tensor | None) -> None:
         if x is not None:
-            self.values[tap], self.nodes[tap] = plain_copy(x), x.grad_fn
+            self.values[tap], self.nodes[tap] = as_real(plain_copy(x)), x.grad_fn
         self.running = self.around(tap.call) if tap.is_result else tap.call.module
 
     def feeding(self, taps: Collection[Tap]) -> set[Tap]:
@@ -123,7 +125,8 @@ class Recording:
 
 
 def _floats(tree: Any) -> dict[str, Tensor]:
-    return {path: x for path, x in leaves(tree) if isinstance(x, Tensor) and x.is_floating_point()}
+    tensors = {path: x for path, x in leaves(tree) if isinstance(x, Tensor)}
+    return {path: x for path, x in tensors.items() if x.is_floating_point() or x.is_complex()}
 
 
 def _aliased(tree: Any) -> Any:

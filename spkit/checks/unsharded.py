@@ -267,12 +267,8 @@ class ModuleUnderTest:
             with_tokens -= {part for part in parts if part.kind == "buffer"}  # as a cache, which ranks may keep whole
             results = [part for part in parts if part not in inputs and part not in with_tokens]
             left_out = [part for part in results if len(set(shapes[part].values())) > 1]
-        if all(part in left_out for part in parts if part.kind == "output"):
-            length, shape = max(shapes[left_out[0]].items())
-            raise ValueError(
-                f"The module must return tokens along dim={self.dim}, or a scalar loss, but {left_out[0]} is "
-                f"{list(shape)} for {length} tokens."
-            )
+        for length in sorted(seen, reverse=True):
+            self._require_an_output(seen[length], length, left_out)
         self._require_losses([part for part in parts if part.kind == "output" and part not in with_tokens])
         words = [f"{part}, whose shape follows S in a way that spkit cannot cut" for part in left_out]
         return Structure(
@@ -284,6 +280,15 @@ class ModuleUnderTest:
             (*words, *dict.fromkeys(words for each in seen.values() for words in each.not_compared)),
             tuple(dict.fromkeys(words for each in seen.values() for words in each.not_tried)),
         )
+
+    def _require_an_output(self, seen: Seen, length: int, left_out: list[Part]) -> None:
+        """One that can be judged, and from which backward can start."""
+        outputs = [part for part in seen.dtypes if part in seen.differentiable or not self.backward]
+        if all(part in left_out for part in outputs):
+            raise ValueError(
+                f"The module must return tokens along dim={self.dim}, or a scalar loss, but {outputs[0]} is "
+                f"{list(seen.shapes[outputs[0]])} for {length} tokens."
+            )
 
     def _require_losses(self, without_tokens: list[Part]) -> None:
         if self.loss and not without_tokens:

@@ -213,7 +213,7 @@ class Expected:
         )
 
     def _factor(self, got: Tensor) -> float | None:
-        if self.tolerance is None:  # too many rows
+        if self.tolerance is None or self.all_zeros:  # too many rows, or only noise to divide by
             return None
         factor = float((in_float64(got) * self.values).sum() / self.values.square().sum())
         if self.values.numel() == 1:  # one number has any factor, so only a whole one, or its inverse, tells anything

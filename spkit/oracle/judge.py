@@ -24,6 +24,8 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     Integers and bools must be exact. Floats get the tolerance of the narrowest dtype that goes in or comes out. Of
     gradients it knows only that they must be finite.
     """
+    if not all(isinstance(x, Tensor) for x in inputs):
+        raise ValueError("The inputs must be tensors. Give the function its other arguments by functools.partial.")
     has_floats = any(x.is_floating_point() for x in inputs)
 
     def as_they_are() -> tuple[Any, bool]:

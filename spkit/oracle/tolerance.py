@@ -82,7 +82,8 @@ def expect(
             is_no_noise = found.gaps.largest.max() < found.values.abs().max() / SLACK**2  # however small it is
             if part not in expected or (expected[part].all_zeros and is_no_noise):
                 expected |= _allow({part: found}, torch.finfo(dtype), least_sizes or {})
-    expected |= {part: replace(expected[part], is_faint=True) for part in _faint(noise, dtype)}
+    if is_unknown:
+        expected |= {part: replace(expected[part], is_faint=True) for part in _faint(noise, dtype)}
 
     @cache
     def rounded_anew(draw: int) -> Results:
