@@ -454,6 +454,73 @@ def test_any_structure_is_judged(gloo2, name):
     assert check(gloo2, right, lambda y, layout, rank: wrong(y)).failures[0].part == "output"
 
 
+@pytest.mark.parametrize("pieces", [lambda y: y.unbind(1), lambda y: [{"chunk": x} for x in y.split(2, 1)]])
+@pytest.mark.parametrize("seq_lens", [4, [2, 4]])
+def test_a_list_whose_length_follows_the_sequence_is_named(gloo2, pieces, seq_lens):
+    verdict = check(gloo2, lambda y: (y, pieces(y)), seq_lens=seq_lens)
+    assert verdict and verdict.not_judged[0] == "the output [1], a list whose length follows S"
+    assert verdict.not_judged[1].startswith("backward from such an output")
+    with pytest.raises(ValueError, match="a list whose length follows S"):
+        check(gloo2, pieces, seq_lens=seq_lens)
+
+
+def test_a_nested_tensor_is_named(gloo2):
+    verdict = check(gloo2, lambda y: (y, torch.nested.as_nested_tensor(list(y), layout=torch.jagged)))
+    assert verdict and verdict.not_judged == ["the output [1], since a nested tensor cannot be compared"]
+
+
+def test_a_parameter_that_parallelize_adds_is_named(gloo2):
+    def add_a_shift(module, layout, group):
+        module.shift = nn.Parameter(torch.zeros(4))
+        module.finish = module.shift.add
+        return module
+
+    verdict = spkit.check_module(Then(torch.clone), add_a_shift, states, gloo2, seq_lens=6)
+    assert verdict and verdict.not_judged == ["the gradient of shift, which only the sharded module trains"]
+
+
+def test_what_the_inputs_would_hide_is_named(gloo2):
+    class Masked(nn.Linear):
+        def forward(self, x, mask):
+            return super().forward(x) * mask[..., None]
+
+    def not_tried(inputs):
+        return set(spkit.check_module(Masked(4, 4), lambda module, *_: module, inputs, gloo2, seq_lens=6).not_tried)
+
+    plain = not_tried(lambda seq_len: (states(seq_len)[:1], torch.ones(1, seq_len, dtype=torch.bool)))
+    varied = not_tried(lambda seq_len: (states(seq_len), torch.arange(seq_len) < torch.tensor([[2], [5]])))
+    assert plain - varied == {"a batch of more than one", "unequal entries in input 1"}
+
+
+def test_a_pass_says_how_large_an_error_could_hide_in_it(gloo2):
+    def off_by(share):
+        return check(gloo2, torch.clone, lambda y, layout, rank: y * (1 + share), dtype="bf16")
+
+    verdict = off_by(0.005)
+    widest = verdict.cases.row_tolerance.max()
+    assert verdict and widest > 0.005 and f"An error of up to {widest:.2g} of a row's size may have" in str(verdict)
+    assert not off_by(2 * widest)
+
+
+def test_probabilities_stay_probabilities_in_pad_rows(gloo2):
+    def inputs(seq_len):
+        return torch.rand(2, seq_len, 4), torch.rand(2, seq_len, 4)
+
+    assert spkit.check_module(nn.BCELoss(reduction="none"), lambda module, *_: module, inputs, gloo2, seq_lens=5)
+
+
+def test_the_pad_rows_with_which_a_module_passes_are_named(gloo2):
+    def cause(finish, inputs):
+        module = nn.Sequential(Then(finish))
+        module[0].linear = nn.Identity()
+        return spkit.check_module(module, lambda module, *_: module, inputs, gloo2, seq_lens=[5, 6]).failures[0].cause
+
+    assert "pad rows hold zeros" in cause(lambda x: x.square().sum(), states)
+    up_to_five = torch.distributions.Uniform(0, 5, validate_args=True)
+    assert "like the real ones" in cause(up_to_five.cdf, lambda seq_len: 4 + torch.rand(2, seq_len, 4))
+    assert "It passes where" not in cause(lambda x: x.exp().sum(), states)
+
+
 def test_outputs_are_matched_by_key(gloo2):
     assert check(gloo2, lambda y: {"a": y, "b": y * y}, lambda y, layout, rank: {"b": y * y, "a": y})
 

@@ -12,9 +12,10 @@ from spkit.checks.side_effects import plain_tensors
 from spkit.oracle.tolerance import Convert
 
 
-def converted(module: nn.Module, convert: Convert = lambda x: x, copies: dict[int, Any] | None = None) -> nn.Module:
-    """A copy with every parameter and buffer passed through `convert`. `copies` are those made already, by id."""
-    copies = dict(copies or {})
+def converted(module: nn.Module, convert: Convert = lambda x: x) -> nn.Module:
+    """A copy with every parameter and buffer passed through `convert`."""
+    # It may keep results of an earlier call with their graphs, which torch refuses to copy.
+    copies = {id(x): x.detach().clone() for x in chain(*plain_tensors(module).values()) if not x.is_leaf}
     module = copy.deepcopy(module, copies)
     for x in chain(module.parameters(), module.buffers()):
         x.data, x.grad = convert(x.data), None
@@ -22,11 +23,6 @@ def converted(module: nn.Module, convert: Convert = lambda x: x, copies: dict[in
         functions = {name: value for name, value in attributes.items() if isinstance(value, FunctionType)}
         attributes |= {name: _using(copies, function) for name, function in functions.items()}
     return module
-
-
-def kept_results(module: nn.Module) -> dict[int, Any]:
-    """Copies of those that it has from an earlier call, with their graphs, which torch refuses to copy."""
-    return {id(x): x.detach().clone() for x in chain(*plain_tensors(module).values()) if not x.is_leaf}
 
 
 def _using(copies: dict[int, Any], function: FunctionType) -> FunctionType:

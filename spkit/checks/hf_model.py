@@ -1,6 +1,6 @@
 """`spkit.hf.check`: `check_module` for a transformers model and a batch of the user's own."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -15,7 +15,7 @@ from torch.nn.utils.rnn import pad_sequence
 from spkit.checks.module import ModuleChecker
 from spkit.checks.module_verdict import COLUMNS, ModuleCheck
 from spkit.checks.runner import Runner
-from spkit.checks.unsharded import Arguments, ModuleUnderTest
+from spkit.checks.unsharded import Arguments, ModuleUnderTest, Seen
 from spkit.checks.verdict import case_row, cases_table
 from spkit.errors import Unsupported
 from spkit.hf.batch import IGNORE, Packing, shard_batch
@@ -149,6 +149,15 @@ class _Model(ModuleUnderTest):
 
     def unset_parameters(self, arguments: Arguments) -> Iterable[str]:
         return ()  # spkit.hf refuses those that the batch does not give
+
+    def hidden_by_inputs(self, seen: Collection[Seen], with_tokens: Collection[Part]) -> Iterator[str]:
+        real = self.batch.rows["attention_mask"]
+        if len(real) == 1:
+            yield "a batch of more than one row or document"
+        elif real.all():
+            yield "rows of unequal lengths"
+        if not self.batch.targets:
+            yield "a loss, since the batch has no labels"
 
     def as_sharded(self, x: Tensor) -> Tensor:
         return self.batch.packed(x)

@@ -1,7 +1,7 @@
 """`spkit.check_module`: a verdict on a whole sharded module or training step."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -30,6 +30,11 @@ from spkit.oracle.tolerance import MOST_DRAWS, widened
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
 from spkit.text.display import some_text
+
+_OTHER_PAD_ROWS = {
+    "tokens": "It passes where pad rows hold values like the real ones. spkit's are larger, and may be out of range.",
+    "zeros": "It passes where pad rows hold zeros, so it is their contents that matter.",
+}
 
 
 class Length(NamedTuple):
@@ -327,6 +332,22 @@ class ModuleChecker:
         unpadded = [self.results[n].status == "ok" for n in fails if not self._layout(n).pad_len]
         if self._layout(length).pad_len and unpadded and all(unpadded) and sum(padded) > len(padded) / 2:
             yield "It fails only at lengths that need pad rows."
+        if self._layout(length).pad_len and self._harmless_pad_rows:
+            yield self._harmless_pad_rows
+
+    @cached_property
+    def _harmless_pad_rows(self) -> str:
+        """In words, other contents of the pad rows with which every failing length passes, if there are any."""
+        failing = [length for length, found in self.results.items() if self.runner.fails(found)]
+        if any(not self._layout(n).pad_len or self.results[n].status == "hung" for n in failing):
+            return ""
+        for pad_rows, words in _OTHER_PAD_ROWS.items():
+            settings = (self._setting(length)._replace(pad_rows=pad_rows) for length in failing)
+            prepares = (partial(_prepare, self.under_test, setting) for setting in settings)
+            attempts = (self.runner.run_once(prepare, range(self.ranks), set()) for prepare in prepares)
+            if all(found and found.status == "ok" for found in attempts):
+                return words
+        return ""
 
     def _backpropagated_by_all(self, found: Attempt) -> list[Part]:
         """The outputs with a gradient that are whole on each rank, where the others are shards."""

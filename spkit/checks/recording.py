@@ -125,10 +125,10 @@ class Recording:
 
 
 def _floats(tree: Any) -> dict[str, Tensor]:
-    tensors = {path: x for path, x in leaves(tree) if isinstance(x, Tensor)}
+    tensors = {path: x for path, x in leaves(tree) if isinstance(x, Tensor) and not x.is_nested}
     return {path: x for path, x in tensors.items() if x.is_floating_point() or x.is_complex()}
 
 
 def _aliased(tree: Any) -> Any:
     """A view's gradient is what comes by this one call, and not by the tensor's other uses."""
-    return tree_map_only(Tensor, lambda x: x.view_as(x) if x.requires_grad else x, tree)
+    return tree_map_only(Tensor, lambda x: x.view_as(x) if x.requires_grad and not x.is_nested else x, tree)

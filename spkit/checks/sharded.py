@@ -34,6 +34,7 @@ from spkit.oracle.harness import WRITES_ABOVE, Trial
 from spkit.oracle.leaves import not_compared, outputs_of
 from spkit.oracle.tolerance import expect, kernels_for
 from spkit.ranks.devices import on_first_rank
+from spkit.text.display import some_text
 
 
 class Setting(NamedTuple):
@@ -46,6 +47,7 @@ class Setting(NamedTuple):
     settled: Settled = {}  # noqa: RUF012
     least_draws: int = 1
     averages: bool = False  # as an earlier run found
+    pad_rows: str = "dirt"  # or, to see whether that is why a length fails, "zeros" or "tokens"
 
 
 class _Returned(NamedTuple):
@@ -99,9 +101,13 @@ class Sharded:
         dirt = source.index_select(dim, torch.randint(layout.seq_len, (layout.pad_len,), generator=chance))
         if x.numel() and not x.is_complex() and x.dtype != torch.bool:
             dirt = dirt.clamp(x.min(), x.max())  # an index must suit this draw's table
-        if x.requires_grad and x.is_floating_point() and x.numel():
+        if self.setting.pad_rows == "zeros":
+            dirt = torch.zeros_like(dirt)
+        elif self.setting.pad_rows == "dirt" and x.requires_grad and x.is_floating_point() and x.numel():
             largest = x.abs().where(x.abs() < torch.finfo(x.dtype).max / 2, 1).max()  # but for a mask's
             above = largest * (1 + torch.rand(dirt.shape, generator=chance))
+            if largest <= 1:  # as probabilities and cosines are, and must stay
+                above = above.minimum((largest + 1) / 2)
             below = -above if x.min() < 0 else x.min() / 2
             turns = torch.arange(dirt.numel()).view(dirt.shape) + layout.shard_len  # so a lone one takes turns too
             dirt = above.where(turns % 2 == 0, below).to(x.dtype)
@@ -134,6 +140,8 @@ class Sharded:
         by_name = dict(base.named_modules(remove_duplicate=False))
         self.submodules = {name: by_name.get(name, module) for name, module in self._before.items()}
         self._parameters = self._held(Part("gradient", name) for name, _ in self.unsharded.named_parameters())
+        known = {id(x) for x in self._parameters.values()}
+        self._added = [name for name, x in root.named_parameters() if x.requires_grad and id(x) not in known]
         buffers = self._held(part for part, x in state_of(self.unsharded).items() if not x.requires_grad)
         self._buffers_before = {part: plain_copy(x) for part, x in buffers.items()}
 
@@ -210,6 +218,8 @@ class Sharded:
         uncompared = [*not_compared(out, values), *self._unlike(outputs_of(out))]
         uncompared += [writes_to(part.name) for part, x in self.inputs.items() if not is_same(self._given[part], x)]
         uncompared += [WRITES_ABOVE] if ran_backward and self._wrote_above else []
+        if ran_backward and self._added:
+            uncompared.append(f"the gradient of {some_text(self._added)}, which only the sharded module trains")
         mine = _Returned(values, set(distributed), changed, uncompared)
         return on_first_rank(partial(self._errors, bool(ran_backward)), mine, self.group)
 

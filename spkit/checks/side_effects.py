@@ -38,20 +38,21 @@ class SideEffects:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.inputs: dict[Any, Any] = {}
-        self.before = self._copies()
+        self.before = _copies(plain_tensors(module))
         self.hook = module.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
 
     def _note_inputs(self, _: nn.Module, by_position: tuple[Any, ...], by_name: dict[str, Any]) -> None:
         self.hook.remove()
         self.inputs = dict(enumerate(by_position)) | by_name
-        self.before = self._copies()
-
-    def _copies(self) -> dict[str, list[Tensor]]:
         found = plain_tensors(self.module, self.inputs)
-        return {words: [x.detach().clone() for x in tensors] for words, tensors in found.items()}
+        self.before |= _copies({words: found[words] for words in found.keys() - self.before.keys()})
 
     def __iter__(self) -> Iterator[str]:
-        for words, now in self._copies().items():
+        for words, now in plain_tensors(self.module, self.inputs).items():
             before = self.before.get(words, [])
             if len(now) != len(before) or not all(map(is_same, now, before)):
                 yield words
+
+
+def _copies(found: Mapping[str, list[Tensor]]) -> dict[str, list[Tensor]]:
+    return {words: [x.detach().clone() for x in tensors] for words, tensors in found.items()}

@@ -2,7 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -11,14 +12,14 @@ from zlib import crc32
 import torch
 from torch import Tensor, nn
 
-from spkit.checks.copies import converted, kept_results
+from spkit.checks.copies import converted
 from spkit.checks.side_effects import SideEffects, is_same
 from spkit.errors import one_of, suggestion
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group
 from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.conventions import OF_A_LOSS
-from spkit.oracle.leaves import leaves, not_compared, outputs_of
+from spkit.oracle.leaves import leaves, list_lengths, not_compared, outputs_of
 from spkit.oracle.tolerance import Convert, Results, holds_whole_numbers
 
 Parallelize = Callable[[nn.Module, Layout, Group], Callable[..., Any]]
@@ -96,6 +97,7 @@ class Seen(NamedTuple):
 
     shapes: dict[Part, torch.Size]  # of the inputs, the outputs, and the buffers that it changed
     dtypes: dict[Part, torch.dtype]  # of the outputs
+    list_lengths: dict[str, int]  # of the lists that hold outputs, by their paths
     differentiable: set[Part]
     not_compared: list[str]
     not_tried: list[str]
@@ -191,7 +193,7 @@ class ModuleUnderTest:
         return given if self.sharded_inputs is None else given.apart(self.sharded_inputs)
 
     def in_dtype(self, dtype: torch.dtype) -> nn.Module:
-        return converted(self.module, lambda x: in_dtype(x, dtype), kept_results(self.module))
+        return converted(self.module, lambda x: in_dtype(x, dtype))
 
     def leaves_of(self, arguments: Arguments, convert: Convert) -> dict[Part, Tensor]:
         return {
@@ -232,7 +234,7 @@ class ModuleUnderTest:
             constant = [part for part, x in inputs.items() if x.is_floating_point() and not x.requires_grad]
             not_tried += [f"{part}, which is taken for a constant, as a mask is" for part in constant]
         dtypes = {part: x.dtype for part, x in outputs.items()}
-        return Seen(shapes, dtypes, differentiable, left_out, not_tried, arguments)
+        return Seen(shapes, dtypes, dict(list_lengths(result)), differentiable, left_out, not_tried, arguments)
 
     def unset_parameters(self, arguments: Arguments) -> Iterable[str]:
         parameters = list(inspect.signature(self.module.forward).parameters.values())[len(arguments.by_position) :]
@@ -260,34 +262,54 @@ class ModuleUnderTest:
         parts = dict.fromkeys(part for each in seen.values() for part in each.shapes)
         shapes = {part: {n: each.shapes[part] for n, each in seen.items() if part in each.shapes} for part in parts}
         with_tokens = {part for part in parts if all(self.has_tokens(shape, n) for n, shape in shapes[part].items())}
-        left_out = []
+        left_out: dict[Part, str] = {}  # each with the reason
         if not self.cuts_itself:
             inputs = [part for part in parts if part.kind == "gradient"]
             with_tokens -= {*inputs} - self._sharded(inputs, with_tokens, seen)
             with_tokens -= {part for part in parts if part.kind == "buffer"}  # as a cache, which ranks may keep whole
-            results = [part for part in parts if part not in inputs and part not in with_tokens]
-            left_out = [part for part in results if len(set(shapes[part].values())) > 1]
+            for part in (part for part in parts if part not in inputs):
+                if part in with_tokens and len(shapes[part]) > 1:
+                    continue
+                if (path := _list_that_follows_the_length(part, seen.values())) is not None:
+                    left_out[part] = f"{Part('output', path)}, a list whose length follows S"
+                elif len(set(shapes[part].values())) > 1:
+                    left_out[part] = f"{part}, whose shape follows S in a way that spkit cannot cut"
         for length in sorted(seen, reverse=True):
             self._require_an_output(seen[length], length, left_out)
         self._require_losses([part for part in parts if part.kind == "output" and part not in with_tokens])
-        words = [f"{part}, whose shape follows S in a way that spkit cannot cut" for part in left_out]
+        words, hidden = list(dict.fromkeys(left_out.values())), self.hidden_by_inputs(seen.values(), with_tokens)
+        if any(each.differentiable.intersection(left_out) for each in seen.values()):
+            words.append("backward from such an output, so that no gradient here has its terms")
         return Structure(
-            frozenset(with_tokens),
+            frozenset(with_tokens - left_out.keys()),
             frozenset(left_out),
             tuple(part for part in parts if part.kind == "buffer" and part not in left_out),
             {part: dtype for each in seen.values() for part, dtype in each.dtypes.items()},
             frozenset(part for each in seen.values() for part in each.differentiable if part not in left_out),
             (*words, *dict.fromkeys(words for each in seen.values() for words in each.not_compared)),
-            tuple(dict.fromkeys(words for each in seen.values() for words in each.not_tried)),
+            (*dict.fromkeys(words for each in seen.values() for words in each.not_tried), *hidden),
         )
 
-    def _require_an_output(self, seen: Seen, length: int, left_out: list[Part]) -> None:
+    def hidden_by_inputs(self, seen: Collection[Seen], with_tokens: Collection[Part]) -> Iterator[str]:
+        """A batch of one hides a fault in reshaping, and a mask of ones a fault in masking."""
+        draws = defaultdict(list)
+        for each in seen:
+            for part, x in each.arguments.tensors.items():
+                draws[part].append(x)
+        tokens_first = [x.movedim(self.dim, 0) for part in draws if part in with_tokens for x in draws[part]]
+        if tokens_first and all(x.shape[1:2] == (1,) for x in tokens_first):
+            yield "a batch of more than one"
+        for part, its in draws.items():
+            if any(x.numel() > 1 for x in its) and all((x == x.flatten()[:1]).all() for x in its if x.numel()):
+                yield f"unequal entries in {part.name}"
+
+    def _require_an_output(self, seen: Seen, length: int, left_out: Mapping[Part, str]) -> None:
         """One that can be judged, and from which backward can start."""
         outputs = [part for part in seen.dtypes if part in seen.differentiable or not self.backward]
         if all(part in left_out for part in outputs):
             raise ValueError(
                 f"The module must return tokens along dim={self.dim}, or a scalar loss, but {outputs[0]} is "
-                f"{list(seen.shapes[outputs[0]])} for {length} tokens."
+                f"{list(seen.shapes[outputs[0]])} for {length} tokens. spkit cannot judge {left_out[outputs[0]]}."
             )
 
     def _require_losses(self, without_tokens: list[Part]) -> None:
@@ -337,6 +359,16 @@ class ModuleUnderTest:
             results |= {part: gradient_of(x) for part, x in inputs.items() if x.requires_grad}
         results |= {part: x for part, x in state_of(module).items() if part in structure.changed}
         return {part: self.by_row(x, part in structure.with_tokens) for part, x in results.items()}
+
+
+def _list_that_follows_the_length(part: Part, seen: Collection[Seen]) -> str | None:
+    """The path of one that holds this output. A rank's entry 0 is then not the unsharded entry 0."""
+    lengths = defaultdict(set)
+    for each in seen:
+        for path, length in each.list_lengths.items():
+            if part.kind == "output" and part.name.startswith(f"{path}["):
+                lengths[path].add(length)
+    return next((path for path in lengths if len(lengths[path]) > 1), None)
 
 
 def upstream(part: Part, shape: Iterable[int], is_complex: bool) -> Tensor:

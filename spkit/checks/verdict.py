@@ -106,7 +106,10 @@ class Verdict(ABC):
     @property
     def _scope(self) -> str:
         longer = [f"lengths above {self.longest:,}"] if self.longest else []
-        return f"Not tried: {'; '.join([*longer, *self.not_tried])}." if longer or self.not_tried else ""
+        lines = [f"Not tried: {'; '.join([*longer, *self.not_tried])}."] if longer or self.not_tried else []
+        if self.ok and (widest := self.cases.row_tolerance.max()) > 0:
+            lines.insert(0, f"An error of up to {widest:.2g} of a row's size may have passed as rounding.")
+        return "\n".join(lines)
 
     def __repr__(self) -> str:
         lines = [self.headline]
@@ -128,6 +131,7 @@ class Verdict(ABC):
 def case_row(description: str, seq_len: int, found: Attempt) -> dict[str, Any]:
     """One row of `Verdict.cases`."""
     bad = found.first_bad
+    judged = [each for each in found.errors.comparisons if not each.why_unjudged] if found.samples else []
     return {
         "input": description,
         "status": found.status,
@@ -135,6 +139,7 @@ def case_row(description: str, seq_len: int, found: Attempt) -> dict[str, Any]:
         "bytes_sent": found.bytes_sent,
         "seq_len": seq_len,
         "excess": found.excess,
+        "row_tolerance": max((each.row_tolerance for each in judged), default=0.0),
         "first_bad_row": bad.row if bad else None,
         "rank": bad.rank if bad else found.rank,
         "refusal": found.crash.site.exception if found.crash and found.was_refused else "",

@@ -24,6 +24,14 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
         yield from leaves(child, f"{path}[{key!r}]")
 
 
+def list_lengths(tree: Any, path: str = "") -> Iterator[tuple[str, int]]:
+    """Of each list and tuple, with its path."""
+    if isinstance(tree, tuple | list):
+        yield path, len(tree)
+    for key, child in (_children(tree) or {}).items():
+        yield from list_lengths(child, f"{path}[{key!r}]")
+
+
 def tensors_in(node: Any, seen: dict[int, Any]) -> Iterator[Tensor]:
     """In containers, and in the attributes of any other object. What it enters is added to `seen`, by id."""
     if isinstance(node, Tensor):
@@ -56,7 +64,7 @@ def outputs_of(result: Any) -> dict[Part, Tensor]:
     for path, leaf in leaves(result):
         if isinstance(leaf, Number | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind in "biufc":
             leaf = torch.from_numpy(np.array(leaf))
-        if isinstance(leaf, Tensor):
+        if isinstance(leaf, Tensor) and not leaf.is_nested:
             leaf = leaf.to_local() if hasattr(leaf, "to_local") else leaf
             outputs[Part("output", path)] = leaf if leaf.layout == torch.strided else leaf.to_dense()
     return outputs
@@ -72,4 +80,5 @@ def not_compared(result: Any, known: Collection[Part]) -> Iterator[str]:
         if part in comparable:
             yield f"{part}, which has no unsharded counterpart"
         else:
-            yield f"{part}, since a {type(leaf).__name__} cannot be compared"
+            kind = "nested tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
+            yield f"{part}, since a {kind} cannot be compared"
