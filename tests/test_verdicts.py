@@ -459,14 +459,17 @@ def test_any_structure_is_judged(gloo2, name):
 def test_a_list_whose_length_follows_the_sequence_is_named(gloo2, pieces, seq_lens):
     verdict = check(gloo2, lambda y: (y, pieces(y)), seq_lens=seq_lens)
     assert verdict and verdict.not_judged[0] == "the output [1], a list whose length follows S"
-    assert verdict.not_judged[1].startswith("backward from such an output")
+    assert verdict.not_judged[1] == "backward from an output that was not judged"
     with pytest.raises(ValueError, match="a list whose length follows S"):
         check(gloo2, pieces, seq_lens=seq_lens)
 
 
 def test_a_nested_tensor_is_named(gloo2):
     verdict = check(gloo2, lambda y: (y, torch.nested.as_nested_tensor(list(y), layout=torch.jagged)))
-    assert verdict and verdict.not_judged == ["the output [1], since a nested tensor cannot be compared"]
+    assert verdict and verdict.not_judged == [
+        "the output [1], since a nested tensor cannot be compared",
+        "backward from an output that was not judged",
+    ]
 
 
 def test_a_parameter_that_parallelize_adds_is_named(gloo2):
@@ -549,7 +552,9 @@ class Adapted(nn.Linear):
 def test_a_gradient_of_zeros_and_an_unset_parameter_are_named(gloo2, new_run):
     arguments = Adapted(), lambda module, *_: module, states
     verdict = spkit.check_module(*arguments, gloo2, seq_lens=4, sync=modules.summing(skip=["a"]))
-    assert verdict and "the gradient of a, since the right value is all zeros" in verdict.not_tried
+    assert (
+        verdict and "the gradient of a, since the right value from the judged outputs is all zeros" in verdict.not_tried
+    )
     assert "gain of forward, which the inputs do not set" in verdict.not_tried
 
     run = new_run(on=gloo2, world_size=2, seq_lens=4)

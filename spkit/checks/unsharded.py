@@ -19,13 +19,14 @@ from spkit.layout.padding import Layout
 from spkit.ops.groups import Group
 from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.conventions import OF_A_LOSS
-from spkit.oracle.leaves import leaves, list_lengths, not_compared, outputs_of
+from spkit.oracle.leaves import leaves, list_lengths, not_compared, outputs_of, tensors_in
 from spkit.oracle.tolerance import Convert, Results, holds_whole_numbers
 
 Parallelize = Callable[[nn.Module, Layout, Group], Callable[..., Any]]
 Inputs = Callable[[int], Any]
 Sync = Callable[[Any, Group], Any]
 Loss = str | Mapping[Any, str] | None
+_NO_BACKWARD = "backward from an output that was not judged"
 _UNSENDABLE = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")  # pickle loses them
 
 
@@ -229,6 +230,8 @@ class ModuleUnderTest:
         }
         shapes = {part: x.shape for part, x in (inputs | outputs | changed).items()}
         left_out = [*not_compared(result, outputs), *side_effects]
+        others = [leaf for path, leaf in leaves(result) if Part("output", path) not in outputs]
+        left_out += [_NO_BACKWARD] if any(x.requires_grad for x in tensors_in(others, {})) else []
         not_tried = list(self.unset_parameters(arguments))
         if self.backward:
             constant = [part for part, x in inputs.items() if x.is_floating_point() and not x.requires_grad]
@@ -279,15 +282,15 @@ class ModuleUnderTest:
         self._require_losses([part for part in parts if part.kind == "output" and part not in with_tokens])
         words, hidden = list(dict.fromkeys(left_out.values())), self.hidden_by_inputs(seen.values(), with_tokens)
         if any(each.differentiable.intersection(left_out) for each in seen.values()):
-            words.append("backward from such an output, so that no gradient here has its terms")
+            words.append(_NO_BACKWARD)
         return Structure(
             frozenset(with_tokens - left_out.keys()),
             frozenset(left_out),
             tuple(part for part in parts if part.kind == "buffer" and part not in left_out),
             {part: dtype for each in seen.values() for part, dtype in each.dtypes.items()},
             frozenset(part for each in seen.values() for part in each.differentiable if part not in left_out),
-            (*words, *dict.fromkeys(words for each in seen.values() for words in each.not_compared)),
-            (*dict.fromkeys(words for each in seen.values() for words in each.not_tried), *hidden),
+            tuple(dict.fromkeys(chain(words, *(each.not_compared for each in seen.values())))),
+            tuple(dict.fromkeys(chain(*(each.not_tried for each in seen.values()), hidden))),
         )
 
     def hidden_by_inputs(self, seen: Collection[Seen], with_tokens: Collection[Part]) -> Iterator[str]:

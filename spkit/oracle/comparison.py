@@ -26,6 +26,8 @@ class Part(NamedTuple):
     def __str__(self) -> str:
         if self.kind == "gradient":
             return f"the gradient of {self.name}"
+        if self.kind == "buffer":  # or a parameter that forward changes
+            return f"the value of {self.name}"
         return f"the {self.kind} {self.name}".rstrip()
 
 
@@ -110,7 +112,7 @@ class Comparison:
     def why_unjudged(self) -> str:
         """Where passing shows little."""
         if self.all_zeros:
-            return "the right value is all zeros"
+            return "the right value from the judged outputs is all zeros"
         return "the unsharded result is too noisy in this dtype" if self.blunt else ""
 
     def placed(self, layout: Layout) -> "Comparison":
