@@ -12,10 +12,12 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
-from spkit.checks.module import ModuleChecker
+from spkit.checks.arguments import Arguments
+from spkit.checks.module import verdict_on
+from spkit.checks.module_runs import ModuleRuns
 from spkit.checks.module_verdict import COLUMNS, ModuleCheck
 from spkit.checks.runner import Runner
-from spkit.checks.unsharded import Arguments, ModuleUnderTest, Seen
+from spkit.checks.unsharded import ModuleUnderTest, Seen
 from spkit.checks.verdict import case_row, cases_table
 from spkit.errors import Unsupported
 from spkit.hf.batch import IGNORE, Packing, shard_batch
@@ -81,7 +83,7 @@ def check(
     )
     tokens = packing.padding.seq_len
     mask = Mask.of(tokens, causal=True, cu_seqlens=packing.cu_seqlens)
-    return ModuleChecker(under_test, runner, mask).verdict(tokens)
+    return verdict_on(ModuleRuns(under_test, runner, mask), tokens)
 
 
 def _on(x: Any, device: Any) -> Any:

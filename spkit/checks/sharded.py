@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from spkit.checks.copies import converted
 from spkit.checks.side_effects import is_same, writes_to
+from spkit.checks.structure import find_structure
 from spkit.checks.unsharded import (
     ModuleUnderTest,
     Structure,
@@ -87,7 +88,8 @@ class Sharded:
         under_test, seq_len, seed = self.under_test, self.layout.seq_len, self.setting.seed
         arguments, structure = under_test.draw(seq_len, self.dtype, seed), self.setting.structure
         if not structure:
-            structure = under_test.structure({seq_len: under_test.observe(self.unsharded, arguments)}, self.dtype, seed)
+            seen = {seq_len: under_test.observe(self.unsharded, arguments)}
+            structure = find_structure(under_test, seen, self.dtype, seed)
         others = under_test.draw(seq_len, self.dtype, seed + 1).tensors if self.layout.pad_len else {}
         return cloudpickle.dumps((arguments, others, structure))
 

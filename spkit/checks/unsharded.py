@@ -1,6 +1,5 @@
 """A user's module, run unsharded: what goes in and comes out, and the right answers."""
 
-import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
@@ -12,6 +11,7 @@ from zlib import crc32
 import torch
 from torch import Tensor, nn
 
+from spkit.checks.arguments import Arguments
 from spkit.checks.copies import converted
 from spkit.checks.side_effects import SideEffects, is_same
 from spkit.errors import one_of, suggestion
@@ -26,7 +26,7 @@ Parallelize = Callable[[nn.Module, Layout, Group], Callable[..., Any]]
 Inputs = Callable[[int], Any]
 Sync = Callable[[Any, Group], Any]
 Loss = str | Mapping[Any, str] | None
-_NO_BACKWARD = "backward from an output that was not judged"
+NO_BACKWARD = "backward from an output that was not judged"
 _UNSENDABLE = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")  # pickle loses them
 
 
@@ -52,45 +52,6 @@ def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
 def writable(inputs: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
     """Copies, as a model's activations are, so that a module may write to them."""
     return {part: x.clone() for part, x in inputs.items()}
-
-
-class Arguments(NamedTuple):
-    """Of one call. Each tensor in them is known as the part that its gradient is."""
-
-    by_position: tuple[Any, ...]
-    by_name: dict[str, Any]
-
-    @classmethod
-    def of(cls, given: Any) -> "Arguments":
-        if isinstance(given, Mapping):
-            return cls((), dict(given))
-        return cls(tuple(given) if isinstance(given, tuple | list) else (given,), {})
-
-    @property
-    def by_key(self) -> dict[str, Any]:
-        return {str(key): x for key, x in chain(enumerate(self.by_position), self.by_name.items())}
-
-    @property
-    def tensors(self) -> dict[Part, Tensor]:
-        found: dict[int, tuple[Part, Tensor]] = {}  # one that is passed twice is one input
-        for key, argument in self.by_key.items():
-            for path, leaf in leaves(argument, f"input {key}"):
-                if isinstance(leaf, Tensor):
-                    found.setdefault(id(leaf), (Part("gradient", path), leaf))
-        return dict(found.values())
-
-    def with_tensors(self, new: Mapping[Part, Tensor]) -> "Arguments":
-        return copy.deepcopy(self, {id(x): new[part] for part, x in self.tensors.items()})
-
-    def apart(self, keys: Collection[int | str]) -> "Arguments":
-        """Those arguments share no tensor with the others, so ids may be cut and the same ids as labels stay whole."""
-        by_key = self.by_key | copy.deepcopy({str(key): self.by_key.get(str(key)) for key in keys})
-        by_position = tuple(by_key[str(index)] for index in range(len(self.by_position)))
-        return Arguments(by_position, {name: by_key[name] for name in self.by_name})
-
-    def pass_to(self, module: Callable[..., Any], tensors: Mapping[Part, Tensor]) -> Any:
-        given = self.with_tensors(tensors)
-        return module(*given.by_position, **given.by_name)
 
 
 class Seen(NamedTuple):
@@ -231,7 +192,7 @@ class ModuleUnderTest:
         shapes = {part: x.shape for part, x in (inputs | outputs | changed).items()}
         left_out = [*not_compared(result, outputs), *side_effects]
         others = [leaf for path, leaf in leaves(result) if Part("output", path) not in outputs]
-        left_out += [_NO_BACKWARD] if any(x.requires_grad for x in tensors_in(others, {})) else []
+        left_out += [NO_BACKWARD] if any(x.requires_grad for x in tensors_in(others, {})) else []
         not_tried = list(self.unset_parameters(arguments))
         if self.backward:
             constant = [part for part, x in inputs.items() if x.is_floating_point() and not x.requires_grad]
@@ -250,49 +211,6 @@ class ModuleUnderTest:
         """To tell what follows the length, where only one is tried."""
         return [*(length for length in (32, 48) if length != seq_len), 2 * seq_len, seq_len // 2 or 3]
 
-    def structure(self, seen: Mapping[int, Seen], dtype: torch.dtype, seed: int) -> Structure:
-        """From what was seen at some lengths."""
-        seen = dict(seen)
-        for length in self.other_lengths(max(seen)) if len(seen) == 1 else ():
-            try:
-                arguments = self.draw(length, dtype, seed)
-                if self.cuts_itself or any(self.has_tokens(x.shape, length) for x in arguments.tensors.values()):
-                    seen[length] = self.observe(self.in_dtype(dtype), arguments)
-                    break
-            except Exception:  # the user's code need not take a length that they did not ask for
-                continue
-
-        parts = dict.fromkeys(part for each in seen.values() for part in each.shapes)
-        shapes = {part: {n: each.shapes[part] for n, each in seen.items() if part in each.shapes} for part in parts}
-        with_tokens = {part for part in parts if all(self.has_tokens(shape, n) for n, shape in shapes[part].items())}
-        left_out: dict[Part, str] = {}  # each with the reason
-        if not self.cuts_itself:
-            inputs = [part for part in parts if part.kind == "gradient"]
-            with_tokens -= {*inputs} - self._sharded(inputs, with_tokens, seen)
-            with_tokens -= {part for part in parts if part.kind == "buffer"}  # as a cache, which ranks may keep whole
-            for part in (part for part in parts if part not in inputs):
-                if part in with_tokens and len(shapes[part]) > 1:
-                    continue
-                if (path := _list_that_follows_the_length(part, seen.values())) is not None:
-                    left_out[part] = f"{Part('output', path)}, a list whose length follows S"
-                elif len(set(shapes[part].values())) > 1:
-                    left_out[part] = f"{part}, whose shape follows S in a way that spkit cannot cut"
-        for length in sorted(seen, reverse=True):
-            self._require_an_output(seen[length], length, left_out)
-        self._require_losses([part for part in parts if part.kind == "output" and part not in with_tokens])
-        words, hidden = list(dict.fromkeys(left_out.values())), self.hidden_by_inputs(seen.values(), with_tokens)
-        if any(each.differentiable.intersection(left_out) for each in seen.values()):
-            words.append(_NO_BACKWARD)
-        return Structure(
-            frozenset(with_tokens - left_out.keys()),
-            frozenset(left_out),
-            tuple(part for part in parts if part.kind == "buffer" and part not in left_out),
-            {part: dtype for each in seen.values() for part, dtype in each.dtypes.items()},
-            frozenset(part for each in seen.values() for part in each.differentiable if part not in left_out),
-            tuple(dict.fromkeys(chain(words, *(each.not_compared for each in seen.values())))),
-            tuple(dict.fromkeys(chain(*(each.not_tried for each in seen.values()), hidden))),
-        )
-
     def hidden_by_inputs(self, seen: Collection[Seen], with_tokens: Collection[Part]) -> Iterator[str]:
         """A batch of one hides a fault in reshaping, and a mask of ones a fault in masking."""
         draws = defaultdict(list)
@@ -305,46 +223,6 @@ class ModuleUnderTest:
         for part, its in draws.items():
             if any(x.numel() > 1 for x in its) and all((x == x.flatten()[:1]).all() for x in its if x.numel()):
                 yield f"unequal entries in {part.name}"
-
-    def _require_an_output(self, seen: Seen, length: int, left_out: Mapping[Part, str]) -> None:
-        """One that can be judged, and from which backward can start."""
-        outputs = [part for part in seen.dtypes if part in seen.differentiable or not self.backward]
-        if all(part in left_out for part in outputs):
-            raise ValueError(
-                f"The module must return tokens along dim={self.dim}, or a scalar loss, but {outputs[0]} is "
-                f"{list(seen.shapes[outputs[0]])} for {length} tokens. spkit cannot judge {left_out[outputs[0]]}."
-            )
-
-    def _require_losses(self, without_tokens: list[Part]) -> None:
-        if self.loss and not without_tokens:
-            raise ValueError("loss says how to read an output without tokens, and the module returns none.")
-        for key in self.loss if isinstance(self.loss, Mapping) else ():
-            if not with_key(without_tokens, key):
-                known = ", ".join(map(str, without_tokens))
-                raise ValueError(f"loss: no output without tokens has the key {key!r}. The module returns {known}.")
-
-    def _sharded(self, inputs: list[Part], with_tokens: set[Part], seen: Mapping[int, Seen]) -> set[Part]:
-        length = max(seen)
-        given = ", ".join(f"{part.name} is {list(x)}" for part, x in seen[length].shapes.items() if part in inputs)
-        rule = f"{length} tokens along dim={self.dim}, but {given or 'it gave no tensor'}"
-        if self.sharded_inputs is None:
-            sharded = with_tokens.intersection(inputs)
-            if not sharded:
-                raise ValueError(f"inputs({length}) must give a tensor with {rule}.")
-            if len(seen) == 1 and len(inputs) > len(sharded):
-                raise ValueError(
-                    f"With one length, spkit cannot tell which inputs to cut: {given}. Pass sharded_inputs."
-                )
-            return sharded
-        sharded = set()
-        for key in self.sharded_inputs:
-            arguments = seen[length].arguments
-            its_own = {id(leaf) for _, leaf in leaves(arguments.by_key.get(str(key)))}
-            named = {part for part, x in arguments.tensors.items() if id(x) in its_own}
-            if not named or not named <= with_tokens:
-                raise ValueError(f"sharded_inputs: input {key} must have {rule}.")
-            sharded |= named
-        return sharded
 
     def solve(self, module: nn.Module, arguments: Arguments, structure: Structure, convert: Convert) -> Results:
         """The unsharded outputs and buffers, and the gradients in the order in which backward reaches them."""
@@ -362,16 +240,6 @@ class ModuleUnderTest:
             results |= {part: gradient_of(x) for part, x in inputs.items() if x.requires_grad}
         results |= {part: x for part, x in state_of(module).items() if part in structure.changed}
         return {part: self.by_row(x, part in structure.with_tokens) for part, x in results.items()}
-
-
-def _list_that_follows_the_length(part: Part, seen: Collection[Seen]) -> str | None:
-    """The path of one that holds this output. A rank's entry 0 is then not the unsharded entry 0."""
-    lengths = defaultdict(set)
-    for each in seen:
-        for path, length in each.list_lengths.items():
-            if part.kind == "output" and part.name.startswith(f"{path}["):
-                lengths[path].add(length)
-    return next((path for path in lengths if len(lengths[path]) > 1), None)
 
 
 def upstream(part: Part, shape: Iterable[int], is_complex: bool) -> Tensor:

@@ -1,0 +1,173 @@
+"""The place and the cause of a module's failure, from running it again."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from spkit.checks.divergence import Depths, follow, follow_backward
+from spkit.checks.module_runs import ModuleRuns
+from spkit.checks.module_verdict import ModuleFailure, place_text
+from spkit.checks.sharded import Setting, Sharded
+from spkit.checks.unsharded import ModuleUnderTest
+from spkit.checks.verdict import factor_text
+from spkit.layout.chips import Chip
+from spkit.meter.emulation import on_chip
+from spkit.oracle import conventions
+from spkit.oracle.comparison import Comparison, Part
+from spkit.oracle.crash import Site
+from spkit.oracle.harness import Attempt, is_emulated
+from spkit.ranks.blame import RankError
+
+_OTHER_PAD_ROWS = {
+    "tokens": "It passes where pad rows hold values like the real ones. Larger ones leak, or are out of range.",
+    "zeros": "It passes where pad rows hold zeros, so it is their contents that matter.",
+}
+
+
+class Diagnosis:
+    def __init__(self, runs: ModuleRuns) -> None:
+        self.runs = runs
+        self.depths = {length: self._follow(length) for length in runs.results}
+        self._crashed_in: dict[Site, str | None] = {}
+
+    def _on_ranks(self, function: Any, setting: Setting, *more: Any) -> Any:
+        runner, under_test = self.runs.runner, self.runs.under_test
+        emulated = is_emulated(runner.chip, runner.ranks)
+        with runner.ranks.deadline(runner.timeout, extensions=100):
+            return runner.ranks.run(_with_taps, function, under_test, setting, runner.chip, emulated, *more)[0]
+
+    def _follow(self, length: int) -> Depths:
+        """The verdict is in by now. If the module cannot be tapped, it is only the fault's place that is lost."""
+        if not self.runs.results[length].samples:
+            return Depths([], None)
+        try:
+            return self._on_ranks(follow, self.runs.setting(length))
+        except RankError as error:
+            note = f"With hooks on its submodules, rank {error.rank} {error.summary}"
+            return Depths([{"name": "", "kind": "submodule", "status": "not lined up", "note": note}], None)
+
+    def failure(self, length: int) -> ModuleFailure:
+        found, depths = self.runs.results[length], self.depths[length]
+        bad, cause = found.first_bad, " ".join(self._causes(length))
+        if not bad:
+            site = found.crash.site if found.crash else None
+            inside = self._submodule_of(site, length) if site and found.status == "crashed" else None
+            message = f"{found.reason} It is inside {inside}." if inside else found.reason
+            return ModuleFailure(length, found.status, message, None, cause, rank=found.rank, site=site, inside=inside)
+        if bad.part.kind == "gradient":
+            place = self._place_in_backward(length, bad)
+        elif bad.part.kind == "buffer":
+            place = bad.part.name
+        else:
+            place = depths.first_divergence or ""
+        return ModuleFailure(length, "wrong", found.reason, place, cause, bad.part.kind, bad.row, bad.rank, bad.factor)
+
+    def _submodule_of(self, site: Site, length: int) -> str | None:
+        """By crashing again, with taps."""
+        if site not in self._crashed_in and site.phase in ("forward", "backward"):
+            self._crashed_in[site] = None
+            try:
+                function, *more = (follow,) if site.phase == "forward" else (follow_backward, None)
+                self._on_ranks(function, self.runs.setting(length), *more)
+            except RankError as error:
+                if error.kind == "raised" and error.raised[error.rank].type == site.exception:
+                    self._crashed_in[site] = error.raised[error.rank].details
+        return self._crashed_in.get(site)
+
+    def _place_in_backward(self, length: int, bad: Comparison) -> str:
+        """The submodule whose backward first goes wrong, or else the wrong gradient that backward reaches first."""
+        comparisons = self.runs.results[length].errors.comparisons
+        trained = dict(self.runs.unsharded.named_parameters())
+        if not bad.flaw:
+            of_inputs = [
+                each.ok for each in comparisons if each.part.kind == "gradient" and each.part.name not in trained
+            ]
+            readings = [conventions.READINGS[each.reading] for each in comparisons if each.reading and each.ok]
+            setting = self.runs.setting(length)._replace(averages=any(reading.times_p for reading in readings))
+            try:
+                place = self._on_ranks(follow_backward, setting, all(of_inputs) if of_inputs else None)
+            except RankError:
+                place = None
+            if place is not None:
+                return place
+        return bad.part.name if bad.part.name in trained and bad.flaw != "no gradient" else ""
+
+    def _causes(self, length: int) -> Iterator[str]:
+        bad = self.runs.results[length].first_bad
+        if bad and not bad.flaw:
+            yield from self._by_the_pass(length, bad)
+            yield from self._by_the_reading(self.runs.results[length], bad)
+            yield from self._by_the_size(bad)
+        if self.runs.layout(length).pad_len:
+            yield from self._by_the_pad_rows
+
+    def _by_the_pass(self, length: int, bad: Comparison) -> Iterator[str]:
+        faded = self.depths[length].faded
+        if length in self.runs.right_in_float32:
+            yield "It passes in float32, so it either rounds worse than unsharded, or has a fault in this dtype."
+        elif bad.part.kind == "gradient" and faded is None:
+            yield (
+                "The output is right. See whether the fault is in backward, in how gradients are reduced, or in a "
+                "branch that a weight of 0 hides."
+            )
+        elif bad.part.kind == "gradient":
+            yield f"The output is within tolerance, but forward differs at {place_text(faded or '')}."
+
+    def _by_the_reading(self, found: Attempt, bad: Comparison) -> Iterator[str]:
+        if bad.factor is not None:
+            yield f"T{str(bad.part)[1:]} is {factor_text(bad.factor)}."
+        if bad.would_pass_as and bad.part.kind == "output":
+            words = conventions.READINGS[bad.would_pass_as].words
+            yield f'At this length it would pass as {words}, which loss="{bad.would_pass_as}" asks for.'
+        elif bad.would_pass_as == conventions.SHARE.name:
+            yield "The ranks' values add up to the right one."
+        if bad.part.kind == "gradient" and (whole := self._backpropagated_by_all(found)):
+            yield (
+                f"Every rank backpropagates all of {whole[0]}. See whether a step that they all repeat is counted "
+                f"{self.runs.ranks} times."
+            )
+        if self._may_be_local_means(found):
+            yield 'If each rank returns its own mean, and those only look alike, pass loss="share_times_p".'
+
+    def _by_the_size(self, bad: Comparison) -> Iterator[str]:
+        dtype = self.runs.dtype
+        if dtype.itemsize >= 4 and bad.row_error < 128 * torch.finfo(dtype).eps:
+            yield "The error is so small that it may be the rounding of another algorithm, such as an FFT."
+        elif dtype == torch.float64 and 1 / 32 < bad.row_error / torch.finfo(torch.float32).eps < 32:
+            yield "The error is as small as float32's rounding, as when some step computes in float32."
+
+    @cached_property
+    def _by_the_pad_rows(self) -> list[str]:
+        runs, causes = self.runs, []
+        padded = [length for length in runs.results if runs.layout(length).pad_len]
+        others = [found.status for length, found in runs.results.items() if length not in padded]
+        if {*others} == {"ok"} and len(runs.failing) > len(padded) / 2:
+            causes.append("It fails only at lengths that need pad rows.")
+        if all(length in padded and runs.results[length].status != "hung" for length in runs.failing):
+            for pad_rows, words in _OTHER_PAD_ROWS.items():
+                if all(runs.passes_with(length, pad_rows) for length in runs.failing):
+                    return [*causes, words]
+        return causes
+
+    def _backpropagated_by_all(self, found: Attempt) -> list[Part]:
+        """The outputs with a gradient that are whole on each rank, where the others are shards."""
+        if self.runs.under_test.cuts_itself:
+            return []
+        parts = self.runs.structure.differentiable - self.runs.structure.with_tokens
+        wholes = [each.part for each in found.errors.comparisons if each.reading in ("", conventions.WHOLE.name)]
+        return [part for part in wholes if part in parts]
+
+    def _may_be_local_means(self, found: Attempt) -> bool:
+        """At a model's start every rank's loss is about ln(vocabulary), which no value tells from a whole one."""
+        bad = found.first_bad
+        readings = {each.reading for each in found.errors.comparisons if each.part.kind == "output"}
+        is_times_p = bool(bad and bad.part.kind == "gradient" and round(bad.factor or 0, 1) == self.runs.ranks)
+        return is_times_p and conventions.WHOLE.name in readings and not self.runs.under_test.loss
+
+
+def _with_taps(
+    function: Any, under_test: ModuleUnderTest, setting: Setting, chip: Chip | None, emulated: bool, *more: Any
+) -> Any:
+    return function(Sharded(under_test, setting, None), on_chip(chip, emulated), *more)

@@ -1,0 +1,165 @@
+"""The lengths at which `check_module` runs a module, and what came of each."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from spkit.checks.neighbours import rounded_up
+from spkit.checks.runner import Prepare, Runner
+from spkit.checks.sharded import Setting, Sharded
+from spkit.checks.structure import find_structure
+from spkit.checks.unsharded import ModuleUnderTest, Seen, state_of
+from spkit.lab import parameters
+from spkit.layout.mask import Mask
+from spkit.layout.padding import Layout, find_layout
+from spkit.ops.groups import Group
+from spkit.oracle import conventions
+from spkit.oracle.conventions import Settled
+from spkit.oracle.harness import Attempt, Trial
+from spkit.oracle.tolerance import MOST_DRAWS, widened
+from spkit.text.display import some_text
+
+
+class Length(NamedTuple):
+    """A case, as `where` gets it."""
+
+    seq_len: int
+    world_size: int
+
+
+class ModuleRuns:
+    """`mask` gives the documents, for an order that goes by them."""
+
+    def __init__(self, under_test: ModuleUnderTest, runner: Runner, mask: Mask | None = None) -> None:
+        self.under_test, self.runner, self.mask, self.ranks = under_test, runner, mask, runner.ranks.world_size
+        self.dtype: torch.dtype = getattr(torch, runner.dtype)
+        self.unsharded = under_test.in_dtype(self.dtype)
+        self.seen: dict[int, Seen] = {}
+        self.errors: dict[int, Exception] = {}  # of the unsharded module
+        self.results: dict[int, Attempt] = {}
+        self.settled: Settled = {}
+        self.right_in_float32: set[int] = set()  # lengths that failed in a narrower dtype
+
+    def run_all(self, seq_lens: Any) -> None:
+        p, is_free = self.ranks, seq_lens is None  # to choose other lengths
+        awkward = {1, 2, max(p - 1, 1), p, p + 1, 2 * p, 2 * p + 1, 17, 16 * p, 131}
+        self.wanted = sorted(awkward if is_free else parameters.parse({"seq_lens": seq_lens})["seq_lens"])
+        choices = {length: [length, *rounded_up(length, p)] if is_free else [length] for length in self.wanted}
+        self._learn_structure(choices.values(), is_free)
+        self.runner.ranks.run(bool, self.under_test)  # code that cannot be loaded there is an error, and no verdict
+
+        self._left_out = self._run_lengths(choices)
+        self.results = dict(sorted(self.results.items()))
+        self.settled = conventions.hold_throughout(self.results, self._run)
+
+    @property
+    def failing(self) -> list[int]:
+        return [length for length, found in self.results.items() if self.runner.fails(found)]
+
+    # Lengths
+
+    def _can_run(self, length: int) -> bool:
+        """Whether the code is meant for it, and the unsharded module takes it."""
+        if length not in self.seen and length not in self.errors and self.runner.where(Length(length, self.ranks)):
+            try:
+                arguments = self.under_test.draw(length, self.dtype, self.runner.seed)
+                self.seen[length] = self.under_test.observe(self.unsharded, arguments)
+            except Exception as error:
+                self.errors[length] = error
+        return length in self.seen
+
+    def _learn_structure(self, choices: Iterable[list[int]], is_free: bool) -> None:
+        under_test, seed, firsts = self.under_test, self.runner.seed, []
+        for lengths in choices:
+            firsts.append(lengths[0])
+            any(map(self._can_run, lengths))
+        failed = [length for length in firsts if length in self.errors] or list(self.errors)
+        if failed and not (is_free and self.seen):
+            length = max(failed)
+            error = self.errors[length]
+            raise ValueError(f"The unsharded module cannot be run at S = {length}: {error}") from error
+        if not self.seen:
+            raise ValueError("where excludes every length, and their multiples of P too. Give seq_lens that it takes.")
+        for length in self.seen:
+            self.layout(length)
+        self.structure = find_structure(under_test, self.seen, self.dtype, seed)
+        try:
+            under_test.solve(self.unsharded, under_test.draw(min(self.seen), self.dtype, seed), self.structure, widened)
+        except RuntimeError as error:
+            raise ValueError(
+                f"The reference is a float64 copy of the module, which fails: {error} Where the module makes or casts "
+                "a tensor, bring it to the dtype of its input."
+            ) from error
+
+    def _run_lengths(self, choices: Mapping[int, list[int]]) -> list[str]:
+        """Each length or, where that is excluded or refused, the nearest that is not. In words, what was left out."""
+        left_out = []
+        for lengths in choices.values():
+            for length in filter(self._can_run, lengths):
+                found = self.results.get(length) or self._run(length, {})
+                if not found:
+                    left_out.append(f"S = {length}, which is like the lengths that hung")
+                    break
+                self.results[length] = found
+                if found.crash and found.crash.is_slip and len(self.results) == 1 < len(self.seen):
+                    return ["the other lengths, since the first one crashed"]
+                if not found.was_refused:
+                    break
+        return left_out
+
+    def not_tried(self) -> Iterator[str]:
+        under_test, wanted = self.under_test, self.wanted
+        yield from (*self.runner.not_tried, *self._left_out)
+        if failed := [str(length) for length in wanted if length in self.errors]:
+            yield f"S = {', '.join(failed)}, at which the unsharded module fails"
+        if excluded := [str(length) for length in wanted if length not in self.seen and length not in self.errors]:
+            yield f"S = {', '.join(excluded)}, which where excludes"
+        ran = [length for length, found in self.results.items() if found.samples]
+        if ran and self.ranks > 1 and not any(self.layout(length).pad_len for length in ran):
+            yield "lengths that need padding"
+        other_mode = "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
+        yield from ("a second call", "a subgroup", other_mode, *self.structure.not_tried)
+        inputs = [x for seen in self.seen.values() for x in seen.arguments.tensors.values()]
+        if under_test.backward and any(x.requires_grad for x in inputs):
+            yield "inputs that need no gradient"
+        weights = {part.name: x.to_dense() for part, x in state_of(self.unsharded).items() if x.is_floating_point()}
+        if plain := [name for name, x in weights.items() if (x == 0).all() or (x == 1).all()]:
+            yield f"other values than 0 or 1, which hide faults, in {some_text(plain)}"
+        if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
+            yield "a reduction of gradients after backward, since no sync was given"
+
+    # Running
+
+    def layout(self, length: int) -> Layout:
+        return find_layout(self.runner.order, length, self.ranks, self.mask)
+
+    def setting(self, length: int) -> Setting:
+        return Setting(self.layout(length), self.runner.dtype, self.runner.seed, self.structure, self.settled)
+
+    def _run(self, length: int, settled: Settled) -> Attempt | None:
+        runner, setting, everyone = self.runner, self.setting(length)._replace(settled=settled), range(self.ranks)
+
+        def prepare(dtype: str, least_draws: int = 1) -> Prepare:
+            return partial(_prepare, self.under_test, setting._replace(dtype=dtype, least_draws=least_draws))
+
+        traits = {f"S={length}", "padded" if setting.layout.pad_len else "whole"}
+        found = runner.run(prepare, everyone, traits, runner.dtype)
+        if found and found.first_bad and not found.first_bad.flaw and self.dtype.itemsize == 2:
+            # A ReLU or a router that flips on the ranks may not in one unsharded run, but does in some of several.
+            forgiven = runner.unless_rounding(found, prepare, everyone, runner.dtype)
+            if forgiven.status == "ok":
+                self.right_in_float32.add(length)
+                again = runner.run(partial(prepare, least_draws=MOST_DRAWS), everyone, traits, runner.dtype)
+                return again or found
+        return found
+
+    def passes_with(self, length: int, pad_rows: str) -> bool:
+        prepare = partial(_prepare, self.under_test, self.setting(length)._replace(pad_rows=pad_rows))
+        found = self.runner.run_once(prepare, range(self.ranks), set())
+        return bool(found and found.status == "ok")
+
+
+def _prepare(under_test: ModuleUnderTest, setting: Setting, group: Group) -> Trial:
+    return Sharded(under_test, setting, group).trial()
