@@ -357,3 +357,10 @@ def test_the_real_models_bytes_are_predicted_layer_by_layer(monkeypatch):
         model=model, world_size=4, seq_len=4096, dtype="float32", causal=True, order="contiguous", chip=None, seed=0
     )
     assert method.predict(point)["bytes_predicted"] == (4 * 6 * 1024 + 22 * 3 * 511) * 2 * 256 * 4
+
+
+def test_check_names_the_outputs_and_batches_that_it_leaves_out(gloo2):
+    model, ids = tiny("llama", num_hidden_layers=1, output_hidden_states=True), torch.arange(6, dtype=torch.int32)[None]
+    verdict = hf.check(model, {"input_ids": ids, "labels": ids}, gloo2)
+    assert verdict and "the model's hidden_states" in verdict.not_judged
+    assert "a batch of more than one row or document" in verdict.not_tried

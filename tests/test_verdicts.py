@@ -524,6 +524,52 @@ def test_the_pad_rows_with_which_a_module_passes_are_named(gloo2):
     assert "It passes where" not in cause(lambda x: x.exp().sum(), states)
 
 
+def test_zeros_in_pad_rows_must_not_spoil_the_gradients(gloo2):
+    class Cosine(nn.Linear):
+        def forward(self, x):
+            y = super().forward(x)
+            return y / y.norm(dim=-1, keepdim=True)
+
+    verdict = spkit.check_module(Cosine(4, 4, bias=False), lambda module, *_: module, states, gloo2, seq_lens=[5, 6])
+    (failure,) = verdict.failures
+    assert failure.message.startswith("With zeros in the pad rows: The gradient of weight is not finite")
+    assert "a division by a pad row" in failure.cause
+
+
+def test_what_only_the_ranks_write_to_a_parameter_is_caught_or_named(gloo2):
+    def check_with(write):
+        def parallelize(module, layout, group):
+            module.linear.register_forward_hook(lambda linear, *_: write(linear.bias))
+            return module
+
+        return spkit.check_module(Then(torch.clone), parallelize, states, gloo2, seq_lens=6, backward=False)
+
+    halved = check_with(lambda bias: setattr(bias, "data", bias.data / 2))
+    assert not halved and halved.first_divergence == "linear.bias"
+    cut = check_with(lambda bias: setattr(bias, "data", bias.data[:2]))
+    assert cut.not_judged == ["what forward writes to linear.bias"]
+
+
+def test_a_buffer_may_be_split(gloo2):
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.register_buffer("calls", torch.arange(4.0))
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x)
+
+    def holding(piece):
+        def parallelize(module, layout, group):
+            module.calls = module.calls.chunk(2)[piece(dist.get_rank(group))].clone()
+            return module
+
+        return spkit.check_module(Counting(), parallelize, states, gloo2, seq_lens=6, split={"calls": 0})
+
+    assert holding(lambda rank: rank) and not holding(lambda rank: 1 - rank)
+
+
 def test_outputs_are_matched_by_key(gloo2):
     assert check(gloo2, lambda y: {"a": y, "b": y * y}, lambda y, layout, rank: {"b": y * y, "a": y})
 
@@ -756,6 +802,16 @@ def test_under_ddp_the_inputs_gradients_are_p_times_as_large(gloo3, with_states)
 
     verdict = spkit.check_module(Then(finish), parallelize, states, gloo3, seq_lens=6)
     assert verdict and verdict.readings["the gradient of input 0"] == "shard_times_p", verdict
+
+
+@pytest.mark.parametrize("averages", [True, False])
+def test_a_loss_that_every_rank_backpropagates_may_come_with_states_where_ranks_average(gloo3, averages):
+    def parallelize(module, layout, group):
+        module.finish = lambda y: (mean(spkit.all_gather(y, layout.seq_len, group=group, dim=1)), y)
+        return nn.parallel.DistributedDataParallel(module, process_group=group) if averages else module
+
+    verdict = spkit.check_module(Then(lambda y: (mean(y), y)), parallelize, states, gloo3, seq_lens=[5, 6])
+    assert verdict.ok == averages == ("gradient from above" in verdict.headline), verdict
 
 
 def test_a_loss_gets_a_gradient_other_than_one(gloo2):

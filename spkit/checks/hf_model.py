@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
 
 from spkit.checks.arguments import Arguments
+from spkit.checks.copies import converted
 from spkit.checks.module import verdict_on
 from spkit.checks.module_runs import ModuleRuns
 from spkit.checks.module_verdict import COLUMNS, ModuleCheck
@@ -118,12 +119,16 @@ class UnshardedBatch:
         has_loss = "labels" in whole or "loss_weights" in whole
         return cls(_rows(whole, packing), _targets(whole, packing) if has_loss else None)
 
-    def outputs_of(self, model: Any) -> dict[str, Tensor]:
-        """Its first output by name and, given labels, the loss. The model may be a float64 copy."""
+    def all_outputs_of(self, model: Any) -> Mapping[str, Any]:
+        """The model may be a float64 copy."""
         if model.dtype == torch.float64:  # which torch's grouped matmul does not take
             model.set_experts_implementation("eager")
         rows = {name: x.to(model.device) for name, x in self.rows.items()}
-        name, out = next(iter(model(**rows, use_cache=False, return_dict=True).items()))
+        return model(**rows, use_cache=False, return_dict=True)
+
+    def outputs_of(self, model: Any) -> dict[str, Tensor]:
+        """Its first output by name and, given labels, the loss."""
+        name, out = next(iter(self.all_outputs_of(model).items()))
         out = self.packed(out)
         if not self.targets:
             return {name: out}
@@ -142,6 +147,16 @@ class UnshardedBatch:
 @dataclass(frozen=True, kw_only=True)
 class _Model(ModuleUnderTest):
     batch: UnshardedBatch
+
+    @property
+    def takes_pad_rows(self) -> bool:
+        return False  # shard_batch fills them
+
+    def observe(self, unsharded: nn.Module, arguments: Arguments) -> Seen:
+        seen = super().observe(unsharded, arguments)
+        with torch.no_grad():
+            _, *others = self.batch.all_outputs_of(converted(unsharded))
+        return seen._replace(not_compared=[*seen.not_compared, *(f"the model's {name}" for name in others)])
 
     def call(self, module: nn.Module, arguments: Arguments, tensors: Mapping[Part, Tensor]) -> dict[str, Tensor]:
         return self.batch.outputs_of(module)
@@ -181,7 +196,7 @@ def _rows(whole: dict[str, Any], packing: Packing) -> dict[str, Tensor]:
 
 
 def _targets(whole: dict[str, Any], packing: Packing) -> tuple[Tensor, Tensor]:
-    labels = whole.get("labels", whole["input_ids"])[packing.real]
+    labels = whole.get("labels", whole["input_ids"])[packing.real].long()
     weights = whole.get("loss_weights", torch.ones_like(packing.real))[packing.real]
     if whole.get("shift_labels", True):
         columns = packing.real.nonzero()[:, 1]

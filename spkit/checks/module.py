@@ -53,7 +53,7 @@ def check_module(
             `dim` at every length are cut in `order`, with dirt in the pad rows. All else goes to each rank whole.
         order: "contiguous", "zigzag" or a `Layout`, whose one length is then the one that is tried. Under "whole",
             each rank gets the whole inputs and returns the whole outputs.
-        split: The dimension of each parameter that `parallelize` cut among the ranks. DTensors need no entry.
+        split: The dimension of each parameter or buffer that `parallelize` cut among the ranks. DTensors need no entry.
         sync: `sync(module, group)` is your own reduction of gradients, after which each rank's must be the unsharded
             ones. Without it, spkit sums over the ranks those that are not split.
         loss: How ranks must return a scalar: "whole", "share", "share_times_p" or "whole_times_p", or one of those by
@@ -89,6 +89,8 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     unjudged = not_judged([found.errors for found in runs.results.values() if found.samples])
     not_tried = [*runs.not_tried(), *unjudged]
     readings = conventions.readings_of(runs.results.values())
+    if runs.averages:
+        readings["the shards' gradient from above"] = conventions.SHARD_TIMES_P.name
     return ModuleCheck(table, failures, str(runs.runner), cases_table(cases), not_tried, unjudged, readings)
 
 

@@ -141,6 +141,8 @@ class Diagnosis:
     @cached_property
     def _by_the_pad_rows(self) -> list[str]:
         runs, causes = self.runs, []
+        if runs.setting(runs.failing[0]).pad_rows == "zeros":
+            return ["It passes with other values there. Look for a division by a pad row, or its logarithm."]
         padded = [length for length in runs.results if runs.layout(length).pad_len]
         others = [found.status for length, found in runs.results.items() if length not in padded]
         if {*others} == {"ok"} and len(runs.failing) > len(padded) / 2:

@@ -1,6 +1,7 @@
 """The lengths at which `check_module` runs a module, and what came of each."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -41,6 +42,8 @@ class ModuleRuns:
         self.results: dict[int, Attempt] = {}
         self.settled: Settled = {}
         self.right_in_float32: set[int] = set()  # lengths that failed in a narrower dtype
+        self.averages = False  # so that the shards' gradient from above is P times as large
+        self._with_zeros: set[int] = set()  # lengths that fail with zeros in the pad rows
 
     def run_all(self, seq_lens: Any) -> None:
         p, is_free = self.ranks, seq_lens is None  # to choose other lengths
@@ -52,7 +55,9 @@ class ModuleRuns:
 
         self._left_out = self._run_lengths(choices)
         self.results = dict(sorted(self.results.items()))
+        self._try_averaging()
         self.settled = conventions.hold_throughout(self.results, self._run)
+        self._try_zeros()
 
     @property
     def failing(self) -> list[int]:
@@ -109,6 +114,34 @@ class ModuleRuns:
                     break
         return left_out
 
+    def _try_averaging(self) -> None:
+        """Ranks that average may each backpropagate a whole loss. The shards beside it must then count P times too."""
+        bad = [self.results[length].first_bad for length in self.failing]
+        has_both = {part in self.structure.with_tokens for part in self.structure.differentiable} == {True, False}
+        if not (has_both and bad and all(each and each.part.kind == "gradient" for each in bad)):
+            return
+        self.averages, again = True, {}
+        for length in (length for length, found in self.results.items() if found.samples):
+            found = self._run(length, {})
+            if not found or found.status != "ok":
+                self.averages = False
+                return
+            again[length] = found
+        self.results |= again
+
+    def _try_zeros(self) -> None:
+        """Which is how `layout.shard` pads. A division by them makes a NaN that no mask takes out of the gradients."""
+        padded = [n for n, found in self.results.items() if found.status == "ok" and self.layout(n).pad_len]
+        if self.failing or not padded or not self.under_test.takes_pad_rows:
+            return
+        length = min(padded, key=lambda n: (n < self.ranks, n))
+        self._with_zeros.add(length)
+        found = self._run(length, self.settled)
+        if found and self.runner.fails(found):
+            self.results[length] = replace(found, reason=f"With zeros in the pad rows: {found.reason}")
+        else:
+            self._with_zeros.clear()
+
     def not_tried(self) -> Iterator[str]:
         under_test, wanted = self.under_test, self.wanted
         yield from (*self.runner.not_tried, *self._left_out)
@@ -136,7 +169,8 @@ class ModuleRuns:
         return find_layout(self.runner.order, length, self.ranks, self.mask)
 
     def setting(self, length: int) -> Setting:
-        return Setting(self.layout(length), self.runner.dtype, self.runner.seed, self.structure, self.settled)
+        setting = Setting(self.layout(length), self.runner.dtype, self.runner.seed, self.structure, self.settled)
+        return setting._replace(averages=self.averages, pad_rows="zeros" if length in self._with_zeros else "dirt")
 
     def _run(self, length: int, settled: Settled) -> Attempt | None:
         runner, setting, everyone = self.runner, self.setting(length)._replace(settled=settled), range(self.ranks)

@@ -56,7 +56,7 @@ class _Returned(NamedTuple):
 
     values: dict[Part, Tensor]
     distributed: set[Part]  # the DTensors among them, which come whole
-    changed: list[Part]  # the buffers that forward changed
+    changed: list[Part]  # the buffers and parameters that the step changed
     not_compared: list[str]
 
 
@@ -144,8 +144,8 @@ class Sharded:
         self._parameters = self._held(Part("gradient", name) for name, _ in self.unsharded.named_parameters())
         known = {id(x) for x in self._parameters.values()}
         self._added = [name for name, x in root.named_parameters() if x.requires_grad and id(x) not in known]
-        buffers = self._held(part for part, x in state_of(self.unsharded).items() if not x.requires_grad)
-        self._buffers_before = {part: plain_copy(x) for part, x in buffers.items()}
+        state = [part for part, x in state_of(self.unsharded).items() if not (x.requires_grad and self._is_fsdp)]
+        self._state_before = {part: plain_copy(x) for part, x in self._held(state).items()}
 
     def _noting_wrappers(self) -> Any:
         """DDP may sit in a closure, or be made at the first call, as `replicate` makes it."""
@@ -166,10 +166,14 @@ class Sharded:
         return any(isinstance(module, DistributedDataParallel) for module in self._wrappers)
 
     @property
+    def _is_fsdp(self) -> bool:
+        """Which gathers its parameters, and so changes them."""
+        return any(hasattr(module, "set_requires_gradient_sync") for module in self._in_use)
+
+    @property
     def may_average(self) -> bool:
         """Its gradients, as DDP and FSDP2 do by default, and as the user's own reduction may."""
-        is_fsdp = any(hasattr(module, "set_requires_gradient_sync") for module in self._in_use)
-        return self.under_ddp or is_fsdp or bool(self.under_test.sync)
+        return self.under_ddp or self._is_fsdp or bool(self.under_test.sync)
 
     def forward(self) -> Any:
         self._given = writable(self.inputs)
@@ -179,7 +183,8 @@ class Sharded:
     def _can_backward(self, out: Any) -> bool:
         outputs = {part: x for part, x in outputs_of(out).items() if part in self.structure.differentiable}
         losses = {part: plain_copy(x) for part, x in outputs.items() if part not in self.structure.with_tokens}
-        self.averages = on_first_rank(self._is_times_p, losses, self.group)
+        is_times_p = on_first_rank(self._is_times_p, losses, self.group)
+        self.averages = is_times_p or (self.setting.averages and self.may_average)
         are_shards = all(self._is_shard(x) for part, x in outputs.items() if part in self.shards)
         return are_shards and any(x.requires_grad for x in outputs.values())
 
@@ -208,9 +213,10 @@ class Sharded:
     # Judging
 
     def _judge(self, out: Any, ran_backward: bool | None) -> Errors:
-        held = self._held([*self._buffers_before, *self.structure.changed])
-        before = {part: x for part, x in self._buffers_before.items() if part in held}
-        now = {part: plain_copy(held[part]) for part in before}  # in another shape where FSDP has gathered it
+        held = self._held([*self._state_before, *self.structure.changed])
+        before = {part: x for part, x in self._state_before.items() if part in held}
+        now = {part: plain_copy(held[part]) for part in before}
+        reshaped = [part for part, x in now.items() if x.shape != before[part].shape and not self._is_fsdp]
         changed = [part for part, x in now.items() if x.shape == before[part].shape and not is_same(x, before[part])]
         values = {part: x for part, x in held.items() if part in self.structure.changed}
         if ran_backward:
@@ -219,6 +225,7 @@ class Sharded:
         values = {part: plain_copy(x) for part, x in (outputs_of(out) | values | distributed).items()}
         uncompared = [*not_compared(out, values), *self._unlike(outputs_of(out))]
         uncompared += [writes_to(part.name) for part, x in self.inputs.items() if not is_same(self._given[part], x)]
+        uncompared += [writes_to(part.name) for part in reshaped if part not in self.structure.changed]
         uncompared += [WRITES_ABOVE] if ran_backward and self._wrote_above else []
         if ran_backward and self._added:
             uncompared.append(f"the gradient of {some_text(self._added)}, which only the sharded module trains")
@@ -318,8 +325,7 @@ class Sharded:
             if not can_be_read or self.under_test.by_row(piece, has_tokens).shape != like.shape:
                 shape = list((like.movedim(0, dim) if has_tokens else like[0]).shape)
                 note = f"On rank {rank}, {right.part} is {list(piece.shape)}, and should be {shape}."
-                is_parameter = is_held and right.part.kind == "gradient"
-                return right.flawed("shape", f"{note} If it is cut, name it in split." if is_parameter else note, rank)
+                return right.flawed("shape", f"{note} If it is cut, name it in split." if is_held else note, rank)
         return None
 
     def _readings(self, right: Expected, is_held: bool, is_split: bool, is_distributed: bool) -> Sequence[Reading]:

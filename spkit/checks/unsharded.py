@@ -108,12 +108,12 @@ class ModuleUnderTest:
             raise ValueError(
                 f"split must give each cut parameter's dimension, as in {{'up.weight': 0}}, not {self.split!r}."
             )
-        parameters = dict(self.module.named_parameters())
+        state = {part.name: x for part, x in state_of(self.module).items()}
         for name, dim in self.split.items():
-            if name not in parameters:
-                raise ValueError(f"split: the module has no parameter {name!r}.{suggestion(name, parameters)}")
-            if type(dim) is not int or not -parameters[name].ndim <= dim < parameters[name].ndim:
-                raise ValueError(f"split: {name} is {list(parameters[name].shape)}, and has no dimension {dim!r}.")
+            if name not in state:
+                raise ValueError(f"split: the module has no parameter or buffer {name!r}.{suggestion(name, state)}")
+            if type(dim) is not int or not -state[name].ndim <= dim < state[name].ndim:
+                raise ValueError(f"split: {name} is {list(state[name].shape)}, and has no dimension {dim!r}.")
         if self.sync and not self.backward:
             raise ValueError("sync reduces gradients, and with backward=False there are none. Leave one of them out.")
         for name in self.loss.values() if isinstance(self.loss, Mapping) else filter(None, [self.loss]):
@@ -122,6 +122,11 @@ class ModuleUnderTest:
             raise ValueError('Under order="whole" spkit shards no input. Leave sharded_inputs out.')
         if not isinstance(self.sharded_inputs, list | tuple | set | None):
             raise ValueError(f"sharded_inputs must be a list of positions or keywords, not {self.sharded_inputs!r}.")
+
+    @property
+    def takes_pad_rows(self) -> bool:
+        """As spkit fills them."""
+        return not self.cuts_itself
 
     def call(self, module: nn.Module, arguments: Arguments, tensors: Mapping[Part, Tensor]) -> Any:
         """The unsharded forward pass."""

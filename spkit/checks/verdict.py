@@ -108,7 +108,8 @@ class Verdict(ABC):
         longer = [f"lengths above {self.longest:,}"] if self.longest else []
         lines = [f"Not tried: {'; '.join([*longer, *self.not_tried])}."] if longer or self.not_tried else []
         if self.ok and (widest := self.cases.row_tolerance.max()) > 0:
-            lines.insert(0, f"An error of up to {widest:.2g} of a row's size may have passed as rounding.")
+            advice = " In float32, smaller ones show." if widest > 1e-3 and "float16" in self.setting else ""
+            lines.insert(0, f"An error of up to {widest:.2g} of a row's size may have passed as rounding.{advice}")
         return "\n".join(lines)
 
     def __repr__(self) -> str:

@@ -127,7 +127,7 @@ def shard_batch(
     continues = real.masked_scatter(real, ~starts)  # the document of the real token before it
     follows = continues & real.roll(1, 1)  # and with no gap between them
 
-    labels = input_ids if labels is None else labels
+    labels = (input_ids if labels is None else labels).long()
     if shift_labels:
         labels = labels.where(follows, IGNORE).roll(-1, 1)
         loss_weights = None if loss_weights is None else loss_weights.roll(-1, 1)

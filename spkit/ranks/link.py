@@ -49,6 +49,10 @@ class _Pickler(cloudpickle.Pickler):
         # torch gives a parametrized module a class of its own that refuses to be saved, since pickle could not find it.
         if torch and isinstance(obj, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(obj):
             return object.__new__, (type(obj),), vars(obj)
+        # transformers leaves hooks on a model that has returned hidden states. They must find the rank's own collector.
+        capturing = sys.modules.get("transformers.utils.output_capturing")
+        if obj is getattr(capturing, "_active_collector", self):
+            return getattr, (capturing, "_active_collector")
         reduced = super().reducer_override(obj)
         # torch.compile looks for a function's globals in the module that they name, and a rank's __main__ is not the
         # notebook's. Where they name none, it reads the function's own.
