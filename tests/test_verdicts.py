@@ -1068,3 +1068,78 @@ def test_an_uncaught_control_is_on_the_consoles_first_line(gloo2, new_run):
     verdict = run.finish()
     first = next(console_lines(Section("02", "", 0, [{"verdict": verdict._asdict()}])))
     assert "was not caught" in verdict.lines[0] and first.startswith('ok     02, but: The control "zero-padded keys"')
+
+
+# What parallelize leaves behind
+
+
+def patching(offset_of):
+    """A `parallelize` that changes a function of torch's, for good."""
+
+    def parallelize(module, layout, group):
+        def cumsum(y, dim):
+            whole = spkit.all_gather(y, layout.seq_len, group=group, dim=dim).cumsum(dim) + offset_of(
+                dist.get_rank(group)
+            )
+            return layout.shard(whole, dist.get_rank(group), dim)
+
+        torch.cumsum = cumsum
+        return module
+
+    return parallelize
+
+
+def test_a_patch_to_a_library_does_not_reach_the_right_answers(gloo2):
+    def finish(y):
+        return torch.cumsum(y, 1), torch.cumsum(y, 1).argmax(-1)
+
+    def checked(parallelize):
+        return spkit.check_module(Then(finish), parallelize, states, gloo2, seq_lens=[4, 7], backward=False)
+
+    right = checked(patching(lambda rank: 0))
+    assert right and "not lined up" not in set(right.table.status), right
+    wrong = checked(patching(lambda rank: rank * torch.arange(4.0)))
+    assert [*wrong.cases.status] == ["wrong", "wrong"]
+
+
+def test_a_patch_that_was_there_before_the_check_does_not_either(gloo2):
+    def patch(*_):
+        torch.tanh = torch.sigmoid
+
+    gloo2.run(patch)
+    module = Then(lambda y: torch.tanh(y))
+    assert not spkit.check_module(module, lambda copy, *_: patch() or copy, states, gloo2, seq_lens=6)
+    assert gloo2.run(lambda: float(torch.tanh(torch.zeros(())))) == [0, 0]
+
+
+def test_an_unsharded_module_must_be_the_same_on_the_ranks(gloo2):
+    def summed(y):
+        if dist.is_initialized():
+            dist.all_reduce(y.detach())
+        return y
+
+    with pytest.raises(ValueError, match=r"the unsharded module communicates, at .*test_verdicts.py:\d+"):
+        check(gloo2, summed)
+    verdict = check(gloo2, lambda y: y * (2 if dist.is_initialized() else 1))
+    assert verdict.headline.startswith("Passed, but") and "other results on the ranks" in verdict.not_judged[-1]
+
+
+def test_pad_rows_of_sparse_labels_hold_a_label(gloo2):
+    class Loss(Then):
+        def forward(self, x, labels):
+            return nn.functional.cross_entropy(self.linear(x)[0], labels[0], reduction="sum")
+
+    def inputs(seq_len):
+        return states(seq_len)[:1], torch.randint(4, (1, seq_len)).where(torch.rand(seq_len) < 0.1, -100)
+
+    assert not spkit.check_module(Loss(None), lambda copy, *_: copy, inputs, gloo2, seq_lens=[129, 131])
+
+
+def test_a_loss_whose_terms_cancel_is_judged_by_its_gradients(gloo2):
+    def policy_loss(y):
+        advantages = y.detach() - y.detach().mean(-1, keepdim=True)
+        return ((y - y.detach()).exp() * advantages / advantages.std(-1, keepdim=True)).sum()
+
+    verdict = check(gloo2, policy_loss)
+    assert verdict and "the output, since the unsharded result is too noisy" in verdict.not_judged[0], verdict
+    assert not check(gloo2, policy_loss, lambda y, layout, rank: policy_loss(y) * (1 + rank))

@@ -8,6 +8,7 @@ only locates a fault: it passes nothing.
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -40,20 +41,34 @@ class _LinedUp(NamedTuple):
     how: tuple[str, ...]
 
 
+class _Unsharded(NamedTuple):
+    """Made on the first rank, and before `parallelize` is called, since that may patch a library."""
+
+    recording: Recording
+    expected: dict[str, Expected]
+
+    @classmethod
+    def of(cls, sharded: Sharded, of_backward: bool) -> "_Unsharded":
+        recording = _record(sharded, lambda x: x.to(current_device()), of_backward, with_graph=not of_backward)
+        return cls(recording, _expect_taps(sharded, of_backward))
+
+
 def follow(sharded: Sharded, chip: AbstractContextManager[None]) -> Depths:
     """Every rank runs the module again with its submodules tapped, and the first compares."""
+    right = _Unsharded.of(sharded, of_backward=False) if sharded.rank == 0 else None
     mine = _record_shards(sharded, chip, of_backward=False)
-    return on_first_rank(lambda by_rank: _depths(sharded, by_rank), (mine.values, mine.bytes_sent), sharded.group)
+    return on_first_rank(partial(_depths, sharded, right), (mine.values, mine.bytes_sent), sharded.group)
 
 
 def follow_backward(sharded: Sharded, chip: AbstractContextManager[None], inputs_agree: bool | None) -> str | None:
     """The submodule whose backward first goes wrong, if any does. `inputs_agree` is None where none has a gradient."""
+    right = _Unsharded.of(sharded, of_backward=True) if sharded.rank == 0 else None
 
     def locate(by_rank: list[dict[Tap, Tensor]]) -> str | None:
-        unsharded, ranks = _record(sharded, lambda x: x.to(current_device()), True), sharded.layout.world_size
-        expected = _expect_taps(sharded, of_backward=True)
+        assert right
+        unsharded, expected = right
         # Where ranks average their gradients, those of activations may rightly be P times as large.
-        scales = [1, ranks] if sharded.averages or sharded.may_average else [1]
+        scales = [1, sharded.layout.world_size] if sharded.averages or sharded.may_average else [1]
         options = [
             _line_up(sharded, unsharded, expected, [{tap: x / by for tap, x in taps.items()} for taps in by_rank])
             for by in scales
@@ -100,9 +115,10 @@ def _blamed(lined_up: dict[Tap, _LinedUp], unsharded: Recording, taps: set[Tap])
             yield tap.call.module if tap.is_result else unsharded.around(tap.call)
 
 
-def _depths(sharded: Sharded, by_rank: list[Any]) -> Depths:
-    unsharded = _record(sharded, lambda x: x.to(current_device()), of_backward=False, with_graph=True)
-    lined_up = _line_up(sharded, unsharded, _expect_taps(sharded, False), [values for values, _ in by_rank])
+def _depths(sharded: Sharded, right: _Unsharded | None, by_rank: list[Any]) -> Depths:
+    assert right
+    unsharded, expected = right
+    lined_up = _line_up(sharded, unsharded, expected, [values for values, _ in by_rank])
     harmless, rows = _harmless(lined_up, unsharded), []
     for name in dict.fromkeys(tap.call.module for tap in unsharded.values if tap.is_result):
         own = {tap: found for tap, found in lined_up.items() if tap.call.module == name and tap.is_result}

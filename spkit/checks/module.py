@@ -87,6 +87,10 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     table = pd.DataFrame(rows, columns=COLUMNS).astype({"bytes_sent": "Int64"})
     cases = [case_row(f"S={n}", n, each) | {"bytes_backward": each.bytes_backward} for n, each in runs.results.items()]
     unjudged = not_judged([found.errors for found in runs.results.values() if found.samples])
+    if runs.leftovers.new_ranks_differ:
+        unjudged.append("the module as it runs here, since even unsharded it gives other results on the ranks")
+    if runs.leftovers.were_found:
+        runs.runner.ranks.restart()  # for whatever they run next
     not_tried = [*runs.not_tried(), *unjudged]
     readings = conventions.readings_of(runs.results.values())
     if runs.averages:

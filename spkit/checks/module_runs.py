@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from spkit.checks.leftovers import Leftovers
 from spkit.checks.neighbours import rounded_up
 from spkit.checks.runner import Prepare, Runner
 from spkit.checks.sharded import Setting, Sharded
@@ -52,6 +53,7 @@ class ModuleRuns:
         choices = {length: [length, *rounded_up(length, p)] if is_free else [length] for length in self.wanted}
         self._learn_structure(choices.values(), is_free)
         self.runner.ranks.run(bool, self.under_test)  # code that cannot be loaded there is an error, and no verdict
+        self.runner.before_each_run = self.leftovers.clear
 
         self._left_out = self._run_lengths(choices)
         self.results = dict(sorted(self.results.items()))
@@ -90,8 +92,11 @@ class ModuleRuns:
         for length in self.seen:
             self.layout(length)
         self.structure = find_structure(under_test, self.seen, self.dtype, seed)
+        several_tokens_each = min((length for length in self.seen if length > 2 * self.ranks), default=max(self.seen))
+        arguments = self.seen[several_tokens_each].arguments
         try:
-            under_test.solve(self.unsharded, under_test.draw(min(self.seen), self.dtype, seed), self.structure, widened)
+            solve = partial(under_test.solve, self.unsharded, arguments, self.structure, widened)
+            self.leftovers = Leftovers(self.runner.ranks, solve)
         except RuntimeError as error:
             raise ValueError(
                 f"The reference is a float64 copy of the module, which fails: {error} Where the module makes or casts "
@@ -152,6 +157,8 @@ class ModuleRuns:
         ran = [length for length, found in self.results.items() if found.samples]
         if ran and self.ranks > 1 and not any(self.layout(length).pad_len for length in ran):
             yield "lengths that need padding"
+        if ran and all(self.layout(length).shard_len % 64 for length in ran):
+            yield "shards of a multiple of 64 tokens"
         other_mode = "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
         yield from ("a second call", "a subgroup", other_mode, *self.structure.not_tried)
         inputs = [x for seen in self.seen.values() for x in seen.arguments.tensors.values()]

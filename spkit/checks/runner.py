@@ -56,6 +56,7 @@ class Runner:
             raise ValueError(f"where must be a function of a case, such as lambda case: case.causal, not {where!r}.")
         self.where, self.strict = where or (lambda case: True), flag("strict", strict)
         require_dtype(ranks, self.dtype)
+        self.before_each_run: Callable[[], None] = lambda: None
         self._warm_up: Job | None = None  # one that is known to finish
         self._warmed_start = 0
         self._hung_traits: list[set[str]] = []
@@ -106,6 +107,7 @@ class Runner:
         return self._attempt(Job(prepare, members, self.chip, self.refusals))
 
     def _attempt(self, job: Job) -> Attempt:
+        self.before_each_run()
         is_cold = self._warmed_start != self.ranks.starts
         timeout = self.timeout + _COLD_START_S if is_cold else self.timeout
         found = attempt(self.ranks, job, self.ranks.deadline(timeout, extensions=_EXTENSIONS))

@@ -1,6 +1,7 @@
 """A user's module on shards: run as a trial, and compared with the unsharded one."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -14,6 +15,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from spkit.checks.copies import converted
+from spkit.checks.leftovers import Alone
 from spkit.checks.side_effects import is_same, writes_to
 from spkit.checks.structure import find_structure
 from spkit.checks.unsharded import (
@@ -33,7 +35,7 @@ from spkit.oracle.comparison import Comparison, Errors, Exact, Expected, Part, a
 from spkit.oracle.conventions import SHARD, SHARD_TIMES_P, SHARE, SHARE_TIMES_P, WHOLE, Reading, Settled
 from spkit.oracle.harness import WRITES_ABOVE, Trial
 from spkit.oracle.leaves import not_compared, outputs_of
-from spkit.oracle.tolerance import expect, kernels_for
+from spkit.oracle.tolerance import Convert, Results, expect, holds_whole_numbers, kernels_for
 from spkit.ranks.devices import on_first_rank
 from spkit.text.display import some_text
 
@@ -81,6 +83,7 @@ class Sharded:
         for part, x in self.arguments.tensors.items():
             mine = self._dirty_shard(x, others.get(part, x)) if part in self.shards else x.detach()
             self.inputs[part] = mine.to(current_device()).requires_grad_(under_test.backward and x.requires_grad)
+        self._is_set_up = False
         self._wrappers: list[nn.Module] = []  # that were given a submodule while the code under test ran
         self.averages = setting.averages  # its loss is P times too large, to make up for an average over the ranks
 
@@ -100,7 +103,9 @@ class Sharded:
         """
         layout, dim, chance = self.layout, self.under_test.dim, torch.Generator().manual_seed(0)
         source = other_draw if other_draw.shape == x.shape else x
-        dirt = source.index_select(dim, torch.randint(layout.seq_len, (layout.pad_len,), generator=chance))
+        if x.numel() and holds_whole_numbers(source):  # or a common fill, such as -100, would be all that is tried
+            source = source.detach().unique(dim=dim)
+        dirt = source.index_select(dim, torch.randint(source.size(dim), (layout.pad_len,), generator=chance))
         if x.numel() and not x.is_complex() and x.dtype != torch.bool:
             dirt = dirt.clamp(x.min(), x.max())  # an index must suit this draw's table
         if self.setting.pad_rows == "zeros":
@@ -117,17 +122,26 @@ class Sharded:
 
     def trial(self) -> Trial:
         if self.rank == 0:
-            solve = partial(self.under_test.solve, self.unsharded, self.arguments, self.structure)
-            kernels, draws = kernels_for(solve, self.layout), self.setting.least_draws
+            kernels, draws = kernels_for(self._solve, self.layout), self.setting.least_draws
             self.expected = expect(
-                solve, self.dtype, current_device(), kernels=kernels, least_draws=draws, is_unknown=True
+                self._solve, self.dtype, current_device(), kernels=kernels, least_draws=draws, is_unknown=True
             )
         backward = self.backward if self.under_test.backward else None
         return Trial(self.forward, self._judge, backward, setup=self.set_up, can_backward=self._can_backward)
 
+    def _solve(self, convert: Convert) -> Results:
+        """The judge asks again where integers differ. By then `parallelize` may have patched what the module calls."""
+        solve = partial(self.under_test.solve, self.unsharded, self.arguments, self.structure, convert)
+        if not self._is_set_up:
+            return solve()
+        with suppress(Exception), Alone():
+            return solve()
+        return {}
+
     # Running
 
     def set_up(self) -> None:
+        self._is_set_up = True
         copy = converted(self.unsharded, lambda x: x.to(current_device()))
         self._before = dict(copy.named_modules())
         with self._noting_wrappers():
@@ -254,7 +268,8 @@ class Sharded:
             uncompared += self.expected[part].left_in_pad_rows(shards, self.layout)
         if self._seem_reduced(by_rank):
             uncompared.append("whether the gradients were averaged already, since all ranks have the same")
-        return Errors.of(self._compare(by_rank, ran_backward, lost), uncompared).needing_sharp_outputs()
+        errors = Errors.of(self._compare(by_rank, ran_backward, lost), uncompared)
+        return errors.needing_sharp_outputs(losses=list(filter(self._is_scalar, self.expected)))
 
     def _seem_reduced(self, by_rank: list[_Returned]) -> bool:
         is_summed = not (self.may_average or self.under_test.cuts_itself or by_rank[0].distributed)

@@ -1,7 +1,7 @@
 """A result beside its right value, row by row: how far off it is, and where it first goes wrong."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import inf, isclose
 from typing import Any, NamedTuple
@@ -285,9 +285,14 @@ class Errors(NamedTuple):
     def with_not_compared(self, more: Iterable[str]) -> "Errors":
         return self._replace(not_compared=(*self.not_compared, *more))
 
-    def needing_sharp_outputs(self) -> "Errors":
-        """Not ok where an output's tolerance is so wide that half the right one would pass."""
+    def needing_sharp_outputs(self, losses: Collection[Part] = ()) -> "Errors":
+        """Not ok where an output's tolerance is so wide that half the right one would pass.
+
+        A loss whose terms cancel, as a policy gradient's do, is all rounding in any dtype. Its gradients still tell.
+        """
         blunt = [c.part for c in self.comparisons if c.part.kind == "output" and c.blunt]
+        if any(c.part.kind == "gradient" and not c.why_unjudged for c in self.comparisons):
+            blunt = [part for part in blunt if part not in losses]
         if self.first_bad or not blunt:
             return self
         words = f"Even unsharded, {blunt[0]} is too noisy in this dtype to judge anything by. Use a wider dtype."
