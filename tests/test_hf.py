@@ -364,3 +364,11 @@ def test_check_names_the_outputs_and_batches_that_it_leaves_out(gloo2):
     verdict = hf.check(model, {"input_ids": ids, "labels": ids}, gloo2)
     assert verdict and "the model's hidden_states" in verdict.not_judged
     assert "a batch of more than one row or document" in verdict.not_tried
+
+
+def test_check_says_where_the_models_own_loss_is_another(gloo2):
+    model, ids = tiny("llama", num_hidden_layers=1), tokens()
+    batch = {"input_ids": ids, "labels": ids, "attention_mask": torch.ones(ids.shape).tril(9).flip(1)}
+    assert not hf.check(model, batch, gloo2, backward=False).not_judged
+    [words] = hf.check(model, batch | {"shift_labels": False}, gloo2, backward=False).not_judged
+    assert words.startswith("the loss that the model itself gives")

@@ -1,7 +1,7 @@
 """`spkit.hf.check`: `check_module` for a transformers model and a batch of the user's own."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -113,17 +113,20 @@ class UnshardedBatch:
 
     rows: dict[str, Tensor]
     targets: tuple[Tensor, Tensor] | None  # each real token's label, and that label's weight
+    are_shifted: bool
 
     @classmethod
     def of(cls, whole: dict[str, Any], packing: Packing) -> "UnshardedBatch":
         has_loss = "labels" in whole or "loss_weights" in whole
-        return cls(_rows(whole, packing), _targets(whole, packing) if has_loss else None)
+        return cls(
+            _rows(whole, packing), _targets(whole, packing) if has_loss else None, whole.get("shift_labels", True)
+        )
 
-    def all_outputs_of(self, model: Any) -> Mapping[str, Any]:
+    def all_outputs_of(self, model: Any, **more: Tensor) -> Mapping[str, Any]:
         """The model may be a float64 copy."""
         if model.dtype == torch.float64:  # which torch's grouped matmul does not take
             model.set_experts_implementation("eager")
-        rows = {name: x.to(model.device) for name, x in self.rows.items()}
+        rows = {name: x.to(model.device) for name, x in (self.rows | more).items()}
         return model(**rows, use_cache=False, return_dict=True)
 
     def outputs_of(self, model: Any) -> dict[str, Tensor]:
@@ -133,9 +136,23 @@ class UnshardedBatch:
         if not self.targets:
             return {name: out}
         labels, weights = (x.to(out.device) for x in self.targets)
+        if labels.max() >= out.size(-1):
+            raise ValueError(f"a label is {labels.max()}, but the model's {name} has only {out.size(-1)} classes.")
         losses = cross_entropy(out[0].to(sum_dtype(out.dtype)), labels, ignore_index=IGNORE, reduction="none")
         weights = weights.to(losses.dtype)
         return {name: out, "loss": (losses * weights).sum() / (float(weights.sum()) or 1)}
+
+    def has_the_models_loss(self, model: Any) -> bool:
+        """A model may shift its labels where the batch does not, or the reverse, or add terms of its own."""
+        assert self.targets
+        real, (labels, _) = self.rows["attention_mask"].bool(), self.targets
+        in_rows = torch.full(real.shape, IGNORE).masked_scatter(real, labels)
+        try:
+            own = self.all_outputs_of(model, labels=in_rows.roll(1, 1) if self.are_shifted else in_rows)["loss"]
+        except Exception:  # it has no loss, or none for a label on each token
+            return False
+        unweighted = replace(self, targets=(labels, labels != IGNORE)).outputs_of(model)["loss"]
+        return bool(own.nan_to_num().isclose(unweighted, rtol=1e-5).all())
 
     def packed(self, x: Tensor) -> Tensor:
         real = self.rows["attention_mask"].to(x.device, torch.bool)
@@ -156,7 +173,10 @@ class _Model(ModuleUnderTest):
         seen = super().observe(unsharded, arguments)
         with torch.no_grad():
             _, *others = self.batch.all_outputs_of(converted(unsharded))
-        return seen._replace(not_compared=[*seen.not_compared, *(f"the model's {name}" for name in others)])
+            left_out = [f"the model's {name}" for name in others]
+            if self.batch.targets and not self.batch.has_the_models_loss(converted(unsharded).float()):
+                left_out.append("the loss that the model itself gives for labels, which is not what batch.loss gives")
+        return seen._replace(not_compared=[*seen.not_compared, *left_out])
 
     def call(self, module: nn.Module, arguments: Arguments, tensors: Mapping[Part, Tensor]) -> dict[str, Tensor]:
         return self.batch.outputs_of(module)
