@@ -2,9 +2,16 @@
 
 import random
 from dataclasses import replace
+from typing import Any
 
 from spkit.checks.difficulties import Decode, Prefill
 from spkit.layout.padding import Layout
+
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "packed documents": {"packed": True},
+    "a window": {"window": 3},
+    "a scale": {"scale": 0.4},
+}
 
 
 def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list[Prefill]:
@@ -45,6 +52,10 @@ def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list
         "a window, causal": replace(causal, seq_len=6 * p, window=3),
         "a window, padded": replace(plain, seq_len=6 * p + 1, window=3, dirty=True),
         "a window wider than a shard, padded": replace(causal, seq_len=6 * p + 1, window=9),
+        "a window over all ranks": replace(plain, seq_len=6 * p, window=6 * p - 2),
+        "a window over all ranks, causal": replace(causal, seq_len=6 * p, window=6 * p - 2),
+        "documents that end with a shard": replace(plain, seq_len=4 * p, packed=True, document_multiple=4),
+        "documents that end with a shard, causal": replace(causal, seq_len=4 * p, packed=True, document_multiple=4),
         "a window within documents": replace(causal, seq_len=16 * p, packed=True, window=5),
         # At lengths of their own, since what is kept by shape would be right if these had come first.
         "a new length in a shape already seen": replace(plain, seq_len=8 * p - 1, dirty=True, again="lengths"),
@@ -61,11 +72,17 @@ def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list
         "narrow values, causal": replace(causal, narrow_v=True),
         "packed documents and narrow values": replace(causal, seq_len=6 * p, packed=True, narrow_v=True),
         "a window and narrow values": replace(causal, seq_len=6 * p, window=3, narrow_v=True),
+        **_options_with_shapes(plain),
     }
     if p > 1:
         subgroup = replace(plain, world_size=p - 1, seq_len=2 * (p - 1), heads=p - 1, kv_heads=p - 1, subgroup=True)
         named["a subgroup"] = subgroup
         named["a subgroup, padded"] = replace(subgroup, seq_len=p + 1, causal=True)
+        for option, settings in _OPTIONS.items():
+            named[f"{option} in a subgroup"] = replace(subgroup, seq_len=6 * (p - 1), causal=True, **settings)
+    if p > 3:
+        n = p // 2
+        named["every other rank"] = replace(subgroup, world_size=n, seq_len=2 * n, heads=n, kv_heads=n, stride=2)
     longest = {
         "long": replace(plain, seq_len=long),
         "long, causal": replace(causal, seq_len=long),
@@ -73,6 +90,7 @@ def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list
         "long, padded and causal": replace(causal, seq_len=long // 2 + 3, dirty=True),
         "long documents": replace(causal, seq_len=long // 2, packed=True),
         "a long window": replace(causal, seq_len=long // 2, window=300),
+        "long, with a scale": replace(causal, seq_len=long // 2, scale=0.4),
     }
 
     def at_its_length(case: Prefill) -> Prefill:
@@ -88,6 +106,26 @@ def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list
     named_cases, long_cases = ([replace(case, name=name) for name, case in some.items()] for some in (named, longest))
     every = dict.fromkeys(map(at_its_length, [*named_cases, *grid, *long_cases]))
     return [case for case in every if case.fits_layout]
+
+
+def _options_with_shapes(plain: Prefill) -> dict[str, Prefill]:
+    """Code has a branch for each kind of shape, and any of them may forget an option.
+
+    Each option meets every pair of a kind of heads, a mask, and a length with or without pad rows.
+    """
+    p, cases = plain.world_size, {}
+    kinds = {
+        "plain heads": (p, p, True),
+        "grouped heads": (2 * p, p, False),
+        "one K/V head": (2 * p, 1, True),
+        "awkward heads": (2 * p + 2, p + 1, False),
+    }
+    for option, settings in _OPTIONS.items():
+        for kind, (heads, kv_heads, is_causal_where_padded) in kinds.items():
+            case = replace(plain, heads=heads, kv_heads=kv_heads, **settings)
+            cases[f"{option} with {kind}"] = replace(case, seq_len=6 * p, causal=not is_causal_where_padded)
+            cases[f"{option} with {kind}, padded"] = replace(case, seq_len=6 * p - 1, causal=is_causal_where_padded)
+    return cases
 
 
 def decode_cases(p: int) -> list[Decode]:
@@ -126,6 +164,10 @@ def decode_cases(p: int) -> list[Decode]:
         "a latent and a scale": replace(mixed, latent=True, scale=0.4),
         "a latent and a window": replace(mixed, latent=True, window=7),
         "a window and a scale": replace(mixed, window=7, scale=0.4),
+        "a window and grouped heads": replace(mixed, window=7, kv_heads=2),
+        "a scale and grouped heads": replace(mixed, scale=0.4, kv_heads=2),
+        "a scale, an interleave and several tokens": replace(mixed, scale=0.4, interleave=2, tokens=3),
+        "a latent, an interleave and several tokens": replace(mixed, latent=True, interleave=2, tokens=3),
         "all at once": replace(mixed, kv_heads=2, interleave=3, tokens=2),
         "long": replace(plain, cache_lens=(1024 * p + 3, 700), dirty=True),
     }
@@ -133,4 +175,7 @@ def decode_cases(p: int) -> list[Decode]:
         named["a subgroup"] = replace(
             plain, world_size=p - 1, heads=2 * (p - 1), cache_lens=(4 * (p - 1),), subgroup=True
         )
+    if p > 3:
+        n = p // 2
+        named["every other rank"] = replace(named["a subgroup"], world_size=n, heads=2 * n, stride=2)
     return list(dict.fromkeys(replace(case, name=name) for name, case in named.items()))

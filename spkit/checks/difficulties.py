@@ -34,7 +34,8 @@ class Case:
     scale: float | None = None
     values: str = "random"  # or "large", whose scores overflow an exponential, or in a prefill one of PROBES
     dirty: bool = False  # rows that hold no token hold a large value, not zeros
-    subgroup: bool = False  # every rank but rank 0
+    subgroup: bool = False  # it starts at rank 1
+    stride: int = 1  # from one of a subgroup's ranks to the next
     again: str = ""  # what was otherwise in a call of the same shape that has just run: "values", or a setting too
     name: str = field(default="grid", compare=False)
     # For experiments on a failure.
@@ -44,7 +45,7 @@ class Case:
     @property
     def members(self) -> range:
         first = 1 if self.subgroup else 0
-        return range(first, first + self.world_size)
+        return range(first, first + self.stride * (self.world_size - 1) + 1, self.stride)
 
     @property
     def earlier(self) -> "Case | None":
@@ -253,7 +254,7 @@ def _on_all_ranks(case: Case) -> list[Case]:
     if not case.subgroup:
         return []
     ranks = case.members.stop
-    moved = replace(case, subgroup=False, world_size=ranks, heads=ranks, kv_heads=ranks)
+    moved = replace(case, subgroup=False, stride=1, world_size=ranks, heads=ranks, kv_heads=ranks)
     if isinstance(moved, Decode):
         return [replace(moved, heads=2 * ranks, kv_heads=1, cache_lens=(4 * ranks,))]
     assert isinstance(case, Prefill) and isinstance(moved, Prefill)
@@ -300,6 +301,12 @@ DIFFICULTIES = (
     Difficulty(
         Case, "a second call", _with(again=""), f"Only after another call of the same shape: {STATE}",
         label="after other {.again} of the same shape",
+    ),
+    Difficulty(
+        Case, "ranks that are not adjacent", _with(stride=1),
+        "Only where the group's ranks are not adjacent, as beside tensor parallelism. Look for a peer's global rank "
+        "that is found by adding to its own",
+        label="every other rank",
     ),
     Difficulty(
         Case, "a subgroup", _on_all_ranks,
