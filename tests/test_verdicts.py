@@ -19,6 +19,7 @@ from zoo.decode import decode
 
 import spkit
 from spkit import plots, studies
+from spkit.checks.cases import prefill_cases
 from spkit.cli.page import Section
 from spkit.cli.report import console_lines
 from spkit.errors import UnsupportedCollective
@@ -1143,3 +1144,96 @@ def test_a_loss_whose_terms_cancel_is_judged_by_its_gradients(gloo2):
     verdict = check(gloo2, policy_loss)
     assert verdict and "the output, since the unsharded result is too noisy" in verdict.not_judged[0], verdict
     assert not check(gloo2, policy_loss, lambda y, layout, rank: policy_loss(y) * (1 + rank))
+
+
+# Copies are the whole module
+
+
+def test_copies_keep_a_parameters_attributes(gloo2):
+    def sync(module, group):
+        for x in module.parameters():
+            if getattr(x, "sequence_parallel", False):
+                dist.all_reduce(x.grad, group=group)
+
+    module = Then(torch.tanh)
+    for x in module.parameters():
+        x.sequence_parallel = True
+    assert spkit.check_module(module, lambda copy, *_: copy, states, gloo2, sync=sync, seq_lens=6)
+
+
+def test_copies_keep_a_parameters_hooks(gloo2):
+    def with_a_new_weight(copy, layout, group):
+        copy.linear.weight = nn.Parameter(copy.linear.weight.detach())
+        return copy
+
+    module = Then(torch.tanh)
+    module.linear.weight.register_hook(lambda grad: grad.tril())
+    assert spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6)
+    assert spkit.check_module(module, with_a_new_weight, states, gloo2, seq_lens=6).first_divergence == "linear.weight"
+
+
+def test_a_buffer_may_be_sparse(gloo2):
+    class Mixed(Then):
+        def forward(self, x):
+            return torch.sparse.mm(self.edges, self.linear(x).flatten(0, 1).T).T.reshape(x.shape)
+
+    module = Mixed(None)
+    module.register_buffer("edges", module.linear.weight.detach().relu().to_sparse())
+    assert spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6)
+
+
+def test_an_attribute_that_is_added_to_an_output_is_named(gloo2):
+    def with_a_loss(y):
+        y.aux_loss = y.mean()
+        return {"states": y}
+
+    assert "the attribute aux_loss of the output ['states']" in check(gloo2, with_a_loss).not_judged[0]
+
+
+def test_a_submodule_whose_input_cannot_be_lined_up_is_not_blamed(gloo2):
+    class WithoutAHalo(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv = nn.Conv1d(4, 4, 3)
+
+        def forward(self, x):
+            return self.conv(nn.functional.pad(x.mT, (2, 0))).mT
+
+    verdict = spkit.check_module(WithoutAHalo(), lambda copy, *_: copy, states, gloo2, seq_lens=12)
+    assert verdict.first_divergence == ""
+
+
+# Cases
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+@pytest.mark.parametrize("option", ["packed", "window", "scale"])
+def test_each_option_meets_every_pair_of_heads_mask_and_padding(ranks, option):
+    def traits(case):
+        heads = case.heads > case.kv_heads, case.kv_heads == 1, case.kv_heads % ranks > 0
+        return {("heads", heads), ("causal", case.causal), ("padded", case.padded)}
+
+    met = [traits(case) for case in prefill_cases(ranks, 0) if getattr(case, option) and not case.subgroup]
+    every = set().union(*met)
+    assert len(every) == 4 + 2 + 2
+    assert all(any({a, b} <= each for each in met) for a in every for b in every if a[0] != b[0])
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_documents_and_windows_meet_the_edges_of_shards(ranks):
+    cases = prefill_cases(ranks, 0)
+    for causal in (False, True):
+        its = [case for case in cases if case.causal == causal]
+        assert any(case.padding.shard_len in case.cu_seqlens for case in its if case.packed)
+        assert any(case.window > (ranks - 1) * case.padding.shard_len for case in its if case.window)
+
+
+def test_peers_that_are_found_by_adding_fail_in_a_group_of_every_other_rank(ranks, only):
+    def fn(q, k, v, *, group, **rest):
+        first = dist.get_rank() - dist.get_rank(group)
+        peers = dist.get_process_group_ranks(group or dist.group.WORLD)
+        return spkit.attention(q, k, v, group=group, **rest) + (peers[-1] != first + len(peers) - 1)
+
+    only("a subgroup", "every other rank")
+    [failure] = spkit.check(fn, ranks).failures
+    assert failure.cause.startswith("Only where the group's ranks are not adjacent")

@@ -1,6 +1,7 @@
 """Copies of a user's module that share no weights with it."""
 
 import copy
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from types import CellType, FunctionType
@@ -10,23 +11,30 @@ from torch import nn
 
 from spkit.checks.side_effects import plain_tensors
 from spkit.oracle.tolerance import Convert
+from spkit.ranks.link import hooks_of, register_hooks
 
 
 def converted(module: nn.Module, convert: Convert = lambda x: x) -> nn.Module:
     """A copy with every parameter and buffer passed through `convert`."""
     # It may keep results of an earlier call with their graphs, which torch refuses to copy.
     copies = {id(x): x.detach().clone() for x in chain(*plain_tensors(module).values()) if not x.is_leaf}
-    module = copy.deepcopy(module, copies)
+    originals, module = list(module.parameters()), copy.deepcopy(module, copies)
+    for original, new in zip(originals, module.parameters()):  # torch's copy of a parameter has only its values
+        vars(new).update(copy.deepcopy(vars(original), copies))
+        register_hooks(new, [(method, _using(copies, hook)) for method, hook in hooks_of(original)])
     for x in chain(module.parameters(), module.buffers()):
-        x.data, x.grad = convert(x.data), None
+        values = convert(x.data.to_dense())
+        x.data, x.grad = values.to_sparse(x.sparse_dim()) if x.is_sparse else values, None
     for attributes in map(vars, module.modules()):
         functions = {name: value for name, value in attributes.items() if isinstance(value, FunctionType)}
         attributes |= {name: _using(copies, function) for name, function in functions.items()}
     return module
 
 
-def _using(copies: dict[int, Any], function: FunctionType) -> FunctionType:
+def _using(copies: dict[int, Any], function: Callable[..., Any]) -> Callable[..., Any]:
     """`deepcopy` leaves `lambda x: x * self.weight` with the original's `self`."""
+    if not isinstance(function, FunctionType):
+        return copy.deepcopy(function, copies)
     closure, cells = function.__closure__ or (), {}
     for index, cell in enumerate(closure):
         with suppress(KeyError, ValueError):  # it holds something else, or nothing

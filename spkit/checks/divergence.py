@@ -111,8 +111,10 @@ def _harmless(lined_up: dict[Tap, _LinedUp], unsharded: Recording) -> set[Tap]:
 def _blamed(lined_up: dict[Tap, _LinedUp], unsharded: Recording, taps: set[Tap]) -> Iterator[str]:
     for tap, found in lined_up.items():
         if tap in taps and not found.comparison.ok:
-            # What a submodule is given was made by the code of the module that calls it.
-            yield tap.call.module if tap.is_result else unsharded.around(tap.call)
+            # What a submodule is given was made by its caller, and may be wrong where it could not be lined up.
+            its_input = Tap(tap.call, False, 0)
+            is_its_own = tap.is_result and (its_input in lined_up or its_input not in unsharded.values)
+            yield tap.call.module if is_its_own else unsharded.around(tap.call)
 
 
 def _depths(sharded: Sharded, right: _Unsharded | None, by_rank: list[Any]) -> Depths:

@@ -231,7 +231,10 @@ class _Refused(ModuleCheck):
 
     @property
     def first_divergence(self) -> str | None:
-        return self.layer
+        return self.layer or None
+
+    def _remarks(self) -> Iterator[str]:
+        yield "Nothing was compared."
 
 
 def _refused(refusal: Unsupported, runner: Runner, tokens: int) -> ModuleCheck:

@@ -101,6 +101,9 @@ class Diagnosis:
             yield from self._by_the_pass(length, bad)
             yield from self._by_the_reading(self.runs.results[length], bad)
             yield from self._by_the_size(bad)
+        structure = self.runs.structure
+        if bad and bad.flaw == "shape" and bad.part in structure.with_tokens and structure.is_guessed:
+            yield "The module takes one length only, so spkit took a size of S for tokens. If it is not, change it."
         if self.runs.layout(length).pad_len:
             yield from self._by_the_pad_rows
 
@@ -114,7 +117,10 @@ class Diagnosis:
                 "branch that a weight of 0 hides."
             )
         elif bad.part.kind == "gradient":
-            yield f"The output is within tolerance, but forward differs at {place_text(faded or '')}."
+            yield (
+                f"The output is within tolerance, but forward differs at {place_text(faded or '')}. See whether that "
+                "is only its way of sharding, and the fault is in backward."
+            )
 
     def _by_the_reading(self, found: Attempt, bad: Comparison) -> Iterator[str]:
         if bad.factor is not None:

@@ -48,6 +48,7 @@ def find_structure(under_test: ModuleUnderTest, seen: Mapping[int, Seen], dtype:
         differentiable=frozenset(differentiable.difference(left_out)),
         not_compared=tuple(dict.fromkeys(not_compared)),
         not_tried=tuple(dict.fromkeys(not_tried)),
+        is_guessed=len(seen) == 1,
     )
 
 

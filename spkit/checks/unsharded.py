@@ -8,6 +8,7 @@ from itertools import chain
 from typing import Any, NamedTuple
 from zlib import crc32
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -76,6 +77,7 @@ class Structure(NamedTuple):
     differentiable: frozenset[Part]
     not_compared: tuple[str, ...]  # in words, of what comes back
     not_tried: tuple[str, ...]  # and of what goes in
+    is_guessed: bool  # the module takes only one length
 
 
 @dataclass(frozen=True)
@@ -160,7 +162,10 @@ class ModuleUnderTest:
         return given if self.sharded_inputs is None else given.apart(self.sharded_inputs)
 
     def in_dtype(self, dtype: torch.dtype) -> nn.Module:
-        return converted(self.module, lambda x: in_dtype(x, dtype))
+        try:
+            return converted(self.module, lambda x: in_dtype(x, dtype))
+        except (TypeError, RuntimeError) as error:
+            raise ValueError(f"spkit works on CPU copies of the module, and cannot make one: {error}") from error
 
     def leaves_of(self, arguments: Arguments, convert: Convert) -> dict[Part, Tensor]:
         return {
@@ -199,6 +204,9 @@ class ModuleUnderTest:
         others = [leaf for path, leaf in leaves(result) if Part("output", path) not in outputs]
         left_out += [NO_BACKWARD] if any(x.requires_grad for x in tensors_in(others, {})) else []
         not_tried = list(self.unset_parameters(arguments))
+        for key, argument in arguments.by_key.items():
+            arrays = [path for path, leaf in leaves(argument, f"input {key}") if isinstance(leaf, np.ndarray)]
+            not_tried += [f"cutting {path}, which is no tensor and goes to each rank whole" for path in arrays]
         if self.backward:
             constant = [part for part, x in inputs.items() if x.is_floating_point() and not x.requires_grad]
             not_tried += [f"{part}, which is taken for a constant, as a mask is" for part in constant]

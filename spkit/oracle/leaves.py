@@ -71,8 +71,9 @@ def outputs_of(result: Any) -> dict[Part, Tensor]:
 
 
 def not_compared(result: Any, known: Collection[Part]) -> Iterator[str]:
-    """In words, each leaf that is none of the `known` outputs."""
+    """In words, all that it holds beside the `known` outputs."""
     comparable = outputs_of(result)
+    yield from _added_attributes(result, {id(leaf): leaf for _, leaf in leaves(result)})
     for path, leaf in leaves(result):
         part = Part("output", path)
         if leaf is None or part in known:
@@ -82,3 +83,14 @@ def not_compared(result: Any, known: Collection[Part]) -> Iterator[str]:
         else:
             kind = "nested tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
             yield f"{part}, since a {kind} cannot be compared"
+
+
+def _added_attributes(node: Any, known: dict[int, Any], path: str = "") -> Iterator[str]:
+    """Those with tensors, that are set on a container or a tensor and are none of its keys."""
+    children = _children(node)
+    if children is not None or type(node) is Tensor:
+        for name, value in getattr(node, "__dict__", {}).items():
+            if name not in (children or {}) and any(id(x) not in known for x in tensors_in(value, {})):
+                yield f"the attribute {name} of {Part('output', path)}, which is no key or field"
+    for key, child in (children or {}).items():
+        yield from _added_attributes(child, known, f"{path}[{key!r}]")

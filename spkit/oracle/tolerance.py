@@ -152,6 +152,8 @@ class _MatmulsInPieces(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any(isinstance(x, Tensor) and x.layout != torch.strided for x in args):  # which cannot be cut
+            return func(*args, **kwargs)
         if func is torch.ops.aten.mm.default:
             return torch.cat([func(rows, args[1]) for rows in args[0].chunk(self.pieces)])
         if func is torch.ops.aten.addmm.default and args[0].ndim == 1:
