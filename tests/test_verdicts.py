@@ -1237,3 +1237,53 @@ def test_peers_that_are_found_by_adding_fail_in_a_group_of_every_other_rank(rank
     only("a subgroup", "every other rank")
     [failure] = spkit.check(fn, ranks).failures
     assert failure.cause.startswith("Only where the group's ranks are not adjacent")
+
+
+def test_a_patch_that_wraps_a_function_neither_piles_up_nor_outlives_its_check(gloo2):
+    class Positions(nn.Module):
+        start = 0
+
+        def forward(self, x):
+            return x * torch.arange(x.size(1), dtype=x.dtype)[:, None]
+
+    def forgets_the_patch(copy, layout, group):
+        copy.start = dist.get_rank(group) * layout.shard_len
+        return copy
+
+    def parallelize(copy, layout, group):
+        arange = torch.arange
+
+        def from_the_start(*sizes, **settings):
+            caller = sys._getframe(1).f_locals.get("self")
+            return arange(*sizes, **settings) + getattr(caller, "start", 0)
+
+        torch.arange = from_the_start
+        return forgets_the_patch(copy, layout, group)
+
+    assert spkit.check_module(Positions(), parallelize, states, gloo2, seq_lens=[4, 6])
+    assert not spkit.check_module(Positions(), forgets_the_patch, states, gloo2, seq_lens=4)
+
+
+def test_ranks_that_nothing_patched_are_kept(gloo2):
+    gloo2.run(int)
+    starts = gloo2.starts
+    assert check(gloo2, torch.tanh, seq_lens=[4, 5]) and gloo2.starts == starts
+
+
+def test_what_copying_changes_is_named(gloo2):
+    module = Then(torch.tanh)
+    module.register_buffer("times", torch.rand(3, dtype=torch.float64))
+    module.register_buffer("last_time", module.times[-1:])
+    module.gains = [torch.ones(4, requires_grad=True)]
+    words = "; ".join(spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=4).not_tried)
+    assert "mix of dtypes" in words and "memory that times, last_time share" in words
+    assert "not among its parameters" in words
+
+
+def test_a_row_of_one_number_may_be_near_zero_by_chance():
+    x = torch.randn(4096, generator=torch.Generator().manual_seed(0))
+    sums = x.view(4, -1).cumsum(1)
+    carries = sums[:, -1].cumsum(0) - sums[:, -1]
+    judge = spkit.judge(lambda x: x.cumsum(0), x)
+    assert judge((sums + carries[:, None]).flatten(), None).ok
+    assert not judge((sums + 1.0001 * carries[:, None]).flatten(), None).ok

@@ -45,6 +45,8 @@ class Check(Verdict):
         return float(right.bytes_sent.sum() / right.bytes_spkit.sum()) if right.bytes_spkit.sum() else None
 
     def _remarks(self) -> Iterator[str]:
+        if len({failure.cause for failure in self.failures if failure.cause}) > 1:
+            yield "Each cause holds of its own input alone, and one fault may lie behind several."
         if self.bytes_ratio:
             yield f"Where right, it sent {self.bytes_ratio:.2f} times the bytes of spkit's {self.baseline}."
 

@@ -294,7 +294,7 @@ def _prefill_cause(case: Prefill, experiments: _Experiments, dtype: str) -> str:
         return f"{only}." if only else ""
     if experiments.skips_the_exchange(case):
         return "Nothing was sent: each rank attends within its own shard."
-    return _output_cause(case, found, only, cured_by, dtype)
+    return _output_cause(case, experiments.known[case], only, cured_by, dtype)
 
 
 def _padding_cause(case: Prefill, symptom: _Symptom, cured_by: Callable[[Prefill], bool]) -> str:
@@ -324,7 +324,7 @@ def _gradient_cause(found: Attempt) -> str:
 def _output_cause(case: Prefill, found: Attempt, only: str, cured_by: Callable[[Prefill], bool], dtype: str) -> str:
     bad = found.first_bad
     assert bad
-    for narrow in ("bfloat16", "float16", "float32"):
+    for narrow in () if case.values in PROBES else ("bfloat16", "float16", "float32"):  # a probe's answers are round
         is_narrower = torch.finfo(getattr(torch, narrow)).eps > torch.finfo(getattr(torch, dtype)).eps
         if is_narrower and narrow in bad.fits and bad.row_error < 32 * torch.finfo(getattr(torch, narrow)).eps:
             return f'Every output is a {narrow} number, as with dtype="{narrow}": something inside casts to that.'

@@ -1,12 +1,15 @@
 """What `parallelize` leaves in a rank's process, such as a patch to a library.
 
-The right answers are computed on the first rank, so a patch from an earlier run would become part of them.
+The right answers are computed on the first rank, so a patch from an earlier run would become part of them. And one
+that wraps a function would wrap it again at each run.
 """
 
-from collections.abc import Callable
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from math import isclose
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -39,19 +42,20 @@ class _Digest(NamedTuple):
 
 
 class Leftovers:
-    """`solve` gives the unsharded results. The ranks are fit for use while it gives there what it gives here."""
+    """`solve` gives the unsharded results. The ranks are fit for use while it gives there what it gives here, and
+    no function of any library has been replaced since the check began.
+    """
 
     def __init__(self, ranks: Ranks, solve: Callable[[], Results]) -> None:
         self.ranks, self.solve = ranks, solve
         self.here = _digests(solve())
-        self.were_found = False
+        self._has_begun = False
         self.new_ranks_differ = False
 
     def clear(self) -> None:
         """Gives the ranks new processes, if they need them."""
         if _are_alike(self._on_the_ranks(), self.here):
             return
-        self.were_found = True
         self.ranks.restart()
         found = self._on_the_ranks()
         if isinstance(found, Communicates):
@@ -62,21 +66,44 @@ class Leftovers:
         self.new_ranks_differ |= not _are_alike(found, self.here)
 
     def _on_the_ranks(self) -> dict[Part, _Digest] | Exception:
+        has_begun, self._has_begun = self._has_begun, True
         try:
-            return self.ranks.run(_on_the_first, self.solve)[0]
+            return self.ranks.run(_on_the_first, self.solve, has_begun)[0]
         except RankError as error:
             return error
 
 
-def _on_the_first(solve: Callable[[], Results]) -> dict[Part, _Digest] | Communicates:
-    if dist.get_rank():
+def _on_the_first(solve: Callable[[], Results], has_begun: bool) -> dict[Part, _Digest] | Communicates:
+    if dist.get_rank() or (has_begun and any(_was_patched(now, before) for now, before in _namespaces)):
         return {}
     try:
         with Alone():
             results = solve()
     except Communicates as error:
         return error
+    if not (has_begun and _namespaces):
+        _namespaces[:] = [(namespace, dict(namespace)) for namespace in _of_modules_and_classes()]
     return _digests(results)
+
+
+_namespaces: list[tuple[Mapping[str, Any], dict[str, Any]]] = []  # on the first rank, each with a copy
+
+
+def _of_modules_and_classes() -> Iterator[Mapping[str, Any]]:
+    classes: dict[int, type] = {}
+    for module in list(sys.modules.values()):
+        yield (namespace := getattr(module, "__dict__", {}))
+        classes |= {id(value): value for value in list(namespace.values()) if issubclass(type(value), type)}
+    yield from map(vars, classes.values())
+
+
+def _was_patched(now: Mapping[str, Any], before: dict[str, Any]) -> bool:
+    """By anyone but torch, which patches itself when it first compiles, and spkit's meter."""
+    if all(map(operator.is_, now.values(), before.values())):
+        return False
+    replaced = [new for name, new in now.items() if new is not before.get(name, new) and callable(before[name])]
+    authors = {getattr(new, "__globals__", {}).get("__name__", "").partition(".")[0] for new in replaced}
+    return bool(authors - {"torch", "spkit"})
 
 
 def _digests(results: Results) -> dict[Part, _Digest]:

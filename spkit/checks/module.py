@@ -89,13 +89,14 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     unjudged = not_judged([found.errors for found in runs.results.values() if found.samples])
     if runs.leftovers.new_ranks_differ:
         unjudged.append("the module as it runs here, since even unsharded it gives other results on the ranks")
-    if runs.leftovers.were_found:
-        runs.runner.ranks.restart()  # for whatever they run next
+    runs.leftovers.clear()  # for whatever the ranks run next
     not_tried = [*runs.not_tried(), *unjudged]
     readings = conventions.readings_of(runs.results.values())
     if runs.averages:
         readings["the shards' gradient from above"] = conventions.SHARD_TIMES_P.name
-    return ModuleCheck(table, failures, str(runs.runner), cases_table(cases), not_tried, unjudged, readings)
+    cut = sorted(part.name for part in runs.structure.with_tokens if part.kind == "gradient")
+    cut = [] if runs.under_test.cuts_itself else cut
+    return ModuleCheck(table, failures, str(runs.runner), cases_table(cases), not_tried, unjudged, readings, cut)
 
 
 def _rows_beside_outputs(found: Attempt) -> Iterator[dict[str, Any]]:

@@ -129,7 +129,7 @@ class Diagnosis:
             words = conventions.READINGS[bad.would_pass_as].words
             yield f'At this length it would pass as {words}, which loss="{bad.would_pass_as}" asks for.'
         elif bad.would_pass_as == conventions.SHARE.name:
-            yield "The ranks' values add up to the right one."
+            yield "At this length, the ranks' values add up to the right one."
         if bad.part.kind == "gradient" and (whole := self._backpropagated_by_all(found)):
             yield (
                 f"Every rank backpropagates all of {whole[0]}. See whether a step that they all repeat is counted "

@@ -161,6 +161,7 @@ class ModuleRuns:
             yield "shards of a multiple of 64 tokens"
         other_mode = "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
         yield from ("a second call", "a subgroup", other_mode, *self.structure.not_tried)
+        yield from under_test.changed_by_copying(min(self.seen), self.dtype)
         if self.ranks > 1 and len({*self.runner.ranks.run(hash, "a name")}) == 1:  # as it is among forks
             yield "ranks that order a set of names differently, as they do under torchrun"
         inputs = [x for seen in self.seen.values() for x in seen.arguments.tensors.values()]

@@ -1,7 +1,7 @@
 """What `spkit.check_module` returns."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
@@ -33,6 +33,7 @@ class ModuleCheck(Verdict):
     """`table` has a row for each submodule, buffer and gradient at each length, and `cases` one for each length."""
 
     failures: list[ModuleFailure]  # the shortest first
+    cut_inputs: Sequence[str] = ()
 
     @property
     def smallest_failing_len(self) -> int | None:
@@ -57,6 +58,8 @@ class ModuleCheck(Verdict):
             yield f"The smallest failing length is {self.smallest_failing_len}."
         if self.first_divergence is not None:
             yield f"It first diverges at {place_text(self.first_divergence)}."
+        if self.failures and len(self.cut_inputs) > 1:
+            yield f"spkit cut {some_text(self.cut_inputs)}. If some should be whole, pass sharded_inputs."
         for last in self.cases.dropna(subset="bytes_sent").tail(1).itertuples():
             backward = "" if pd.isna(last.bytes_backward) else f" and {bytes_text(last.bytes_backward)} backward"
             yield f"At S = {last.seq_len} the ranks sent {bytes_text(last.bytes_sent)} forward{backward}."

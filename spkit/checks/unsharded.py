@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from spkit.checks.arguments import Arguments
 from spkit.checks.copies import converted
-from spkit.checks.side_effects import SideEffects, is_same
+from spkit.checks.side_effects import SideEffects, is_same, plain_tensors
 from spkit.errors import one_of, suggestion
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group
@@ -22,6 +22,7 @@ from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.conventions import OF_A_LOSS
 from spkit.oracle.leaves import leaves, list_lengths, not_compared, outputs_of, tensors_in
 from spkit.oracle.tolerance import Convert, Results, holds_whole_numbers
+from spkit.text.display import some_text
 
 Parallelize = Callable[[nn.Module, Layout, Group], Callable[..., Any]]
 Inputs = Callable[[int], Any]
@@ -236,6 +237,27 @@ class ModuleUnderTest:
         for part, its in draws.items():
             if any(x.numel() > 1 for x in its) and all((x == x.flatten()[:1]).all() for x in its if x.numel()):
                 yield f"unequal entries in {part.name}"
+
+    def changed_by_copying(self, seq_len: int, dtype: torch.dtype) -> Iterator[str]:
+        """In words, how the copies that are checked differ from the user's own module and inputs."""
+        state = state_of(self.module)
+        with torch.random.fork_rng(devices=[]):
+            floats = state | Arguments.of(self.inputs(seq_len)).tensors
+        floats = {part: x for part, x in floats.items() if x.is_floating_point()}
+        if len({x.dtype for x in floats.values()}) > 1:
+            cast = [part.name for part, x in floats.items() if x.dtype != dtype]
+            yield f"the mix of dtypes that was given, since {some_text(cast)} came to be {dtype} like the rest"
+        by_storage = defaultdict(list)
+        for part, x in state.items():
+            if x.layout == torch.strided and x.numel():
+                by_storage[x.untyped_storage().data_ptr()].append(part.name)
+        for names in by_storage.values():
+            if len(names) > 1:
+                yield f"memory that {some_text(names)} share"
+        registered = set(map(id, self.module.parameters()))
+        others = chain(self.module.buffers(), *plain_tensors(self.module).values())
+        if self.backward and any(x.requires_grad and x.is_leaf and id(x) not in registered for x in others):
+            yield "the gradient of a tensor that the module holds, and that is not among its parameters"
 
     def solve(self, module: nn.Module, arguments: Arguments, structure: Structure, convert: Convert) -> Results:
         """The unsharded outputs and buffers, and the gradients in the order in which backward reaches them."""

@@ -37,6 +37,8 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     outputs = outputs_of(right)
     if not outputs:
         raise ValueError(f"The unsharded function must return tensors or numbers, not a {type(right).__name__}.")
+    if narrow := [x.dtype for x in (*inputs, *outputs.values()) if x.is_floating_point() and x.itemsize == 1]:
+        raise ValueError(f"torch has no arithmetic in {narrow[0]}. Cast to it, and back, inside the function.")
     dtypes = [x.real.dtype for x in (*inputs, *outputs.values()) if x.is_floating_point() or x.is_complex()]
     dtype = max(dtypes, key=lambda each: torch.finfo(each).eps, default=torch.float32)
 
