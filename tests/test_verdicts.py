@@ -1287,3 +1287,11 @@ def test_a_row_of_one_number_may_be_near_zero_by_chance():
     judge = spkit.judge(lambda x: x.cumsum(0), x)
     assert judge((sums + carries[:, None]).flatten(), None).ok
     assert not judge((sums + 1.0001 * carries[:, None]).flatten(), None).ok
+
+
+def test_a_fault_is_located_on_the_path_that_was_judged(gloo2):
+    def parallelize(copy, layout, group):
+        copy.linear.register_forward_hook(lambda _, given, y: y + 1 if torch.is_grad_enabled() else y)
+        return copy
+
+    assert spkit.check_module(Then(torch.tanh), parallelize, states, gloo2, seq_lens=6).first_divergence == "linear"

@@ -171,6 +171,8 @@ class _Checker:
             yield f"head sizes other than {' or '.join(map(str, sizes))}, and dv above d"
         if self.own.takes("window"):
             yield "a window as wide as the sequence"
+        if self.runner.backward:
+            yield "inputs that need no gradient"
         if self.is_prefill:
             yield "a query whose scores are all far below 0"
         else:

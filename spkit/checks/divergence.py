@@ -88,7 +88,7 @@ def _record_shards(sharded: Sharded, chip: AbstractContextManager[None], of_back
         with Meter() as meter:
             recording = Recording(sharded.submodules, of_backward, meter)
             try:
-                return recording.run(sharded.forward, sharded.backward)
+                return recording.run(sharded.forward, sharded.backward, with_graph=sharded.under_test.backward)
             except Exception as error:
                 recording.blame(error)
                 raise
@@ -152,7 +152,7 @@ def _record(sharded: Sharded, convert: Convert, of_backward: bool, with_graph: b
     recording = Recording(dict(module.named_modules()), of_backward).run(
         lambda: under_test.call(module, sharded.arguments, inputs),
         lambda out: run_backward(outputs_of(out), sharded.structure.differentiable),
-        with_graph,
+        with_graph or under_test.backward,  # code may take another path without one
     )
     for tap, x in recording.values.items():
         if tap.call.module:  # what the root returns is arranged so already

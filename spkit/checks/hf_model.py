@@ -195,6 +195,8 @@ class _Model(ModuleUnderTest):
             yield "rows of unequal lengths"
         if not self.batch.targets:
             yield "a loss, since the batch has no labels"
+        elif self.batch.are_shifted and not real[:, 0].all():
+            yield "a left-padded row's first label, which the model's own loss would predict from a pad position"
 
     def as_sharded(self, x: Tensor) -> Tensor:
         return self.batch.packed(x)
