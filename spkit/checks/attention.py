@@ -169,6 +169,8 @@ class _Checker:
         yield from self.own.never_set()
         if sizes := sorted({case.head_dim for case, found in results.items() if found.samples}):
             yield f"head sizes other than {' or '.join(map(str, sizes))}, and dv above d"
+        if self.is_prefill and self.own.takes("cu_seqlens"):
+            yield "empty documents, or more than four"
         if self.own.takes("window"):
             yield "a window as wide as the sequence"
         if self.runner.backward:

@@ -99,7 +99,11 @@ class AttentionCase:
         backward: bool,
     ) -> Trial:
         def gradients(out: Tensor) -> Sequence[Tensor]:
-            return torch.autograd.grad(out, inputs, upstream.to(out.dtype), materialize_grads=True)
+            out.backward(upstream.to(out.dtype))  # a reentrant checkpoint refuses autograd.grad
+            grads = [torch.zeros_like(x) if x.grad is None else x.grad for x in inputs]
+            for x in inputs:
+                x.grad = None
+            return grads
 
         def errors(out: object, grads: Sequence[Tensor] | None) -> Errors:
             return judge(out, grads).with_not_compared([WRITES_ABOVE] if upstream._version > version else [])
