@@ -1295,3 +1295,51 @@ def test_a_fault_is_located_on_the_path_that_was_judged(gloo2):
         return copy
 
     assert spkit.check_module(Then(torch.tanh), parallelize, states, gloo2, seq_lens=6).first_divergence == "linear"
+
+
+def test_an_algorithm_that_rounds_worse_is_told_from_a_fault(gloo2):
+    def cause(sharded):
+        return check(gloo2, lambda y: y, lambda y, layout, rank: sharded(y)).failures[0].cause
+
+    assert "the algorithm is right" in cause(lambda y: y + 1000 - 1000)
+    assert "the algorithm is right" not in cause(lambda y: y + 1e-4)
+
+
+def test_attention_may_use_a_reentrant_checkpoint(gloo2, only):
+    def fn(q, k, v, **rest):
+        return torch.utils.checkpoint.checkpoint(partial(spkit.attention, **rest), q, k, v, use_reentrant=True)
+
+    only("plain", "new values in a shape already seen")
+    assert spkit.check(fn, gloo2)
+
+
+def test_weights_that_are_alike_and_a_class_attribute_are_named(gloo2):
+    class Counting(Then):
+        largest = torch.zeros(())
+
+        def forward(self, x):
+            Counting.largest = x.detach().sum()
+            return self.linear(x)
+
+    module = Counting(None)
+    module.register_buffer("scales", torch.full((4,), 0.02))
+    module.register_buffer("twin", module.linear.bias.detach().clone())
+    words = "; ".join(spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=4).not_tried)
+    assert "unequal values in scales, twin, linear.bias" in words and "the attribute largest" in words
+
+
+def test_outputs_that_pickle_cannot_carry_are_judged(gloo2):
+    class Marked(torch.Tensor):
+        pass
+
+    assert check(gloo2, lambda y: y.as_subclass(Marked))
+    assert not check(gloo2, torch.tanh, lambda y, layout, rank: y.tanh().to(torch.float8_e4m3fn), backward=False)
+
+
+def test_a_failure_that_comes_once_is_not_blamed_on_pad_rows(gloo2, tmp_path):
+    def wrong_once(y, layout, rank):
+        is_first = not (mark := tmp_path / str(rank)).exists()
+        mark.touch()
+        return y + is_first
+
+    assert check(gloo2, lambda y: y, wrong_once, seq_lens=5).failures[0].cause.endswith("that nothing waits for.")

@@ -20,6 +20,7 @@ from spkit.oracle.crash import Site
 from spkit.oracle.harness import Attempt, is_emulated
 from spkit.ranks.blame import RankError
 
+_FLOAT64_ROUNDING = 1e-10  # of a row's size, even where terms cancel badly
 _OTHER_PAD_ROWS = {
     "tokens": "It passes where pad rows hold values like the real ones. Larger ones leak, or are out of range.",
     "zeros": "It passes where pad rows hold zeros, so it is their contents that matter.",
@@ -100,7 +101,7 @@ class Diagnosis:
         if bad and not bad.flaw:
             yield from self._by_the_pass(length, bad)
             yield from self._by_the_reading(self.runs.results[length], bad)
-            yield from self._by_the_size(bad)
+            yield from self._by_the_size(length, bad)
         structure = self.runs.structure
         if bad and bad.flaw == "shape" and bad.part in structure.with_tokens and structure.is_guessed:
             yield "The module takes one length only, so spkit took a size of S for tokens. If it is not, change it."
@@ -138,27 +139,41 @@ class Diagnosis:
         if self._may_be_local_means(found):
             yield 'If each rank returns its own mean, and those only look alike, pass loss="share_times_p".'
 
-    def _by_the_size(self, bad: Comparison) -> Iterator[str]:
+    def _by_the_size(self, length: int, bad: Comparison) -> Iterator[str]:
         dtype = self.runs.dtype
-        if dtype.itemsize >= 4 and bad.row_error < 128 * torch.finfo(dtype).eps:
+        if dtype == torch.float32 and bad.row_error < 0.1 and self._is_right_in_float64(length):
+            yield "In float64 the error all but goes, so the algorithm is right, and rounds worse than unsharded."
+        elif dtype.itemsize >= 4 and bad.row_error < max(128 * torch.finfo(dtype).eps, _FLOAT64_ROUNDING):
             yield "The error is so small that it may be the rounding of another algorithm, such as an FFT."
         elif dtype == torch.float64 and 1 / 32 < bad.row_error / torch.finfo(torch.float32).eps < 32:
             yield "The error is as small as float32's rounding, as when some step computes in float32."
 
+    def _is_right_in_float64(self, length: int) -> bool:
+        found = self.runs.runner.wider_than("float32") and self.runs.run_with(length, dtype="float64")
+        if not found or not found.samples:
+            return False
+        return all(each.ok or each.row_error < _FLOAT64_ROUNDING for each in found.errors.comparisons)
+
     @cached_property
     def _by_the_pad_rows(self) -> list[str]:
         runs, causes = self.runs, []
+        padded = [length for length in runs.results if runs.layout(length).pad_len]
+        can_repeat = all(length in padded and runs.results[length].status != "hung" for length in runs.failing)
+        if can_repeat and any(self._passes(length) for length in runs.failing):
+            return ["A failing length passes when it is run again. Look for a collective that nothing waits for."]
         if runs.setting(runs.failing[0]).pad_rows == "zeros":
             return ["It passes with other values there. Look for a division by a pad row, or its logarithm."]
-        padded = [length for length in runs.results if runs.layout(length).pad_len]
         others = [found.status for length, found in runs.results.items() if length not in padded]
         if {*others} == {"ok"} and len(runs.failing) > len(padded) / 2:
             causes.append("It fails only at lengths that need pad rows.")
-        if all(length in padded and runs.results[length].status != "hung" for length in runs.failing):
-            for pad_rows, words in _OTHER_PAD_ROWS.items():
-                if all(runs.passes_with(length, pad_rows) for length in runs.failing):
-                    return [*causes, words]
+        for pad_rows, words in _OTHER_PAD_ROWS.items() if can_repeat else ():
+            if all(self._passes(length, pad_rows=pad_rows) for length in 2 * runs.failing):  # once may be luck
+                return [*causes, words]
         return causes
+
+    def _passes(self, length: int, **changes: Any) -> bool:
+        found = self.runs.run_with(length, **changes)
+        return bool(found and found.status == "ok")
 
     def _backpropagated_by_all(self, found: Attempt) -> list[Part]:
         """The outputs with a gradient that are whole on each rank, where the others are shards."""

@@ -1,11 +1,13 @@
 """The lengths at which `check_module` runs a module, and what came of each."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
 from spkit.checks.leftovers import Leftovers
 from spkit.checks.neighbours import rounded_up
@@ -167,9 +169,7 @@ class ModuleRuns:
         inputs = [x for seen in self.seen.values() for x in seen.arguments.tensors.values()]
         if under_test.backward and any(x.requires_grad for x in inputs):
             yield "inputs that need no gradient"
-        weights = {part.name: x.to_dense() for part, x in state_of(self.unsharded).items() if x.is_floating_point()}
-        if plain := [name for name, x in weights.items() if (x == 0).all() or (x == 1).all()]:
-            yield f"other values than 0 or 1, which hide faults, in {some_text(plain)}"
+        yield from _hidden_by_weights(self.unsharded)
         if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
             yield "a reduction of gradients after backward, since no sync was given"
 
@@ -199,10 +199,22 @@ class ModuleRuns:
                 return again or found
         return found
 
-    def passes_with(self, length: int, pad_rows: str) -> bool:
-        prepare = partial(_prepare, self.under_test, self.setting(length)._replace(pad_rows=pad_rows))
-        found = self.runner.run_once(prepare, range(self.ranks), set())
-        return bool(found and found.status == "ok")
+    def run_with(self, length: int, **changes: Any) -> Attempt | None:
+        """An experiment, with those changes to the length's `Setting`."""
+        prepare = partial(_prepare, self.under_test, self.setting(length)._replace(**changes))
+        return self.runner.run_once(prepare, range(self.ranks), set())
+
+
+def _hidden_by_weights(module: nn.Module) -> Iterator[str]:
+    """Where weights are alike, code may take one for another."""
+    weights = {part.name: x.detach().to_dense() for part, x in state_of(module).items() if x.is_floating_point()}
+    if plain := [name for name, x in weights.items() if (x == 0).all() or (x == 1).all()]:
+        yield f"other values than 0 or 1, which hide faults, in {some_text(plain)}"
+    others = {name: x for name, x in weights.items() if name not in plain and x.numel() > 1}
+    sums = {name: (x.shape, float(x.double().sum())) for name, x in others.items()}
+    copies = Counter(sums.values())
+    if alike := [name for name, x in others.items() if x.min() == x.max() or copies[sums[name]] > 1]:
+        yield f"unequal values in {some_text(alike)}, which are constant or equal to another's"
 
 
 def _prepare(under_test: ModuleUnderTest, setting: Setting, group: Group) -> Trial:

@@ -65,7 +65,8 @@ class _Returned(NamedTuple):
 def plain_copy(x: Tensor) -> Tensor:
     """This rank's values on the CPU, whatever kind of tensor held them."""
     x = (x.to_local() if hasattr(x, "to_local") else x).detach()
-    return torch.empty(x.shape, dtype=x.dtype).copy_(x.to_dense())
+    is_float8 = x.is_floating_point() and x.itemsize == 1  # which pickle loses
+    return torch.empty(x.shape, dtype=torch.float32 if is_float8 else x.dtype).copy_(x.to_dense()).as_subclass(Tensor)
 
 
 class Sharded:

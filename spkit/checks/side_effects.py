@@ -24,7 +24,7 @@ def plain_tensors(module: nn.Module, inputs: Mapping[Any, Any] | None = None) ->
     places = {
         f"the attribute {f'{owner}.{name}'.lstrip('.')}, which forward changes and which is no buffer": value
         for owner, submodule in module.named_modules()
-        for name, value in vars(submodule).items()
+        for name, value in (vars(type(submodule)) | vars(submodule)).items()
         if name not in _REGISTERED
     }
     places |= {writes_to(f"input {key}"): value for key, value in (inputs or {}).items()}

@@ -1,6 +1,8 @@
 """A user's module, run unsharded: what goes in and comes out, and the right answers."""
 
 import inspect
+import pickle
+import random
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -54,6 +56,10 @@ def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
 def writable(inputs: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
     """Copies, as a model's activations are, so that a module may write to them."""
     return {part: x.clone() for part, x in inputs.items()}
+
+
+def _random_state() -> bytes:
+    return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
 
 
 class Seen(NamedTuple):
@@ -176,10 +182,10 @@ class ModuleUnderTest:
 
     def observe(self, unsharded: nn.Module, arguments: Arguments) -> Seen:
         module, inputs = converted(unsharded), self.leaves_of(arguments, lambda x: x)
-        side_effects, random_state = SideEffects(module), torch.get_rng_state()
+        side_effects, random_state = SideEffects(module), _random_state()
         with torch.set_grad_enabled(self.backward):
             result = self.call(module, arguments, inputs)
-        if not random_state.equal(torch.get_rng_state()):
+        if random_state != _random_state():
             raise ValueError(
                 "The module draws random numbers, so it has no one right answer. For dropout, call .eval()."
             )
@@ -242,8 +248,9 @@ class ModuleUnderTest:
         """In words, how the copies that are checked differ from the user's own module and inputs."""
         state = state_of(self.module)
         with torch.random.fork_rng(devices=[]):
-            floats = state | Arguments.of(self.inputs(seq_len)).tensors
-        floats = {part: x for part, x in floats.items() if x.is_floating_point()}
+            inputs = Arguments.of(self.inputs(seq_len)).tensors
+        yield from (f"the attributes of {part.name}" for part, x in inputs.items() if vars(x))
+        floats = {part: x for part, x in (state | inputs).items() if x.is_floating_point()}
         if len({x.dtype for x in floats.values()}) > 1:
             cast = [part.name for part, x in floats.items() if x.dtype != dtype]
             yield f"the mix of dtypes that was given, since {some_text(cast)} came to be {dtype} like the rest"

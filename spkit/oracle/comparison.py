@@ -296,7 +296,7 @@ class Errors(NamedTuple):
         if self.first_bad or not blunt:
             return self
         words = f"Even unsharded, {blunt[0]} is too noisy in this dtype to judge anything by. Use a wider dtype."
-        return self._replace(too_noisy=words)
+        return self._replace(too_noisy=f"{words} Inputs on the edge of a step, as of floor, are noisy in any.")
 
     @property
     def is_blunt(self) -> bool:
