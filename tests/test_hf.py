@@ -372,3 +372,12 @@ def test_check_says_where_the_models_own_loss_is_another(gloo2):
     assert not hf.check(model, batch, gloo2, backward=False).not_judged
     [words] = hf.check(model, batch | {"shift_labels": False}, gloo2, backward=False).not_judged
     assert words.startswith("the loss that the model itself gives")
+
+
+def test_a_model_that_is_sent_to_the_ranks_keeps_its_routers_loss(gloo2):
+    def routers_loss(model, ids):
+        return model(ids, output_router_logits=True).aux_loss.item()
+
+    model, ids = tiny("mixtral", num_hidden_layers=1).eval(), tokens()
+    gloo2.restart()
+    assert gloo2.run(routers_loss, model, ids) == pytest.approx([routers_loss(model, ids)] * 2)

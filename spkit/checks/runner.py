@@ -20,6 +20,7 @@ _COLD_START_S = 10  # added to the deadline of the first call in a process, whic
 _EXTENSIONS = 9  # of the deadline, for ranks that are computing or compiling and not waiting
 _HANGS_S = 30  # once hangs have taken this long, cases like them are left out
 _JUST_PAST = 2  # times the tolerance
+_SETTINGS = "libraries' global settings as they are in this process, which the ranks do not get"
 
 WHOLE = "whole"  # the order in which the code under test does the cutting
 Prepare = Callable[[Group], Trial]
@@ -120,7 +121,7 @@ class Runner:
     @property
     def not_tried(self) -> list[str]:
         shards = [] if self.cuts_itself else ["shards that are strided, or hold NaN in pad rows"]
-        return ["forward under no_grad" if self.backward else "backward", *shards]
+        return ["forward under no_grad" if self.backward else "backward", *shards, _SETTINGS]
 
     def __str__(self) -> str:
         words = [f"{count_text(self.ranks.world_size, f'{self.ranks.device} rank')} in {self.dtype}"]

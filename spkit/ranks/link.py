@@ -28,6 +28,7 @@ import spkit
 from spkit.text.values import positive
 
 HANDSHAKE_S = 10
+_CAPTURING = "transformers.utils.output_capturing"
 _LENGTH = struct.Struct("!Q")
 
 
@@ -49,6 +50,11 @@ def register_hooks(parameter: Any, hooks: list[tuple[str, Any]]) -> None:
         getattr(parameter, method)(hook)
 
 
+def _registered_model(kind: type, recordable: Any) -> Any:
+    dict.__setitem__(import_module(_CAPTURING)._CAN_RECORD_REGISTRY, str(kind), recordable)
+    return object.__new__(kind)
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         # cloudpickle takes only plain modules by name, and so refuses a function that mentions torch.ops.
@@ -66,9 +72,12 @@ class _Pickler(cloudpickle.Pickler):
         if torch and isinstance(obj, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(obj):
             return object.__new__, (type(obj),), vars(obj)
         # transformers leaves hooks on a model that has returned hidden states. They must find the rank's own collector.
-        capturing = sys.modules.get("transformers.utils.output_capturing")
+        capturing = sys.modules.get(_CAPTURING)
         if obj is getattr(capturing, "_active_collector", self):
             return getattr, (capturing, "_active_collector")
+        # And a model returns those, or its routers' loss, only in a process where some __init__ has registered them.
+        if recordable := dict.get(getattr(capturing, "_CAN_RECORD_REGISTRY", {}), str(type(obj))):
+            return _registered_model, (type(obj), recordable), obj.__getstate__()
         reduced = super().reducer_override(obj)
         # torch.compile looks for a function's globals in the module that they name, and a rank's __main__ is not the
         # notebook's. Where they name none, it reads the function's own.
