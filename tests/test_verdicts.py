@@ -1343,3 +1343,30 @@ def test_a_failure_that_comes_once_is_not_blamed_on_pad_rows(gloo2, tmp_path):
         return y + is_first
 
     assert check(gloo2, lambda y: y, wrong_once, seq_lens=5).failures[0].cause.endswith("that nothing waits for.")
+
+
+def test_a_write_to_a_submodules_output_does_not_draw_the_blame_to_it(gloo2):
+    class Flipped(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.act, self.last = nn.Linear(4, 4), nn.Tanh(), Then(partial(torch.cumsum, dim=1))
+
+        def forward(self, x):
+            h = self.linear(x.flip(1))
+            h += 1
+            return self.last(self.act(h.flip(1)))
+
+    assert spkit.check_module(Flipped(), lambda copy, *_: copy, states, gloo2, seq_lens=8).first_divergence == "last"
+
+
+def test_a_factor_of_p_that_a_convention_would_explain_says_so(gloo2):
+    def sums_in_hooks(copy, layout, group):
+        for x in copy.parameters():
+            x.register_post_accumulate_grad_hook(lambda x: dist.all_reduce(x.grad, group=group))
+        return copy
+
+    def cause(parallelize):
+        return spkit.check_module(Then(torch.tanh), parallelize, states, gloo2, seq_lens=6).failures[0].cause
+
+    assert "pass a sync that does nothing" in cause(sums_in_hooks)
+    assert "If the ranks average" in cause(lambda copy, *_: nn.parallel.DistributedDataParallel(copy))

@@ -111,9 +111,10 @@ def _harmless(lined_up: dict[Tap, _LinedUp], unsharded: Recording) -> set[Tap]:
 def _blamed(lined_up: dict[Tap, _LinedUp], unsharded: Recording, taps: set[Tap]) -> Iterator[str]:
     for tap, found in lined_up.items():
         if tap in taps and not found.comparison.ok:
-            # What a submodule is given was made by its caller, and may be wrong where it could not be lined up.
-            its_input = Tap(tap.call, False, 0)
-            is_its_own = tap.is_result and (its_input in lined_up or its_input not in unsharded.values)
+            # What a submodule is given was made by its caller, which is to blame unless that is known to be right.
+            given = Tap(tap.call, False, 0)
+            is_given_right = lined_up[given].comparison.ok if given in lined_up else given not in unsharded.values
+            is_its_own = tap.is_result and is_given_right
             yield tap.call.module if is_its_own else unsharded.around(tap.call)
 
 

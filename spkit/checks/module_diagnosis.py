@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from math import ceil, isclose
 from typing import Any
 
 import torch
 
 from spkit.checks.divergence import Depths, follow, follow_backward
 from spkit.checks.module_runs import ModuleRuns
-from spkit.checks.module_verdict import ModuleFailure, place_text
-from spkit.checks.sharded import Setting, Sharded
+from spkit.checks.module_verdict import ModuleFailure
+from spkit.checks.sharded import SEEM_REDUCED, Setting, Sharded
 from spkit.checks.unsharded import ModuleUnderTest
 from spkit.checks.verdict import factor_text
 from spkit.layout.chips import Chip
@@ -20,6 +21,7 @@ from spkit.oracle.crash import Site
 from spkit.oracle.harness import Attempt, is_emulated
 from spkit.ranks.blame import RankError
 
+_FEWEST_RUNS = 4  # that must agree before pad rows are blamed, since a race may go either way
 _FLOAT64_ROUNDING = 1e-10  # of a row's size, even where terms cancel badly
 _OTHER_PAD_ROWS = {
     "tokens": "It passes where pad rows hold values like the real ones. Larger ones leak, or are out of range.",
@@ -112,20 +114,22 @@ class Diagnosis:
         faded = self.depths[length].faded
         if length in self.runs.right_in_float32:
             yield "It passes in float32, so it either rounds worse than unsharded, or has a fault in this dtype."
-        elif bad.part.kind == "gradient" and faded is None:
+        elif bad.part.kind == "gradient" and not faded:
             yield (
                 "The output is right. See whether the fault is in backward, in how gradients are reduced, or in a "
                 "branch that a weight of 0 hides."
             )
         elif bad.part.kind == "gradient":
             yield (
-                f"The output is within tolerance, but forward differs at {place_text(faded or '')}. See whether that "
+                f"The output is within tolerance, but forward differs at {faded}. See whether that "
                 "is only its way of sharding, and the fault is in backward."
             )
 
     def _by_the_reading(self, found: Attempt, bad: Comparison) -> Iterator[str]:
         if bad.factor is not None:
             yield f"T{str(bad.part)[1:]} is {factor_text(bad.factor)}."
+        if bad.part.kind == "gradient" and self.runs.ranks > 1:
+            yield from self._by_the_factor(found, bad.factor or 0)
         if bad.would_pass_as and bad.part.kind == "output":
             words = conventions.READINGS[bad.would_pass_as].words
             yield f'At this length it would pass as {words}, which loss="{bad.would_pass_as}" asks for.'
@@ -138,6 +142,13 @@ class Diagnosis:
             )
         if self._may_be_local_means(found):
             yield 'If each rank returns its own mean, and those only look alike, pass loss="share_times_p".'
+
+    def _by_the_factor(self, found: Attempt, factor: float) -> Iterator[str]:
+        ranks, structure = self.runs.ranks, self.runs.structure
+        if isclose(factor, ranks, rel_tol=0.02) and SEEM_REDUCED in found.errors.not_compared:
+            yield "If the module sums its own gradients, pass a sync that does nothing, or spkit sums them again."
+        if isclose(factor * ranks, 1, rel_tol=0.02) and structure.differentiable <= structure.with_tokens:
+            yield "If the ranks average, as DDP does, check the module together with the loss that makes up for it."
 
     def _by_the_size(self, length: int, bad: Comparison) -> Iterator[str]:
         dtype = self.runs.dtype
@@ -159,7 +170,8 @@ class Diagnosis:
         runs, causes = self.runs, []
         padded = [length for length in runs.results if runs.layout(length).pad_len]
         can_repeat = all(length in padded and runs.results[length].status != "hung" for length in runs.failing)
-        if can_repeat and any(self._passes(length) for length in runs.failing):
+        lengths = runs.failing * ceil(_FEWEST_RUNS / len(runs.failing))
+        if can_repeat and any(map(self._passes, lengths)):
             return ["A failing length passes when it is run again. Look for a collective that nothing waits for."]
         if runs.setting(runs.failing[0]).pad_rows == "zeros":
             return ["It passes with other values there. Look for a division by a pad row, or its logarithm."]
@@ -167,7 +179,7 @@ class Diagnosis:
         if {*others} == {"ok"} and len(runs.failing) > len(padded) / 2:
             causes.append("It fails only at lengths that need pad rows.")
         for pad_rows, words in _OTHER_PAD_ROWS.items() if can_repeat else ():
-            if all(self._passes(length, pad_rows=pad_rows) for length in 2 * runs.failing):  # once may be luck
+            if all(self._passes(length, pad_rows=pad_rows) for length in lengths):
                 return [*causes, words]
         return causes
 

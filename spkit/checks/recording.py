@@ -103,7 +103,9 @@ class Recording:
 
     def _keep(self, tap: Tap, x: Tensor | None) -> None:
         if x is not None:
-            self.values[tap], self.nodes[tap] = as_real(plain_copy(x)), x.grad_fn
+            # A write to a view, as `h += x` is to a Linear's output, cuts the view's own node out of the graph.
+            base = x._base if tap.is_result and x._base is not None else x
+            self.values[tap], self.nodes[tap] = as_real(plain_copy(x)), base.grad_fn
         self.running = self.around(tap.call) if tap.is_result else tap.call.module
 
     def feeding(self, taps: Collection[Tap]) -> set[Tap]:

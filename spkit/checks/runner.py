@@ -20,7 +20,10 @@ _COLD_START_S = 10  # added to the deadline of the first call in a process, whic
 _EXTENSIONS = 9  # of the deadline, for ranks that are computing or compiling and not waiting
 _HANGS_S = 30  # once hangs have taken this long, cases like them are left out
 _JUST_PAST = 2  # times the tolerance
-_SETTINGS = "libraries' global settings as they are in this process, which the ranks do not get"
+_NEVER_TRIED = (
+    "a slow link, on which a collective that nothing waits for ends late",
+    "libraries' global settings as they are in this process",
+)
 
 WHOLE = "whole"  # the order in which the code under test does the cutting
 Prepare = Callable[[Group], Trial]
@@ -121,7 +124,8 @@ class Runner:
     @property
     def not_tried(self) -> list[str]:
         shards = [] if self.cuts_itself else ["shards that are strided, or hold NaN in pad rows"]
-        return ["forward under no_grad" if self.backward else "backward", *shards, _SETTINGS]
+        other_pass = "forward under no_grad" if self.backward else "backward"
+        return [f"more than {count_text(self.ranks.world_size, 'rank')}", other_pass, *shards, *_NEVER_TRIED]
 
     def __str__(self) -> str:
         words = [f"{count_text(self.ranks.world_size, f'{self.ranks.device} rank')} in {self.dtype}"]

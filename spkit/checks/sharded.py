@@ -39,6 +39,8 @@ from spkit.oracle.tolerance import Convert, Results, expect, holds_whole_numbers
 from spkit.ranks.devices import on_first_rank
 from spkit.text.display import some_text
 
+SEEM_REDUCED = "whether the gradients were averaged already, since all ranks have the same"
+
 
 class Setting(NamedTuple):
     """Of one run."""
@@ -268,7 +270,7 @@ class Sharded:
             shards = [self.under_test.by_row(returned.values[part], True) for returned in by_rank]
             uncompared += self.expected[part].left_in_pad_rows(shards, self.layout)
         if self._seem_reduced(by_rank):
-            uncompared.append("whether the gradients were averaged already, since all ranks have the same")
+            uncompared.append(SEEM_REDUCED)
         errors = Errors.of(self._compare(by_rank, ran_backward, lost), uncompared)
         return errors.needing_sharp_outputs(losses=list(filter(self._is_scalar, self.expected)))
 

@@ -58,6 +58,12 @@ def writable(inputs: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
     return {part: x.clone() for part, x in inputs.items()}
 
 
+def _require_sendable(tensors: Mapping[Part, Tensor]) -> None:
+    for part, x in tensors.items():
+        if str(x.dtype).startswith(_UNSENDABLE):
+            raise ValueError(f"torch cannot send {part.name or part} to the ranks in {x.dtype}. Use another dtype.")
+
+
 def _random_state() -> bytes:
     return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
 
@@ -163,6 +169,7 @@ class ModuleUnderTest:
         tensors = given.tensors
         if sparse := [part.name for part, x in tensors.items() if x.layout != torch.strided]:
             raise ValueError(f"{sparse[0]} must be a dense tensor. The module may make it sparse.")
+        _require_sendable(tensors)
         trained = [part for part, x in tensors.items() if x.requires_grad]
         trained = trained or [part for part, x in tensors.items() if not holds_whole_numbers(x)]
         given = given.with_tensors({p: in_dtype(x, dtype).requires_grad_(p in trained) for p, x in tensors.items()})
@@ -192,9 +199,7 @@ class ModuleUnderTest:
         outputs, before = outputs_of(result), state_of(unsharded)
         if not outputs:
             raise ValueError("The module must return a tensor, or a tuple, dict or dataclass with some.")
-        for part, x in (state_of(self.module) | inputs | outputs).items():
-            if str(x.dtype).startswith(_UNSENDABLE):
-                raise ValueError(f"torch cannot send {part.name or part} to the ranks in {x.dtype}. Use another dtype.")
+        _require_sendable(state_of(self.module) | outputs)
         for part, x in outputs.items():
             if x.isnan().any():
                 raise ArithmeticError(f"{part} is not finite")
@@ -233,6 +238,7 @@ class ModuleUnderTest:
 
     def hidden_by_inputs(self, seen: Collection[Seen], with_tokens: Collection[Part]) -> Iterator[str]:
         """A batch of one hides a fault in reshaping, and a mask of ones a fault in masking."""
+        yield "values unlike those that inputs gave, which may overflow, or take another branch"
         draws = defaultdict(list)
         for each in seen:
             for part, x in each.arguments.tensors.items():
