@@ -1370,3 +1370,32 @@ def test_a_factor_of_p_that_a_convention_would_explain_says_so(gloo2):
 
     assert "pass a sync that does nothing" in cause(sums_in_hooks)
     assert "If the ranks average" in cause(lambda copy, *_: nn.parallel.DistributedDataParallel(copy))
+
+
+def test_the_rounding_of_a_step_that_is_always_float32_is_offered_as_a_cause(gloo2):
+    def rotated(y, first=0):
+        angles = (torch.arange(y.size(1)) + 8192 - first).float() * 0.7 + torch.tensor(first).float() * 0.7
+        return y * angles.sin()[:, None]
+
+    def sharded(y, layout, rank):
+        return rotated(y, 4000) if rank == 0 else rotated(nn.functional.pad(y, (0, 0, 8, 0)), 4000)[:, 8:]
+
+    assert "has steps in float32" in check(gloo2, rotated, sharded, seq_lens=16).failures[0].cause
+
+
+def test_nan_in_an_outputs_pad_rows_and_a_plain_counter_are_named(gloo2):
+    class Counting(Then):
+        tokens = 0
+
+        def forward(self, x):
+            self.tokens += x.size(1)
+            return self.linear(x)
+
+    def with_nan(y, layout, rank):
+        return y.masked_fill(layout.is_padding(rank)[:, None], torch.nan)
+
+    assert "whose NaN would reach" in check(gloo2, lambda y: y, with_nan, seq_lens=5).not_judged[0]
+    verdict = spkit.check_module(
+        Counting(None), lambda copy, *_: copy, torch.inference_mode()(states), gloo2, seq_lens=4
+    )
+    assert verdict and verdict.not_judged[0].startswith("the attribute tokens")

@@ -158,6 +158,13 @@ class Diagnosis:
             yield "The error is so small that it may be the rounding of another algorithm, such as an FFT."
         elif dtype == torch.float64 and 1 / 32 < bad.row_error / torch.finfo(torch.float32).eps < 32:
             yield "The error is as small as float32's rounding, as when some step computes in float32."
+        elif dtype.itemsize >= 4 and bad.row_error < 0.01 and self._casts_to_float32:
+            yield "Even the float64 reference has steps in float32. See whether the error is only their rounding."
+
+    @cached_property
+    def _casts_to_float32(self) -> bool:
+        runs = self.runs
+        return runs.under_test.casts_to_float32(runs.unsharded, runs.seen[min(runs.seen)].arguments)
 
     def _is_right_in_float64(self, length: int) -> bool:
         found = self.runs.runner.wider_than("float32") and self.runs.run_with(length, dtype="float64")

@@ -269,10 +269,18 @@ class Sharded:
         for part in self.shards.intersection(self.inputs, self.expected, by_rank[0].values):
             shards = [self.under_test.by_row(returned.values[part], True) for returned in by_rank]
             uncompared += self.expected[part].left_in_pad_rows(shards, self.layout)
+        uncompared += self._nan_in_pad_rows(by_rank)
         if self._seem_reduced(by_rank):
             uncompared.append(SEEM_REDUCED)
         errors = Errors.of(self._compare(by_rank, ran_backward, lost), uncompared)
         return errors.needing_sharp_outputs(losses=list(filter(self._is_scalar, self.expected)))
+
+    def _nan_in_pad_rows(self, by_rank: list[_Returned]) -> Iterator[str]:
+        for rank, returned in enumerate(by_rank):
+            for part, x in returned.values.items():
+                is_a_shard = part.kind == "output" and part in self.shards and self._is_shard(x)
+                if is_a_shard and self.under_test.by_row(x, True)[self.layout.is_padding(rank)].isnan().any():
+                    yield f"{part} in pad rows, whose NaN would reach the next layer's gradients"
 
     def _seem_reduced(self, by_rank: list[_Returned]) -> bool:
         is_summed = not (self.may_average or self.under_test.cuts_itself or by_rank[0].distributed)

@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor, nn
 
 from spkit.oracle.leaves import tensors_in
@@ -24,12 +26,23 @@ def plain_tensors(module: nn.Module, inputs: Mapping[Any, Any] | None = None) ->
     places = {
         f"the attribute {f'{owner}.{name}'.lstrip('.')}, which forward changes and which is no buffer": value
         for owner, submodule in module.named_modules()
-        for name, value in (vars(type(submodule)) | vars(submodule)).items()
+        for name, value in (_of_its_class(submodule) | vars(submodule)).items()
         if name not in _REGISTERED
     }
     places |= {writes_to(f"input {key}"): value for key, value in (inputs or {}).items()}
     seen = {id(submodule): submodule for submodule in module.modules()}
-    return {words: list(tensors_in(value, seen)) for words, value in places.items()}
+    return {words: list(tensors_in(_as_tensor(value), seen)) for words, value in places.items()}
+
+
+def _of_its_class(module: nn.Module) -> dict[str, Any]:
+    return {name: x for name, x in vars(type(module)).items() if not (callable(x) or name.startswith("__"))}
+
+
+def _as_tensor(value: Any) -> Any:
+    """A counter may be a number or an array."""
+    if isinstance(value, int | float | np.ndarray | np.number) and np.asarray(value).dtype.kind in "iuf":
+        return torch.from_numpy(np.array(value, dtype=np.float64))
+    return value
 
 
 class SideEffects:
