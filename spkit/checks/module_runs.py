@@ -22,7 +22,7 @@ from spkit.ops.groups import Group
 from spkit.oracle import conventions
 from spkit.oracle.conventions import Settled
 from spkit.oracle.harness import Attempt, Trial
-from spkit.oracle.tolerance import MOST_DRAWS, widened
+from spkit.oracle.tolerance import MOST_DRAWS, holds_whole_numbers, widened
 from spkit.text.display import some_text
 
 
@@ -166,8 +166,12 @@ class ModuleRuns:
         yield from under_test.changed_by_copying(min(self.seen), self.dtype)
         if self.ranks > 1 and len({*self.runner.ranks.run(hash, "a name")}) == 1:  # as it is among forks
             yield "ranks that order a set of names differently, as they do under torchrun"
-        inputs = [x for seen in self.seen.values() for x in seen.arguments.tensors.values()]
-        if under_test.backward and any(x.requires_grad for x in inputs):
+        yield "other inputs, whose values may overflow or take another branch"
+        inputs = self.seen[max(self.seen)].arguments.tensors
+        ids = [part.name for part, x in inputs.items() if part in self.structure.with_tokens and holds_whole_numbers(x)]
+        if ids and under_test.takes_pad_rows:
+            yield f"more than a few values in the pad rows of {some_text(ids)}"
+        if under_test.backward and any(x.requires_grad for x in inputs.values()):
             yield "inputs that need no gradient"
         yield from _hidden_by_weights(self.unsharded)
         if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):

@@ -239,7 +239,6 @@ class ModuleUnderTest:
 
     def hidden_by_inputs(self, seen: Collection[Seen], with_tokens: Collection[Part]) -> Iterator[str]:
         """A batch of one hides a fault in reshaping, and a mask of ones a fault in masking."""
-        yield "values unlike those that inputs gave, which may overflow, or take another branch"
         draws = defaultdict(list)
         for each in seen:
             for part, x in each.arguments.tensors.items():
@@ -247,8 +246,6 @@ class ModuleUnderTest:
         tokens_first = [x.movedim(self.dim, 0) for part in draws if part in with_tokens for x in draws[part]]
         if tokens_first and all(x.shape[1:2] == (1,) for x in tokens_first):
             yield "a batch of more than one"
-        if ids := [part.name for part in draws if part in with_tokens and not draws[part][0].is_floating_point()]:
-            yield f"more than a few values in the pad rows of {some_text(ids)}"
         for part, its in draws.items():
             if any(x.numel() > 1 for x in its) and all((x == x.flatten()[:1]).all() for x in its if x.numel()):
                 yield f"unequal entries in {part.name}"
