@@ -381,3 +381,17 @@ def test_a_model_that_is_sent_to_the_ranks_keeps_its_routers_loss(gloo2):
     model, ids = tiny("mixtral", num_hidden_layers=1).eval(), tokens()
     gloo2.restart()
     assert gloo2.run(routers_loss, model, ids) == pytest.approx([routers_loss(model, ids)] * 2)
+
+
+def test_a_sparse_embedding_is_summed_and_its_model_comes_back_from_the_ranks(gloo2):
+    def step(model, ids):
+        hf.parallelize(model)
+        batch = hf.shard_batch(ids)
+        batch.loss(model(**batch.inputs).logits).backward()
+        hf.sum_gradients(model)
+        return model.model.embed_tokens.weight.grad.is_sparse, list(model.parameters())
+
+    model = tiny("llama", num_hidden_layers=1, tie_word_embeddings=False)
+    model.model.embed_tokens.sparse = True
+    assert hf.check(model, tokens(), gloo2)
+    assert all(is_sparse and parameters for is_sparse, parameters in gloo2.run(step, model, tokens()))

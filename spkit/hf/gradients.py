@@ -39,11 +39,13 @@ def sum_gradients(model: nn.Module, group: Group = None) -> None:
         if not anywhere:
             continue
         mine = parameter.grad
+        is_sparse = mine is not None and mine.is_sparse  # as an embedding's may be, by row
         if mine is None or (group in record.summed_over and rank_and_size(group)[0]):
             mine = torch.zeros_like(parameter)
-        total = all_reduce(mine.to(sum_dtype(mine.dtype)), group=group)
+        total = all_reduce(mine.to_dense().to(sum_dtype(mine.dtype)), group=group)
         is_whole, summed_over = record.whole_in is group, record.summed_over
-        parameter.grad = (total / world_size if is_whole else total).to(mine.dtype)
+        total = (total / world_size if is_whole else total).to(mine.dtype)
+        parameter.grad = total.to_sparse(1) if is_sparse else total
         if not is_whole:
             record.note_sum([*summed_over, group])
 
