@@ -1168,7 +1168,7 @@ def test_copies_keep_a_parameters_hooks(gloo2):
 
     module = Then(torch.tanh)
     module.linear.weight.register_hook(lambda grad: grad.tril())
-    assert spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6)
+    assert spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6).headline.startswith("Passed on")
     assert spkit.check_module(module, with_a_new_weight, states, gloo2, seq_lens=6).first_divergence == "linear.weight"
 
 
@@ -1301,8 +1301,8 @@ def test_an_algorithm_that_rounds_worse_is_told_from_a_fault(gloo2):
     def cause(sharded):
         return check(gloo2, lambda y: y, lambda y, layout, rank: sharded(y)).failures[0].cause
 
-    assert "the algorithm is right" in cause(lambda y: y + 1000 - 1000)
-    assert "the algorithm is right" not in cause(lambda y: y + 1e-4)
+    assert "In float64 the error all but goes" in cause(lambda y: y + 1000 - 1000)
+    assert "In float64" not in cause(lambda y: y + 1e-4)
 
 
 def test_attention_may_use_a_reentrant_checkpoint(gloo2, only):

@@ -11,7 +11,6 @@ from torch import nn
 
 from spkit.checks.side_effects import plain_tensors
 from spkit.oracle.tolerance import Convert
-from spkit.ranks.link import hooks_of, register_hooks
 
 
 def converted(module: nn.Module, convert: Convert = lambda x: x) -> nn.Module:
@@ -29,6 +28,20 @@ def converted(module: nn.Module, convert: Convert = lambda x: x) -> nn.Module:
         functions = {name: value for name, value in attributes.items() if isinstance(value, FunctionType)}
         attributes |= {name: _using(copies, function) for name, function in functions.items()}
     return module
+
+
+def hooks_of(parameter: nn.Parameter) -> list[tuple[str, Any]]:
+    """Those on its gradient, each with the method that registers it."""
+    by_method = {
+        "register_hook": parameter._backward_hooks,
+        "register_post_accumulate_grad_hook": parameter._post_accumulate_grad_hooks,
+    }
+    return [(method, hook) for method, hooks in by_method.items() if hooks for hook in hooks.values()]
+
+
+def register_hooks(parameter: nn.Parameter, hooks: list[tuple[str, Any]]) -> None:
+    for method, hook in hooks if parameter.requires_grad else ():
+        getattr(parameter, method)(hook)
 
 
 def _using(copies: dict[int, Any], function: Callable[..., Any]) -> Callable[..., Any]:

@@ -10,6 +10,7 @@ from spkit.checks.divergence import error_columns
 from spkit.checks.module_diagnosis import Diagnosis
 from spkit.checks.module_runs import ModuleRuns
 from spkit.checks.module_verdict import COLUMNS, ModuleCheck
+from spkit.checks.module_verdict import ModuleFailure as ModuleFailure  # released under this module's name
 from spkit.checks.runner import Runner, Where
 from spkit.checks.unsharded import Inputs, Loss, ModuleUnderTest, Parallelize, Sync
 from spkit.checks.verdict import case_row, cases_table, factor_text

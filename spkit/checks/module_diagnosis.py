@@ -153,7 +153,7 @@ class Diagnosis:
     def _by_the_size(self, length: int, bad: Comparison) -> Iterator[str]:
         dtype = self.runs.dtype
         if dtype == torch.float32 and bad.row_error < 0.1 and self._is_right_in_float64(length):
-            yield "In float64 the error all but goes, so the algorithm is right, and rounds worse than unsharded."
+            yield "In float64 the error all but goes, so it rounds worse than unsharded, or has a float32 fault."
         elif dtype.itemsize >= 4 and bad.row_error < max(128 * torch.finfo(dtype).eps, _FLOAT64_ROUNDING):
             yield "The error is so small that it may be the rounding of another algorithm, such as an FFT."
         elif dtype == torch.float64 and 1 / 32 < bad.row_error / torch.finfo(torch.float32).eps < 32:

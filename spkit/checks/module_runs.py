@@ -97,7 +97,7 @@ class ModuleRuns:
         several_tokens_each = min((length for length in self.seen if length > 2 * self.ranks), default=max(self.seen))
         arguments = self.seen[several_tokens_each].arguments
         try:
-            solve = partial(under_test.solve, self.unsharded, arguments, self.structure, widened)
+            solve = partial(under_test.solve, under_test.module, arguments, self.structure, widened)
             self.leftovers = Leftovers(self.runner.ranks, solve)
         except RuntimeError as error:
             raise ValueError(

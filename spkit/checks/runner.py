@@ -125,7 +125,7 @@ class Runner:
     def not_tried(self) -> list[str]:
         shards = [] if self.cuts_itself else ["shards that are strided, or hold NaN in pad rows"]
         other_pass = "forward under no_grad" if self.backward else "backward"
-        return [f"more than {count_text(self.ranks.world_size, 'rank')}", other_pass, *shards, *_NEVER_TRIED]
+        return [other_pass, *shards, f"more than {count_text(self.ranks.world_size, 'rank')}", *_NEVER_TRIED]
 
     def __str__(self) -> str:
         words = [f"{count_text(self.ranks.world_size, f'{self.ranks.device} rank')} in {self.dtype}"]

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from spkit.checks.arguments import Arguments
-from spkit.checks.copies import converted
+from spkit.checks.copies import converted, hooks_of, register_hooks
 from spkit.checks.side_effects import SideEffects, is_same, plain_tensors
 from spkit.errors import one_of, suggestion
 from spkit.layout.padding import Layout
@@ -138,6 +138,15 @@ class ModuleUnderTest:
             raise ValueError('Under order="whole" spkit shards no input. Leave sharded_inputs out.')
         if not isinstance(self.sharded_inputs, list | tuple | set | None):
             raise ValueError(f"sharded_inputs must be a list of positions or keywords, not {self.sharded_inputs!r}.")
+
+    def __getstate__(self) -> tuple[dict[str, Any], list[Any]]:
+        return vars(self), [hooks_of(x) for x in self.module.parameters()]  # which torch's pickling drops
+
+    def __setstate__(self, state: tuple[dict[str, Any], list[Any]]) -> None:
+        fields, hooks = state
+        vars(self).update(fields)
+        for parameter, its_hooks in zip(self.module.parameters(), hooks):
+            register_hooks(parameter, its_hooks)
 
     @property
     def takes_pad_rows(self) -> bool:

@@ -36,20 +36,6 @@ class WrongKey(ConnectionError):
     pass
 
 
-def hooks_of(parameter: Any) -> list[tuple[str, Any]]:
-    """Those on its gradient, each with the method that registers it."""
-    by_method = {
-        "register_hook": parameter._backward_hooks,
-        "register_post_accumulate_grad_hook": parameter._post_accumulate_grad_hooks,
-    }
-    return [(method, hook) for method, hooks in by_method.items() if hooks for hook in hooks.values()]
-
-
-def register_hooks(parameter: Any, hooks: list[tuple[str, Any]]) -> None:
-    for method, hook in hooks if parameter.requires_grad else ():
-        getattr(parameter, method)(hook)
-
-
 def _registered_model(kind: type, recordable: Any) -> Any:
     dict.__setitem__(import_module(_CAPTURING)._CAN_RECORD_REGISTRY, str(kind), recordable)
     return object.__new__(kind)
@@ -66,8 +52,6 @@ class _Pickler(cloudpickle.Pickler):
         torch = sys.modules.get("torch")
         if torch and isinstance(obj, torch.Tensor) and obj.device.type not in ("cpu", "meta"):
             return obj.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-        if torch and isinstance(obj, torch.nn.Parameter) and (hooks := hooks_of(obj)):  # which torch would drop
-            return *obj.__reduce_ex__(pickle.HIGHEST_PROTOCOL), hooks, None, None, register_hooks
         # torch gives a parametrized module a class of its own that refuses to be saved, since pickle could not find it.
         if torch and isinstance(obj, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(obj):
             return object.__new__, (type(obj),), vars(obj)
