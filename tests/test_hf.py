@@ -307,11 +307,11 @@ def test_check_reports_a_refusal(ranks):
 
 
 def test_the_real_model(new_run):
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     try:
-        snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        hf_hub_download(name, "model.safetensors")
     except Exception as error:
         pytest.skip(f"{name} cannot be downloaded: {type(error).__name__}")
     methods = real_model.methods(find_model(name), real_model.read_prose(None), [13], ["ulysses"])
