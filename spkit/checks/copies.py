@@ -16,7 +16,7 @@ from spkit.oracle.tolerance import Convert
 def converted(module: nn.Module, convert: Convert = lambda x: x) -> nn.Module:
     """A copy with every parameter and buffer passed through `convert`."""
     # It may keep results of an earlier call with their graphs, which torch refuses to copy.
-    copies = {id(x): x.detach().clone() for x in chain(*plain_tensors(module).values()) if not x.is_leaf}
+    copies = {id(x): x.detach().clone() for x in plain_tensors(module) if not x.is_leaf}
     originals, module = list(module.parameters()), copy.deepcopy(module, copies)
     for original, new in zip(originals, module.parameters()):  # torch's copy of a parameter has only its values
         vars(new).update(copy.deepcopy(vars(original), copies))
@@ -40,7 +40,9 @@ def hooks_of(parameter: nn.Parameter) -> list[tuple[str, Any]]:
 
 
 def register_hooks(parameter: nn.Parameter, hooks: list[tuple[str, Any]]) -> None:
-    for method, hook in hooks if parameter.requires_grad else ():
+    if not parameter.requires_grad:
+        return
+    for method, hook in hooks:
         getattr(parameter, method)(hook)
 
 

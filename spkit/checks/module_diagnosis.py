@@ -185,7 +185,9 @@ class Diagnosis:
         others = [found.status for length, found in runs.results.items() if length not in padded]
         if {*others} == {"ok"} and len(runs.failing) > len(padded) / 2:
             causes.append("It fails only at lengths that need pad rows.")
-        for pad_rows, words in _OTHER_PAD_ROWS.items() if can_repeat else ():
+        if not can_repeat:
+            return causes
+        for pad_rows, words in _OTHER_PAD_ROWS.items():
             if all(self._passes(length, pad_rows=pad_rows) for length in lengths):
                 return [*causes, words]
         return causes

@@ -46,7 +46,7 @@ class ModuleRuns:
         self.settled: Settled = {}
         self.right_in_float32: set[int] = set()  # lengths that failed in a narrower dtype
         self.averages = False  # so that the shards' gradient from above is P times as large
-        self._with_zeros: set[int] = set()  # lengths that fail with zeros in the pad rows
+        self._with_zeros: int | None = None  # the length that fails with zeros in the pad rows
 
     def run_all(self, seq_lens: Any) -> None:
         p, is_free = self.ranks, seq_lens is None  # to choose other lengths
@@ -142,12 +142,12 @@ class ModuleRuns:
         if self.failing or not padded or not self.under_test.takes_pad_rows:
             return
         length = min(padded, key=lambda n: (n < self.ranks, n))
-        self._with_zeros.add(length)
+        self._with_zeros = length
         found = self._run(length, self.settled)
         if found and self.runner.fails(found):
             self.results[length] = replace(found, reason=f"With zeros in the pad rows: {found.reason}")
         else:
-            self._with_zeros.clear()
+            self._with_zeros = None
 
     def not_tried(self) -> Iterator[str]:
         under_test, wanted = self.under_test, self.wanted
@@ -184,7 +184,7 @@ class ModuleRuns:
 
     def setting(self, length: int) -> Setting:
         setting = Setting(self.layout(length), self.runner.dtype, self.runner.seed, self.structure, self.settled)
-        return setting._replace(averages=self.averages, pad_rows="zeros" if length in self._with_zeros else "dirt")
+        return setting._replace(averages=self.averages, pad_rows="zeros" if length == self._with_zeros else "dirt")
 
     def _run(self, length: int, settled: Settled) -> Attempt | None:
         runner, setting, everyone = self.runner, self.setting(length)._replace(settled=settled), range(self.ranks)

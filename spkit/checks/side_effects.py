@@ -21,17 +21,33 @@ def writes_to(name: str) -> str:
     return f"what forward writes to {name}"
 
 
-def plain_tensors(module: nn.Module, inputs: Mapping[Any, Any] | None = None) -> dict[str, list[Tensor]]:
-    """In each attribute that is no parameter or buffer, and in each input, by the words for a change to it."""
+def plain_tensors(module: nn.Module) -> Iterator[Tensor]:
+    """In the attributes that are no parameter or buffer."""
+    return tensors_in(list(_attributes(module).values()), _submodules_by_id(module))
+
+
+def _watched(module: nn.Module, inputs: Mapping[Any, Any]) -> dict[str, list[Tensor]]:
+    """What each of those attributes and each input holds, by the words for a change to it."""
     places = {
-        f"the attribute {f'{owner}.{name}'.lstrip('.')}, which forward changes and which is no buffer": value
+        f"the attribute {name}, which forward changes and which is no buffer": value
+        for name, value in _attributes(module).items()
+    }
+    places |= {writes_to(f"input {key}"): value for key, value in inputs.items()}
+    seen = _submodules_by_id(module)
+    return {words: list(tensors_in(_as_tensor(value), seen)) for words, value in places.items()}
+
+
+def _submodules_by_id(module: nn.Module) -> dict[int, Any]:
+    return {id(submodule): submodule for submodule in module.modules()}
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    return {
+        f"{owner}.{name}".lstrip("."): value
         for owner, submodule in module.named_modules()
         for name, value in (_of_its_class(submodule) | vars(submodule)).items()
         if name not in _REGISTERED
     }
-    places |= {writes_to(f"input {key}"): value for key, value in (inputs or {}).items()}
-    seen = {id(submodule): submodule for submodule in module.modules()}
-    return {words: list(tensors_in(_as_tensor(value), seen)) for words, value in places.items()}
 
 
 def _of_its_class(module: nn.Module) -> dict[str, Any]:
@@ -51,17 +67,17 @@ class SideEffects:
     def __init__(self, module: nn.Module) -> None:
         self.module = module
         self.inputs: dict[Any, Any] = {}
-        self.before = _copies(plain_tensors(module))
+        self.before = _copies(_watched(module, {}))
         self.hook = module.register_forward_pre_hook(self._note_inputs, with_kwargs=True)
 
     def _note_inputs(self, _: nn.Module, by_position: tuple[Any, ...], by_name: dict[str, Any]) -> None:
         self.hook.remove()
         self.inputs = dict(enumerate(by_position)) | by_name
-        found = plain_tensors(self.module, self.inputs)
+        found = _watched(self.module, self.inputs)
         self.before |= _copies({words: found[words] for words in found.keys() - self.before.keys()})
 
     def __iter__(self) -> Iterator[str]:
-        for words, now in plain_tensors(self.module, self.inputs).items():
+        for words, now in _watched(self.module, self.inputs).items():
             before = self.before.get(words, [])
             if len(now) != len(before) or not all(map(is_same, now, before)):
                 yield words

@@ -233,7 +233,7 @@ class ModuleUnderTest:
             constant = [part for part, x in inputs.items() if x.is_floating_point() and not x.requires_grad]
             not_tried += [f"{part}, which is taken for a constant, as a mask is" for part in constant]
         dtypes = {part: x.dtype for part, x in outputs.items()}
-        return Seen(shapes, dtypes, dict(list_lengths(result)), differentiable, left_out, not_tried, arguments)
+        return Seen(shapes, dtypes, list_lengths(result), differentiable, left_out, not_tried, arguments)
 
     def unset_parameters(self, arguments: Arguments) -> Iterable[str]:
         parameters = list(inspect.signature(self.module.forward).parameters.values())[len(arguments.by_position) :]
@@ -284,7 +284,7 @@ class ModuleUnderTest:
             if len(names) > 1:
                 yield f"memory that {some_text(names)} share"
         registered = set(map(id, self.module.parameters()))
-        others = chain(self.module.buffers(), *plain_tensors(self.module).values())
+        others = chain(self.module.buffers(), plain_tensors(self.module))
         if self.backward and any(x.requires_grad and x.is_leaf and id(x) not in registered for x in others):
             yield "the gradient of a tensor that the module holds, and that is not among its parameters"
 

@@ -16,20 +16,20 @@ from spkit.oracle.comparison import Part
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     """Each with a path such as ['states'][0]. A field counts as a key, so the kind of container does not matter."""
+    return ((its_path, node) for its_path, node, children in _nodes(tree, path) if children is None)
+
+
+def list_lengths(tree: Any) -> dict[str, int]:
+    """Of each list and tuple, by its path."""
+    return {path: len(node) for path, node, _ in _nodes(tree) if isinstance(node, tuple | list)}
+
+
+def _nodes(tree: Any, path: str = "") -> Iterator[tuple[str, Any, Mapping[Any, Any] | None]]:
+    """Each container and leaf, with its path and its children."""
     children = _children(tree)
-    if children is None:
-        yield path, tree
-        return
-    for key, child in children.items():
-        yield from leaves(child, f"{path}[{key!r}]")
-
-
-def list_lengths(tree: Any, path: str = "") -> Iterator[tuple[str, int]]:
-    """Of each list and tuple, with its path."""
-    if isinstance(tree, tuple | list):
-        yield path, len(tree)
-    for key, child in (_children(tree) or {}).items():
-        yield from list_lengths(child, f"{path}[{key!r}]")
+    yield path, tree, children
+    for key, child in (children or {}).items():
+        yield from _nodes(child, f"{path}[{key!r}]")
 
 
 def tensors_in(node: Any, seen: dict[int, Any]) -> Iterator[Tensor]:
@@ -73,7 +73,7 @@ def outputs_of(result: Any) -> dict[Part, Tensor]:
 def not_compared(result: Any, known: Collection[Part]) -> Iterator[str]:
     """In words, all that it holds beside the `known` outputs."""
     comparable = outputs_of(result)
-    yield from _added_attributes(result, {id(leaf): leaf for _, leaf in leaves(result)})
+    yield from _added_attributes(result)
     for path, leaf in leaves(result):
         part = Part("output", path)
         if leaf is None or part in known:
@@ -85,12 +85,12 @@ def not_compared(result: Any, known: Collection[Part]) -> Iterator[str]:
             yield f"{part}, since a {kind} cannot be compared"
 
 
-def _added_attributes(node: Any, known: dict[int, Any], path: str = "") -> Iterator[str]:
+def _added_attributes(result: Any) -> Iterator[str]:
     """Those with tensors, that are set on a container or a tensor and are none of its keys."""
-    children = _children(node)
-    if children is not None or type(node) is Tensor:
+    known = {id(leaf): leaf for _, leaf in leaves(result)}
+    for path, node, children in _nodes(result):
+        if children is None and type(node) is not Tensor:
+            continue
         for name, value in getattr(node, "__dict__", {}).items():
             if name not in (children or {}) and any(id(x) not in known for x in tensors_in(value, {})):
                 yield f"the attribute {name} of {Part('output', path)}, which is no key or field"
-    for key, child in (children or {}).items():
-        yield from _added_attributes(child, known, f"{path}[{key!r}]")
