@@ -18,7 +18,8 @@ from spkit.oracle.comparison import OUTPUT, Part
 from spkit.oracle.decode_case import DecodeCase
 from spkit.oracle.long_attention import _solve_every_row, sampled_rows
 from spkit.oracle.reference import Reference, by_definition
-from spkit.oracle.tolerance import expect, widened
+from spkit.oracle.tolerance import expect
+from spkit.oracle.widening import widened
 
 pytestmark = pytest.mark.quick
 ONE_HEAD = Geometry(1, 1, 64, 64)

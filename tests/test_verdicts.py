@@ -1372,7 +1372,8 @@ def test_a_factor_of_p_that_a_convention_would_explain_says_so(gloo2):
     assert "If the ranks average" in cause(lambda copy, *_: nn.parallel.DistributedDataParallel(copy))
 
 
-def test_the_rounding_of_a_step_that_is_always_float32_is_offered_as_a_cause(gloo2):
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_rounding_of_a_step_that_is_always_float32_is_no_fault(gloo2, dtype):
     def rotated(y, first=0):
         angles = (torch.arange(y.size(1)) + 8192 - first).float() * 0.7 + torch.tensor(first).float() * 0.7
         return y * angles.sin()[:, None]
@@ -1380,7 +1381,32 @@ def test_the_rounding_of_a_step_that_is_always_float32_is_offered_as_a_cause(glo
     def sharded(y, layout, rank):
         return rotated(y, 4000) if rank == 0 else rotated(nn.functional.pad(y, (0, 0, 8, 0)), 4000)[:, 8:]
 
-    assert "has steps in float32" in check(gloo2, rotated, sharded, seq_lens=16).failures[0].cause
+    assert check(gloo2, rotated, sharded, seq_lens=16, dtype=dtype)
+    assert not check(gloo2, rotated, lambda y, layout, rank: rotated(y), seq_lens=16, dtype=dtype)
+
+
+def test_judge_allows_for_a_step_that_is_always_float32():
+    x, positions = torch.randn(64, 4), 8192
+
+    def rotated(x):
+        return x * (torch.arange(positions, positions + 64) * 0.7).sin()[:, None]
+
+    exact = x * (torch.arange(positions, positions + 64).double() * 0.7).sin()[:, None]
+    assert spkit.judge(rotated, x)(exact.float(), None).ok
+    assert not spkit.judge(rotated, x)(1.02 * exact.float(), None).ok
+
+
+def test_ties_in_a_top_k_are_offered_as_a_cause(gloo2):
+    def picked(y, scores):
+        return y.gather(-1, scores(y).topk(2).indices)
+
+    def from_the_other_end(y, layout, rank, scores):
+        return picked(y.flip(-1), scores)
+
+    tied = partial(torch.clamp, max=-9)
+    assert "ties" in check(gloo2, partial(picked, scores=tied), partial(from_the_other_end, scores=tied)).summary
+    wrong = check(gloo2, partial(picked, scores=torch.abs), partial(from_the_other_end, scores=torch.neg))
+    assert not wrong and "ties" not in wrong.summary
 
 
 def test_nan_in_an_outputs_pad_rows_and_a_plain_counter_are_named(gloo2):

@@ -104,6 +104,8 @@ class Diagnosis:
             yield from self._by_the_pass(length, bad)
             yield from self._by_the_reading(self.runs.results[length], bad)
             yield from self._by_the_size(length, bad)
+            if self.runs.under_test.meets_ties(self.runs.unsharded, self.runs.seen[length].arguments):
+                yield "Unsharded, it picks among equal values. See whether the ranks only break those ties another way."
         structure = self.runs.structure
         if bad and bad.flaw == "shape" and bad.part in structure.with_tokens and structure.is_guessed:
             yield "The module takes one length only, so spkit took a size of S for tokens. If it is not, change it."
@@ -158,13 +160,6 @@ class Diagnosis:
             yield "The error is so small that it may be the rounding of another algorithm, such as an FFT."
         elif dtype == torch.float64 and 1 / 32 < bad.row_error / torch.finfo(torch.float32).eps < 32:
             yield "The error is as small as float32's rounding, as when some step computes in float32."
-        elif dtype.itemsize >= 4 and bad.row_error < 0.01 and self._casts_to_float32:
-            yield "Even the float64 reference has steps in float32. See whether the error is only their rounding."
-
-    @cached_property
-    def _casts_to_float32(self) -> bool:
-        runs = self.runs
-        return runs.under_test.casts_to_float32(runs.unsharded, runs.seen[min(runs.seen)].arguments)
 
     def _is_right_in_float64(self, length: int) -> bool:
         found = self.runs.runner.wider_than("float32") and self.runs.run_with(length, dtype="float64")

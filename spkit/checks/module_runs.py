@@ -22,7 +22,8 @@ from spkit.ops.groups import Group
 from spkit.oracle import conventions
 from spkit.oracle.conventions import Settled
 from spkit.oracle.harness import Attempt, Trial
-from spkit.oracle.tolerance import MOST_DRAWS, holds_whole_numbers, widened
+from spkit.oracle.tolerance import MOST_DRAWS, holds_whole_numbers
+from spkit.oracle.widening import widened
 from spkit.text.display import some_text
 
 

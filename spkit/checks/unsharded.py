@@ -13,18 +13,18 @@ from zlib import crc32
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from spkit.checks.arguments import Arguments
 from spkit.checks.copies import converted, hooks_of, register_hooks
 from spkit.checks.side_effects import SideEffects, is_same, plain_tensors
+from spkit.checks.ties import Ties
 from spkit.errors import one_of, suggestion
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group
 from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.conventions import OF_A_LOSS
 from spkit.oracle.leaves import leaves, list_lengths, not_compared, outputs_of, tensors_in
-from spkit.oracle.tolerance import Convert, Results, holds_whole_numbers, widened
+from spkit.oracle.tolerance import Convert, Results, holds_whole_numbers
 from spkit.text.display import some_text
 
 Parallelize = Callable[[nn.Module, Layout, Group], Callable[..., Any]]
@@ -259,12 +259,10 @@ class ModuleUnderTest:
             if any(x.numel() > 1 for x in its) and all((x == x.flatten()[:1]).all() for x in its if x.numel()):
                 yield f"unequal entries in {part.name}"
 
-    def casts_to_float32(self, module: nn.Module, arguments: Arguments) -> bool:
-        """Even its float64 copy."""
-        module, inputs = converted(module, widened), self.leaves_of(arguments, widened)
-        with _Dtypes() as dtypes:
-            self.call(module, arguments, inputs)
-        return torch.float32 in dtypes.seen
+    def meets_ties(self, module: nn.Module, arguments: Arguments) -> bool:
+        with Ties() as ties:
+            self.call(converted(module), arguments, self.leaves_of(arguments, lambda x: x))
+        return ties.were_met
 
     def changed_by_copying(self, seq_len: int, dtype: torch.dtype) -> Iterator[str]:
         """In words, how the copies that are checked differ from the user's own module and inputs."""
@@ -304,17 +302,6 @@ class ModuleUnderTest:
             results |= {part: gradient_of(x) for part, x in inputs.items() if x.requires_grad}
         results |= {part: x for part, x in state_of(module).items() if part in structure.changed}
         return {part: self.by_row(x, part in structure.with_tokens) for part, x in results.items()}
-
-
-class _Dtypes(TorchFunctionMode):
-    def __init__(self) -> None:
-        super().__init__()
-        self.seen: set[torch.dtype | None] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        self.seen.add(getattr(result, "dtype", None))
-        return result
 
 
 def upstream(part: Part, shape: Iterable[int], is_complex: bool) -> Tensor:

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from spkit.ops.groups import current_device
 from spkit.oracle.comparison import Comparison, Errors, Part
 from spkit.oracle.leaves import not_compared, outputs_of
-from spkit.oracle.tolerance import Convert, Results, expect, widened
+from spkit.oracle.tolerance import Convert, Results, expect
+from spkit.oracle.widening import InFloat64, widened
 
 
 def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any], Errors]:
@@ -49,7 +50,7 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
         given = [(convert(x) if has_floats or holds_weights else x).clone() for x in inputs]
         is_wide = convert is widened or dtype == torch.float64
         may_mix_dtypes = dtypes and (holds_weights or not has_floats)
-        widening = _InFloat64() if is_wide and may_mix_dtypes else nullcontext()
+        widening = InFloat64() if is_wide and may_mix_dtypes else nullcontext()
         with widening, _OnCopies(given, convert if holds_weights else lambda x: x):
             result = unsharded(*given)
         return _by_row(result)
@@ -99,14 +100,3 @@ class _OnCopies(TorchFunctionMode):
         result = func(*args, **kwargs)
         self.copies.update({x: None for x in tree_leaves(result) if isinstance(x, Tensor)})
         return result
-
-
-class _InFloat64(TorchDispatchMode):
-    """For the floats that such code makes itself, as from integers."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func._schema.is_mutable:
-            return func(*args, **kwargs)
-        result = func(*tree_map_only(Tensor, widened, args), **tree_map_only(Tensor, widened, kwargs))
-        return tree_map_only(Tensor, widened, result)

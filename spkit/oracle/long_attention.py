@@ -20,7 +20,8 @@ from spkit.oracle.comparison import OUTPUT, Comparison, Errors, Expected, Part, 
 from spkit.oracle.inputs import Inputs, tokens_of
 from spkit.oracle.reference import DK, DQ, DV, PARTS, shape_fault, shape_of
 from spkit.oracle.together import pass_on, widest
-from spkit.oracle.tolerance import Convert, Results, expect, wide, widened
+from spkit.oracle.tolerance import Convert, Results, expect, wide
+from spkit.oracle.widening import widened
 from spkit.ranks.devices import on_first_rank
 
 _RANDOM_ROWS = 64

@@ -18,6 +18,7 @@ from spkit.errors import Unsupported
 from spkit.layout.padding import Layout
 from spkit.oracle.comparison import Exact, Expected, Gaps, Part, as_real, in_float64, row_gaps
 from spkit.oracle.masked import Masked
+from spkit.oracle.widening import InFloat64, widened
 
 SLACK = 4  # times the error of the same computation, unsharded, in the same dtype
 _STEADY_VALUES = 1024  # fewer may all happen to round well, so a smaller result's error is measured several times
@@ -26,6 +27,7 @@ _DRAWS_OF_INTEGERS = 32  # made only where one differs, to see whether it change
 _SHORT_SHARD = 8  # rows
 _FEW_VALUES = 4  # in a row
 _NO_SIZE = 2**-22  # a row below this share of the largest one is rounding noise around a right value of 0
+_MOST_ROUNDING = 0.01  # of the largest value. A result that float32 changes by more has flipped.
 _NEAR, _FAR = 2**-40, 2**-34  # well above float64's epsilon, while their squares are well below
 
 Convert = Callable[[Tensor], Tensor]
@@ -71,6 +73,7 @@ def expect(
     noise = _measure(floats, solve, kernels or [solve], runs, least_draws) if floats else {}
     if is_unknown:
         noise |= _where_the_reference_rounds_alike(noise, solve, runs)
+        noise |= _with_the_references_own_rounding(noise, solve) if dtype.itemsize >= 4 else {}
         noise |= _where_a_sum_is_exact(noise)
     expected: dict[Part, Expected] = {}
     for kind in dict.fromkeys(part.kind for part in noise):
@@ -213,6 +216,22 @@ def _where_the_reference_rounds_alike(noise: dict[Part, _Noise], solve: Solve, r
     return {part: found for part, found in blind.items() if found.gaps.largest.max() <= most * found.values.abs().max()}
 
 
+def _with_the_references_own_rounding(noise: dict[Part, _Noise], solve: Solve) -> dict[Part, _Noise]:
+    """A step that is always in float32, as a rotary angle is, errs alike in all these runs, but not on ranks."""
+    try:
+        with InFloat64():
+            exact = solve(widened)
+    except Exception:  # it needs its own dtypes, as for tricks with bits
+        return {}
+    wider = {}
+    for part, found in noise.items():
+        if not found.masked and part in exact and as_real(exact[part]).shape == found.values.shape:
+            gaps = row_gaps(as_real(exact[part]), found.values)
+            if gaps.largest.max() <= _MOST_ROUNDING * found.values.abs().max():
+                wider[part] = replace(found, gaps=Gaps(*map(torch.maximum, found.gaps, gaps)))
+    return wider
+
+
 def _where_a_sum_is_exact(noise: dict[Part, _Noise]) -> dict[Part, _Noise]:
     """A last bias's gradient may happen to round nowhere, while the ranks' partial sums do.
 
@@ -238,10 +257,6 @@ def _find_masked(part: Part, right: Tensor) -> Masked | None:
 def wide(dtype: torch.dtype) -> torch.dtype:
     """In which sums of that dtype are made."""
     return torch.promote_types(dtype, torch.float32)
-
-
-def widened(x: Tensor) -> Tensor:
-    return in_float64(x) if x.is_floating_point() or x.is_complex() else x.cpu()
 
 
 def holds_whole_numbers(x: Tensor) -> bool:
