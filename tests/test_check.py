@@ -107,7 +107,8 @@ def test_the_verdict_says_what_was_not_tried(gloo, only):
     only("plain", "a window", "a scale", "packed documents")
     verdict = spkit.check(windowed, gloo)
     assert verdict and list(verdict.table.case) == ["plain", "a window"]
-    assert "Not tried: lengths above 24; forward under no_grad; shards that are strided" in repr(verdict)
+    assert "Not tried: lengths above 24; more than" in repr(verdict)
+    assert "Never tried: forward under no_grad; inputs that need no gradient; shards that are strided" in repr(verdict)
     assert "cu_seqlens, scale, which the function does not name;" in repr(verdict)
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from spkit.checks import never_tried
 from spkit.checks.calling import OwnAttention
 from spkit.checks.cases import decode_cases, prefill_cases
 from spkit.checks.diagnosis import Failure, diagnose
@@ -173,12 +174,7 @@ class _Checker:
             yield "empty documents, or more than four"
         if self.own.takes("window"):
             yield "a window as wide as the sequence"
-        if self.runner.backward:
-            yield "inputs that need no gradient"
-        if self.is_prefill:
-            yield "a query whose scores are all far below 0"
-        else:
-            yield "requests with unequal numbers of new tokens"
+        yield from never_tried.OF_PREFILL if self.is_prefill else never_tried.OF_DECODE
         if self.runner.ranks.world_size < 3:
             yield "a subgroup of several ranks, which takes three or more"
         if self.runner.ranks.world_size < 4:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from spkit.checks import never_tried
 from spkit.checks.leftovers import Leftovers
 from spkit.checks.neighbours import rounded_up
 from spkit.checks.runner import Prepare, Runner
@@ -163,17 +164,14 @@ class ModuleRuns:
         if ran and all(self.layout(length).shard_len % 64 for length in ran):
             yield "shards of a multiple of 64 tokens"
         other_mode = "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
-        yield from ("a second call", "a subgroup", other_mode, *self.structure.not_tried)
+        yield from (*never_tried.OF_A_MODULE, other_mode, *self.structure.not_tried)
         yield from under_test.changed_by_copying(min(self.seen), self.dtype)
         if self.ranks > 1 and len({*self.runner.ranks.run(hash, "a name")}) == 1:  # as it is among forks
             yield "ranks that order a set of names differently, as they do under torchrun"
-        yield "other inputs, whose values may overflow or take another branch"
         inputs = self.seen[max(self.seen)].arguments.tensors
         ids = [part.name for part, x in inputs.items() if part in self.structure.with_tokens and holds_whole_numbers(x)]
         if ids and under_test.takes_pad_rows:
             yield f"more than a few values in the pad rows of {some_text(ids)}"
-        if under_test.backward and any(x.requires_grad for x in inputs.values()):
-            yield "inputs that need no gradient"
         yield from _hidden_by_weights(self.unsharded)
         if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
             yield "a reduction of gradients after backward, since no sync was given"

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from spkit.checks import never_tried
 from spkit.checks.verdict import FAILING
 from spkit.errors import one_of, seconds, whole
 from spkit.layout.chips import CHIPS, Chip, find_chip
@@ -20,10 +21,6 @@ _COLD_START_S = 10  # added to the deadline of the first call in a process, whic
 _EXTENSIONS = 9  # of the deadline, for ranks that are computing or compiling and not waiting
 _HANGS_S = 30  # once hangs have taken this long, cases like them are left out
 _JUST_PAST = 2  # times the tolerance
-_NEVER_TRIED = (
-    "a slow link, on which a collective that nothing waits for ends late",
-    "libraries' global settings as they are in this process",
-)
 
 WHOLE = "whole"  # the order in which the code under test does the cutting
 Prepare = Callable[[Group], Trial]
@@ -123,9 +120,12 @@ class Runner:
 
     @property
     def not_tried(self) -> list[str]:
-        shards = [] if self.cuts_itself else ["shards that are strided, or hold NaN in pad rows"]
-        other_pass = "forward under no_grad" if self.backward else "backward"
-        return [other_pass, *shards, f"more than {count_text(self.ranks.world_size, 'rank')}", *_NEVER_TRIED]
+        return [
+            *(never_tried.OF_BACKWARD if self.backward else ["backward"]),
+            f"more than {count_text(self.ranks.world_size, 'rank')}",
+            *(() if self.cuts_itself else never_tried.OF_SHARDS),
+            *never_tried.OF_ANY,
+        ]
 
     def __str__(self) -> str:
         words = [f"{count_text(self.ranks.world_size, f'{self.ranks.device} rank')} in {self.dtype}"]

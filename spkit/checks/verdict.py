@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from spkit.checks import never_tried
 from spkit.oracle import conventions
 from spkit.oracle.harness import Attempt
 from spkit.text.display import count_text, html_table
@@ -103,14 +104,16 @@ class Verdict(ABC):
         for first in rounded.head(1).itertuples():
             yield Finding("ok", len(rounded), first.input, first.message, "")
 
-    @property
-    def _scope(self) -> str:
-        longer = [f"lengths above {self.longest:,}"] if self.longest else []
-        lines = [f"Not tried: {'; '.join([*longer, *self.not_tried])}."] if longer or self.not_tried else []
+    def _scope(self) -> Iterator[str]:
         if self.ok and (widest := self.cases.row_tolerance.max()) > 0:
             advice = " In float32, smaller ones show." if widest > 1e-3 and "float16" in self.setting else ""
-            lines.insert(0, f"An error of up to {widest:.2g} of a row's size may have passed as rounding.{advice}")
-        return "\n".join(lines)
+            yield f"An error of up to {widest:.2g} of a row's size may have passed as rounding.{advice}"
+        gaps = [f"lengths above {self.longest:,}"] if self.longest else []
+        gaps += [words for words in self.not_tried if words not in self.not_judged and words not in never_tried.ALL]
+        always = [words for words in self.not_tried if words in never_tried.ALL]
+        for heading, items in {"Not judged": self.not_judged, "Not tried": gaps, "Never tried": always}.items():
+            if items:
+                yield f"{heading}: {'; '.join(items)}."
 
     def __repr__(self) -> str:
         lines = [self.headline]
@@ -119,14 +122,14 @@ class Verdict(ABC):
             lines.append(f"  {found.what_happened}")
             if found.likely_cause:
                 lines.append(f"  Likely cause: {found.likely_cause}")
-        return "\n".join([*lines, self._scope]).rstrip()
+        return "\n".join([*lines, *self._scope()])
 
     def _repr_html_(self) -> str:
         header, findings = [name.replace("_", " ") for name in Finding._fields], list(self._findings())
         top = html_table(self.headline, header, findings) if findings else f"<p>{escape(self.headline)}</p>"
         every = self.table.astype(object).fillna("").to_html(index=False, float_format="{:.3g}".format, justify="left")
         details = f"<details class='tex2jax_ignore'><summary>The whole table</summary>{every}</details>"
-        return f"{top}<p>{escape(self._scope)}</p>{details}"
+        return top + "".join(f"<p>{escape(line)}</p>" for line in self._scope()) + details
 
 
 def case_row(description: str, seq_len: int, found: Attempt) -> dict[str, Any]:

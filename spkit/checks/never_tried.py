@@ -1,0 +1,18 @@
+"""What no check tries, whatever code it is given. A verdict lists these apart from its own gaps."""
+
+OF_ANY = (
+    "a slow link, on which a collective that nothing waits for ends late",
+    "libraries' global settings as they are in this process",
+)
+OF_SHARDS = ("shards that are strided, or hold NaN in pad rows",)
+OF_BACKWARD = ("forward under no_grad", "inputs that need no gradient")
+OF_A_MODULE = (
+    "a second call",
+    "a subgroup",
+    "other inputs, whose values may overflow or take another branch",
+    "what forward keeps outside the module, as in a global tracker of losses",
+)
+OF_PREFILL = ("a query whose scores are all far below 0",)
+OF_DECODE = ("requests with unequal numbers of new tokens",)
+
+ALL = (*OF_ANY, *OF_SHARDS, *OF_BACKWARD, *OF_A_MODULE, *OF_PREFILL, *OF_DECODE)
