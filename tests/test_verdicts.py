@@ -1425,3 +1425,23 @@ def test_nan_in_an_outputs_pad_rows_and_a_plain_counter_are_named(gloo2):
         Counting(None), lambda copy, *_: copy, torch.inference_mode()(states), gloo2, seq_lens=4
     )
     assert verdict and verdict.not_judged[0].startswith("the attribute tokens")
+
+
+def test_a_collective_that_forward_leaves_open_is_not_blamed_on_backward(gloo2):
+    def stray(y, layout, rank):
+        if rank == 0:
+            dist.all_reduce(torch.zeros(2), async_op=True)
+        return y
+
+    (failure,) = check(gloo2, torch.clone, stray, timeout=1).failures
+    assert "after forward" in failure.message and "in backward" not in failure.message
+
+
+def test_a_write_to_a_parameters_attribute_is_named(gloo2):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.weight.tokens = getattr(self.weight, "tokens", 0) + x.size(1)
+            return super().forward(x)
+
+    verdict = spkit.check_module(Counting(4, 4), lambda copy, *_: copy, states, gloo2, seq_lens=6)
+    assert "Not judged: the attribute weight.tokens" in repr(verdict)

@@ -350,7 +350,8 @@ class Sharded:
             can_be_read = not has_tokens or self.under_test.has_tokens(piece.shape, rows)
             if not can_be_read or self.under_test.by_row(piece, has_tokens).shape != like.shape:
                 shape = list((like.movedim(0, dim) if has_tokens else like[0]).shape)
-                note = f"On rank {rank}, {right.part} is {list(piece.shape)}, and should be {shape}."
+                note = f"On rank {rank}, {right.part} is {list(as_real(piece).shape)}, and should be {shape}."
+                note += " A complex number counts as two." if piece.is_complex() else ""
                 return right.flawed("shape", f"{note} If it is cut, name it in split." if is_held else note, rank)
         return None
 

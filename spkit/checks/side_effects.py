@@ -1,6 +1,7 @@
 """What a module writes to beside its buffers: its other attributes, and its inputs. A cache may be either."""
 
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -44,14 +45,14 @@ def _submodules_by_id(module: nn.Module) -> dict[int, Any]:
 def _attributes(module: nn.Module) -> dict[str, Any]:
     return {
         f"{owner}.{name}".lstrip("."): value
-        for owner, submodule in module.named_modules()
-        for name, value in (_of_its_class(submodule) | vars(submodule)).items()
+        for owner, holder in chain(module.named_modules(), module.named_parameters())
+        for name, value in (_of_its_class(holder) | vars(holder)).items()
         if name not in _REGISTERED
     }
 
 
-def _of_its_class(module: nn.Module) -> dict[str, Any]:
-    return {name: x for name, x in vars(type(module)).items() if not (callable(x) or name.startswith("__"))}
+def _of_its_class(holder: object) -> dict[str, Any]:
+    return {name: x for name, x in vars(type(holder)).items() if not (callable(x) or name.startswith("__"))}
 
 
 def _as_tensor(value: Any) -> Any:

@@ -27,6 +27,7 @@ from spkit.ranks.ranks import Ranks
 
 _MOST_LAPS, _MOST_LAPS_OF_THE_EXCHANGE = 25, 7
 _LONGEST_REASON = 1000
+_PHASES = ("forward", "the first collective after forward, which may have left one of its own open", "backward")
 WRITES_ABOVE = "what backward writes to the gradient from above, which a residual would share"
 
 
@@ -156,10 +157,8 @@ def attempt(ranks: Ranks, job: Job, deadline: AbstractContextManager[Any] | None
     try:
         ranks.run(_begin, job, is_emulated(job.chip, ranks))
         with deadline or nullcontext():
-            phase = "forward"
-            ranks.run(_next_phase, job.is_large)
-            phase = "backward"
-            ranks.run(_next_phase, job.is_large)
+            for phase in _PHASES:  # noqa: B007
+                ranks.run(_next_phase, job.is_large)
         phase = "judging"
         by_rank = ranks.run(_next_phase, job.is_large)
     except RankError as error:
@@ -223,6 +222,8 @@ def _phases(job: Job, emulated: bool) -> Iterator[Sample | None]:
 
     with examined("judging"):  # backward communicates, so it is for all ranks or for none
         all_can = trial.backward is not None and not devices.largest(not trial.can_backward(out), group)
+    yield None
+
     if trial.backward and all_can:
         with examined("backward"), on_chip(job.chip, emulated), Meter() as backward_meter:
             grads = trial.backward(out)
