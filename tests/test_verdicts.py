@@ -1409,6 +1409,15 @@ def test_ties_in_a_top_k_are_offered_as_a_cause(gloo2):
     assert not wrong and "ties" not in wrong.summary
 
 
+def test_a_top_k_that_cannot_be_repeated_loses_only_that_cause(gloo2):
+    def largest(y):
+        values = y.new_empty(0)
+        torch.topk(y.detach(), 1, out=(values, torch.empty(0, dtype=torch.long)))
+        return y * values
+
+    assert check(gloo2, largest, lambda y, layout, rank: 2 * largest(y)).failures[0].factor == pytest.approx(2)
+
+
 def test_nan_in_an_outputs_pad_rows_and_a_plain_counter_are_named(gloo2):
     class Counting(Then):
         tokens = 0

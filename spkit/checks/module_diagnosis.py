@@ -135,7 +135,7 @@ class Diagnosis:
         if bad.would_pass_as and bad.part.kind == "output":
             words = conventions.READINGS[bad.would_pass_as].words
             yield f'At this length it would pass as {words}, which loss="{bad.would_pass_as}" asks for.'
-        elif bad.would_pass_as == conventions.SHARE.name:
+        elif bad.would_pass_as == conventions.SHARE.name and bad.factor is None:  # equal parts may be FSDP's average
             yield "At this length, the ranks' values add up to the right one."
         if bad.part.kind == "gradient" and (whole := self._backpropagated_by_all(found)):
             yield (

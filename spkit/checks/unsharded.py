@@ -5,6 +5,7 @@ import pickle
 import random
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
@@ -260,7 +261,7 @@ class ModuleUnderTest:
                 yield f"unequal entries in {part.name}"
 
     def meets_ties(self, module: nn.Module, arguments: Arguments) -> bool:
-        with Ties() as ties:
+        with Ties() as ties, suppress(RuntimeError):  # as from a top-k with out=, which loses only this cause
             self.call(converted(module), arguments, self.leaves_of(arguments, lambda x: x))
         return ties.were_met
 
