@@ -1418,6 +1418,47 @@ def test_a_top_k_that_cannot_be_repeated_loses_only_that_cause(gloo2):
     assert check(gloo2, largest, lambda y, layout, rank: 2 * largest(y)).failures[0].factor == pytest.approx(2)
 
 
+def test_a_cache_that_grows_at_the_longest_length_alone_is_named(gloo2):
+    class Positions(Then):
+        def __init__(self):
+            super().__init__(None)
+            self.register_buffer("cache", torch.arange(4.0))
+
+        def forward(self, x, rows=slice(None), length=None):
+            length = length or x.size(1)
+            if length > len(self.cache):
+                self.cache = torch.arange(length).to(x)
+            return self.linear(x) * self.cache[:length][rows, None]
+
+    def parallelize(copy, layout, group):
+        return partial(copy, rows=layout.positions(dist.get_rank(group)), length=layout.padded_len)
+
+    verdict = spkit.check_module(Positions(), parallelize, states, gloo2, seq_lens=[2, 3, 7])
+    assert verdict and "cache, whose shape follows S" in verdict.not_judged[0]
+
+
+def test_a_fused_weight_that_is_cut_by_its_halves_is_named(gloo2):
+    def gated(y):
+        gate, up = y.chunk(2, -1)
+        return gate.sigmoid() * up
+
+    def parallelize(copy, layout, group, halves):
+        rank, weight = dist.get_rank(group), copy.linear.weight.detach()
+        copy.linear.weight = nn.Parameter(torch.cat([half.chunk(2)[rank] for half in weight.chunk(halves)]))
+        return lambda x: spkit.all_to_all(copy(spkit.all_gather(x, 6, group=group, dim=1)), 1, 2, group=group)
+
+    module = Then(gated)
+    module.linear.bias = None
+    right, wrong = (
+        spkit.check_module(
+            module, partial(parallelize, halves=n), states, gloo2, seq_lens=6, split={"linear.weight": 0}
+        )
+        for n in (2, 1)
+    )
+    assert right and "linear.weight, whose entries the ranks hold in another order" in right.not_judged[0]
+    assert not wrong and not wrong.not_judged
+
+
 def test_nan_in_an_outputs_pad_rows_and_a_plain_counter_are_named(gloo2):
     class Counting(Then):
         tokens = 0

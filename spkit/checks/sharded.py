@@ -62,6 +62,7 @@ class _Returned(NamedTuple):
     distributed: set[Part]  # the DTensors among them, which come whole
     changed: list[Part]  # the buffers and parameters that the step changed
     not_compared: list[str]
+    own_weights: dict[str, Tensor]  # those that parallelize cut or changed
 
 
 def plain_copy(x: Tensor) -> Tensor:
@@ -246,7 +247,9 @@ class Sharded:
         uncompared += [WRITES_ABOVE] if ran_backward and self._wrote_above else []
         if ran_backward and self._added:
             uncompared.append(f"the gradient of {some_text(self._added)}, which only the sharded module trains")
-        mine = _Returned(values, set(distributed), changed, uncompared)
+        unsharded = state_of(self.unsharded)
+        own_weights = {part.name: x for part, x in before.items() if not is_same(x, unsharded[part])}
+        mine = _Returned(values, set(distributed), changed, uncompared, own_weights)
         return on_first_rank(partial(self._errors, bool(ran_backward)), mine, self.group)
 
     def _unlike(self, outputs: dict[Part, Tensor]) -> Iterator[str]:
@@ -266,14 +269,26 @@ class Sharded:
             uncompared += [*returned.not_compared, *(f"{part}, which has no unsharded counterpart" for part in extra)]
         lost = [part for part in self.structure.changed if part not in by_rank[0].values]
         uncompared += [f"{part}, which the sharded module lacks" for part in lost]
+        if rearranged := [part for part in self._rearranged(by_rank) if part in self.expected]:
+            names = some_text([part.name for part in rearranged])
+            uncompared.append(f"the gradient of {names}, whose entries the ranks hold in another order")
         for part in self.shards.intersection(self.inputs, self.expected, by_rank[0].values):
             shards = [self.under_test.by_row(returned.values[part], True) for returned in by_rank]
             uncompared += self.expected[part].left_in_pad_rows(shards, self.layout)
         uncompared += self._nan_in_pad_rows(by_rank)
         if self._seem_reduced(by_rank):
             uncompared.append(SEEM_REDUCED)
-        errors = Errors.of(self._compare(by_rank, ran_backward, lost), uncompared)
+        errors = Errors.of(self._compare(by_rank, ran_backward, lost + rearranged), uncompared)
         return errors.needing_sharp_outputs(losses=list(filter(self._is_scalar, self.expected)))
+
+    def _rearranged(self, by_rank: list[_Returned]) -> Iterator[Part]:
+        """As a fused weight is, where each rank takes a slice of the gate and one of the up projection."""
+        for name, whole in self.unsharded.named_parameters():
+            pieces = [returned.own_weights[name] for returned in by_rank if name in returned.own_weights]
+            with suppress(RuntimeError, IndexError, ValueError):  # there are none, or they cannot be joined
+                held = torch.cat(pieces, self.under_test.split[name]) if name in self.under_test.split else pieces[0]
+                if not held.equal(whole) and held.flatten().msort().equal(whole.flatten().msort()):
+                    yield Part("gradient", name)
 
     def _nan_in_pad_rows(self, by_rank: list[_Returned]) -> Iterator[str]:
         for rank, returned in enumerate(by_rank):

@@ -6,7 +6,7 @@ from itertools import chain
 
 import torch
 
-from spkit.checks.unsharded import NO_BACKWARD, ModuleUnderTest, Seen, Structure, with_key
+from spkit.checks.unsharded import NO_BACKWARD, ModuleUnderTest, Seen, Structure, state_of, with_key
 from spkit.oracle.comparison import Part
 from spkit.oracle.leaves import leaves
 
@@ -21,6 +21,9 @@ def find_structure(under_test: ModuleUnderTest, seen: Mapping[int, Seen], dtype:
     for length, each in seen.items():
         for part, shape in each.shapes.items():
             shapes[part][length] = shape
+    for part, x in state_of(under_test.module).items():
+        if part in shapes:  # a cache may grow at the longest length alone
+            shapes[part] = dict.fromkeys(seen, x.shape) | shapes[part]
 
     with_tokens = {part for part in shapes if all(under_test.has_tokens(x, n) for n, x in shapes[part].items())}
     left_out = {}
