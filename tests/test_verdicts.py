@@ -525,6 +525,22 @@ def test_the_pad_rows_with_which_a_module_passes_are_named(gloo2):
     assert "It passes where" not in cause(lambda x: x.exp().sum(), states)
 
 
+def test_code_that_counts_on_padded_labels_is_told_what_they_hold(gloo2):
+    def inputs(seq_len):
+        return torch.randn(2, 4, seq_len), torch.randint(4, (2, 1, seq_len))
+
+    class Loss(nn.Module):
+        def forward(self, logits, labels):
+            return nn.functional.cross_entropy(logits, labels[:, 0], reduction="sum")
+
+    def filling(copy, layout, group):
+        return lambda logits, labels: copy(logits, labels.masked_fill(layout.is_padding(dist.get_rank(group)), -100))
+
+    run = partial(spkit.check_module, Loss(), inputs=inputs, ranks=gloo2, seq_lens=[5, 6], dim=2)
+    assert "spkit pads input 1 with values like the real ones" in run(lambda copy, *_: copy).failures[0].cause
+    assert run(filling)
+
+
 def test_zeros_in_pad_rows_must_not_spoil_the_gradients(gloo2):
     class Cosine(nn.Linear):
         def forward(self, x):

@@ -20,6 +20,7 @@ from spkit.oracle.comparison import Comparison, Part
 from spkit.oracle.crash import Site
 from spkit.oracle.harness import Attempt, is_emulated
 from spkit.ranks.blame import RankError
+from spkit.text.display import some_text
 
 _FEWEST_RUNS = 4  # that must agree before pad rows are blamed, since a race may go either way
 _FLOAT64_ROUNDING = 1e-10  # of a row's size, even where terms cancel badly
@@ -185,6 +186,11 @@ class Diagnosis:
         for pad_rows, words in _OTHER_PAD_ROWS.items():
             if all(self._passes(length, pad_rows=pad_rows) for length in lengths):
                 return [*causes, words]
+        if runs.padded_ids:
+            causes.append(
+                f"spkit pads {some_text(runs.padded_ids)} with values like the real ones. If the code counts on a "
+                "fill there, such as -100, write it where layout.is_padding(rank) is true."
+            )
         return causes
 
     def _passes(self, length: int, **changes: Any) -> bool:

@@ -69,6 +69,14 @@ class ModuleRuns:
     def failing(self) -> list[int]:
         return [length for length, found in self.results.items() if self.runner.fails(found)]
 
+    @property
+    def padded_ids(self) -> list[str]:
+        """The inputs of whole numbers, such as labels and masks, whose pad rows spkit fills."""
+        if not self.under_test.takes_pad_rows:
+            return []
+        inputs, with_tokens = self.seen[max(self.seen)].arguments.tensors, self.structure.with_tokens
+        return [part.name for part, x in inputs.items() if part in with_tokens and holds_whole_numbers(x)]
+
     # Lengths
 
     def _can_run(self, length: int) -> bool:
@@ -168,10 +176,8 @@ class ModuleRuns:
         yield from under_test.changed_by_copying(min(self.seen), self.dtype)
         if self.ranks > 1 and len({*self.runner.ranks.run(hash, "a name")}) == 1:  # as it is among forks
             yield "ranks that order a set of names differently, as they do under torchrun"
-        inputs = self.seen[max(self.seen)].arguments.tensors
-        ids = [part.name for part, x in inputs.items() if part in self.structure.with_tokens and holds_whole_numbers(x)]
-        if ids and under_test.takes_pad_rows:
-            yield f"more than a few values in the pad rows of {some_text(ids)}"
+        if self.padded_ids:
+            yield f"more than a few values in the pad rows of {some_text(self.padded_ids)}"
         yield from _hidden_by_weights(self.unsharded)
         if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
             yield "a reduction of gradients after backward, since no sync was given"
