@@ -289,7 +289,8 @@ def _prefill_cause(case: Prefill, experiments: _Experiments, dtype: str) -> str:
             "Look for a block size or a fixed window."
         )
     if symptom.part == "gradient":
-        return opening + (_gradient_cause(found) or (f"{only}." if only else "The fault is in backward."))
+        advice = "See whether the fault is in backward, or is too slight in forward to show."
+        return opening + (_gradient_cause(found) or (f"{only}." if only else advice))
     if symptom.part != "output":
         return f"{only}." if only else ""
     if experiments.skips_the_exchange(case):

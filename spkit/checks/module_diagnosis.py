@@ -154,19 +154,20 @@ class Diagnosis:
             yield "If the ranks average, as DDP does, check the module together with the loss that makes up for it."
 
     def _by_the_size(self, length: int, bad: Comparison) -> Iterator[str]:
-        dtype = self.runs.dtype
-        if dtype == torch.float32 and bad.row_error < 0.1 and self._is_right_in_float64(length):
-            yield "In float64 the error all but goes, so it rounds worse than unsharded, or has a float32 fault."
-        elif dtype.itemsize >= 4 and bad.row_error < max(128 * torch.finfo(dtype).eps, _FLOAT64_ROUNDING):
+        dtype, error = self.runs.dtype, _worst_error(self.runs.results[length])
+        in_float32_steps = error / torch.finfo(torch.float32).eps
+        if dtype == torch.float64 and error < _FLOAT64_ROUNDING:
             yield "The error is so small that it may be the rounding of another algorithm, such as an FFT."
-        elif dtype == torch.float64 and 1 / 32 < bad.row_error / torch.finfo(torch.float32).eps < 32:
+        elif dtype == torch.float64 and 1 / 32 < in_float32_steps < 32:
             yield "The error is as small as float32's rounding, as when some step computes in float32."
+        elif dtype == torch.float32 and bad.row_error < 0.1 and self._is_right_in_float64(length):
+            yield "In float64 the error all but goes, so it rounds worse than unsharded, or has a float32 fault."
+        elif dtype == torch.float32 and in_float32_steps < 128:
+            yield "The error is small. Look for a slight fault, or the rounding of a step that is always float32."
 
     def _is_right_in_float64(self, length: int) -> bool:
         found = self.runs.runner.wider_than("float32") and self.runs.run_with(length, dtype="float64")
-        if not found or not found.samples:
-            return False
-        return all(each.ok or each.row_error < _FLOAT64_ROUNDING for each in found.errors.comparisons)
+        return bool(found and found.samples and _worst_error(found) < _FLOAT64_ROUNDING)
 
     @cached_property
     def _by_the_pad_rows(self) -> list[str]:
@@ -211,6 +212,11 @@ class Diagnosis:
         readings = {each.reading for each in found.errors.comparisons if each.part.kind == "output"}
         is_times_p = bool(bad and bad.part.kind == "gradient" and round(bad.factor or 0, 1) == self.runs.ranks)
         return is_times_p and conventions.WHOLE.name in readings and not self.runs.under_test.loss
+
+
+def _worst_error(found: Attempt) -> float:
+    """Of the parts that fail, as a share of a row's size."""
+    return max((each.row_error for each in found.errors.comparisons if not each.ok), default=0)
 
 
 def _with_taps(

@@ -263,7 +263,7 @@ WRONG = {
     "a mask of -100": Wrong(gathered(small_mask), "large scores, causal", "large scores"),
     "merge overflows": Wrong(ring("exp overflows"), "large scores", "large scores"),
     "LSE in base 2": Wrong(ring("LSE in base 2"), "plain", ""),
-    "each block's own LSE": Wrong(ring("each block's own LSE"), "plain", "The fault is in backward"),
+    "each block's own LSE": Wrong(ring("each block's own LSE"), "plain", "the fault is in backward"),
     "gradients stop a hop short": Wrong(ring("gradients stop a hop short"), "plain", "a gradient is not"),
     "sources counted the wrong way": Wrong(ring("sources counted the wrong way"), "plain, causal", "Causal only"),
     "zigzag as contiguous": Wrong(ring("masks as if contiguous"), "plain, causal", "zigzag order", settings=ZIGZAG),
