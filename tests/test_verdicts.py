@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from support import on
 from torch import nn
+from torch.distributed.fsdp import FullyShardedDataParallel
 from zoo import attention as zoo
 from zoo import modules
 from zoo.blind_attention import FUNCTIONS
@@ -1473,6 +1474,33 @@ def test_a_fused_weight_that_is_cut_by_its_halves_is_named(gloo2):
     )
     assert right and "linear.weight, whose entries the ranks hold in another order" in right.not_judged[0]
     assert not wrong and not wrong.not_judged
+
+
+def test_a_weight_that_parallelize_rescales_is_named(gloo2):
+    def parallelize(copy, layout, group):
+        copy.linear.weight.data /= 2
+        copy.linear.weight.register_hook(lambda grad: grad / 2)
+        return lambda x: copy(2 * x)
+
+    verdict = spkit.check_module(Then(lambda y: y), parallelize, states, gloo2, seq_lens=6)
+    assert verdict and verdict.not_judged == ["how linear.weight trains, since parallelize changes its values"]
+
+
+@pytest.mark.parametrize("use_orig_params", [True, False])
+def test_gradients_that_fsdp1_flattens_are_named(gloo2, use_orig_params):
+    def parallelize(copy, layout, group):
+        return FullyShardedDataParallel(copy, group, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+
+    verdict = spkit.check_module(Then(torch.sin), parallelize, states, gloo2, seq_lens=6)
+    assert verdict and "FSDP1 flattens" in verdict.not_judged[-1]
+
+
+def test_an_error_is_called_small_only_if_every_part_of_it_is(gloo2):
+    def cause(sharded):
+        return check(gloo2, lambda y: y, lambda y, layout, rank: sharded(y)).failures[0].cause
+
+    assert "Look for a slight fault" in cause(lambda y: y * (1 + 5e-6))
+    assert "small" not in cause(lambda y: y * (1 + 5e-6) + (y - y.detach()))
 
 
 def test_nan_in_an_outputs_pad_rows_and_a_plain_counter_are_named(gloo2):

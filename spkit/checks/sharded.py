@@ -186,7 +186,11 @@ class Sharded:
     @property
     def _is_fsdp(self) -> bool:
         """Which gathers its parameters, and so changes them."""
-        return any(hasattr(module, "set_requires_gradient_sync") for module in self._in_use)
+        return self._is_fsdp1 or any(hasattr(module, "set_requires_gradient_sync") for module in self._in_use)
+
+    @property
+    def _is_fsdp1(self) -> bool:
+        return any(hasattr(module, "summon_full_params") for module in self._wrappers)
 
     @property
     def may_average(self) -> bool:
@@ -269,26 +273,32 @@ class Sharded:
             uncompared += [*returned.not_compared, *(f"{part}, which has no unsharded counterpart" for part in extra)]
         lost = [part for part in self.structure.changed if part not in by_rank[0].values]
         uncompared += [f"{part}, which the sharded module lacks" for part in lost]
-        if rearranged := [part for part in self._rearranged(by_rank) if part in self.expected]:
-            names = some_text([part.name for part in rearranged])
-            uncompared.append(f"the gradient of {names}, whose entries the ranks hold in another order")
+        if ran_backward and self._is_fsdp1:
+            uncompared.append("the parameters' gradients, which FSDP1 flattens and fully_shard does not")
+            lost += [Part("gradient", name) for name, _ in self.unsharded.named_parameters()]
+        for part, is_reordered in self._altered_weights(by_rank):
+            if is_reordered:  # as where each rank takes a slice of both halves of a fused weight
+                uncompared.append(f"{part}, whose entries the ranks hold in another order")
+                lost.append(part)
+            else:  # as where a bias is divided by P once, and then steps as if it were whole
+                uncompared.append(f"how {part.name} trains, since parallelize changes its values")
         for part in self.shards.intersection(self.inputs, self.expected, by_rank[0].values):
             shards = [self.under_test.by_row(returned.values[part], True) for returned in by_rank]
             uncompared += self.expected[part].left_in_pad_rows(shards, self.layout)
         uncompared += self._nan_in_pad_rows(by_rank)
         if self._seem_reduced(by_rank):
             uncompared.append(SEEM_REDUCED)
-        errors = Errors.of(self._compare(by_rank, ran_backward, lost + rearranged), uncompared)
+        errors = Errors.of(self._compare(by_rank, ran_backward, lost), uncompared)
         return errors.needing_sharp_outputs(losses=list(filter(self._is_scalar, self.expected)))
 
-    def _rearranged(self, by_rank: list[_Returned]) -> Iterator[Part]:
-        """As a fused weight is, where each rank takes a slice of the gate and one of the up projection."""
+    def _altered_weights(self, by_rank: list[_Returned]) -> Iterator[tuple[Part, bool]]:
+        """The gradient of each that the ranks hold with other values, and whether those are only in another order."""
         for name, whole in self.unsharded.named_parameters():
             pieces = [returned.own_weights[name] for returned in by_rank if name in returned.own_weights]
             with suppress(RuntimeError, IndexError, ValueError):  # there are none, or they cannot be joined
                 held = torch.cat(pieces, self.under_test.split[name]) if name in self.under_test.split else pieces[0]
-                if not held.equal(whole) and held.flatten().msort().equal(whole.flatten().msort()):
-                    yield Part("gradient", name)
+                if Part("gradient", name) in self.expected and held.shape == whole.shape and not held.equal(whole):
+                    yield Part("gradient", name), held.flatten().msort().equal(whole.flatten().msort())
 
     def _nan_in_pad_rows(self, by_rank: list[_Returned]) -> Iterator[str]:
         for rank, returned in enumerate(by_rank):
