@@ -9,8 +9,9 @@ import torch
 
 from spkit.checks.divergence import Depths, follow, follow_backward
 from spkit.checks.module_runs import ModuleRuns
+from spkit.checks.module_trial import SEEM_REDUCED
 from spkit.checks.module_verdict import ModuleFailure
-from spkit.checks.sharded import SEEM_REDUCED, Setting, Sharded
+from spkit.checks.sharded import Setting, Sharded
 from spkit.checks.unsharded import ModuleUnderTest
 from spkit.checks.verdict import factor_text
 from spkit.layout.chips import Chip

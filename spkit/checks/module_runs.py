@@ -11,6 +11,7 @@ from torch import nn
 
 from spkit.checks import never_tried
 from spkit.checks.leftovers import Leftovers
+from spkit.checks.module_trial import ModuleTrial
 from spkit.checks.neighbours import rounded_up
 from spkit.checks.runner import Prepare, Runner
 from spkit.checks.sharded import Setting, Sharded
@@ -227,4 +228,4 @@ def _hidden_by_weights(module: nn.Module) -> Iterator[str]:
 
 
 def _prepare(under_test: ModuleUnderTest, setting: Setting, group: Group) -> Trial:
-    return Sharded(under_test, setting, group).trial()
+    return ModuleTrial(Sharded(under_test, setting, group)).trial()

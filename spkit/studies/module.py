@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 from torch import nn
 
+from spkit.checks.module_trial import ModuleTrial
 from spkit.checks.sharded import Setting, Sharded
 from spkit.checks.unsharded import Inputs, Loss, ModuleUnderTest, Parallelize, Sync
 from spkit.errors import one_of
@@ -35,7 +36,7 @@ def method(
 
     def prepare(point: Point, group: Group) -> Trial:
         sharded = Sharded(under_test, Setting(point.padding, point.dtype, point.seed), group)
-        return sharded.trial().with_not_compared(list(sharded.structure.not_tried))
+        return ModuleTrial(sharded).trial().with_not_compared(list(sharded.structure.not_tried))
 
     model = Geometry(1, 1, 1, 1, name=type(module).__name__)  # only its name is used
     return Method(

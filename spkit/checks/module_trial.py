@@ -1,0 +1,219 @@
+"""What the ranks of a sharded module hold, compared with the unsharded results."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from spkit.checks.leftovers import Alone
+from spkit.checks.sharded import Returned, Sharded, plain_copy
+from spkit.checks.unsharded import state_of, with_key
+from spkit.ops.groups import current_device
+from spkit.oracle import conventions
+from spkit.oracle.comparison import Comparison, Errors, Exact, Expected, Part, as_real
+from spkit.oracle.conventions import SHARD, SHARD_TIMES_P, SHARE, SHARE_TIMES_P, WHOLE, Reading
+from spkit.oracle.harness import Trial
+from spkit.oracle.leaves import outputs_of
+from spkit.oracle.tolerance import Convert, Results, expect, kernels_for
+from spkit.ranks.devices import on_first_rank
+
+SEEM_REDUCED = "whether the gradients were averaged already, since all ranks have the same"
+
+
+class ModuleTrial:
+    """Every rank makes one. The first works out what to expect, and compares."""
+
+    def __init__(self, sharded: Sharded) -> None:
+        self.sharded, self.under_test, self.structure = sharded, sharded.under_test, sharded.structure
+        self.layout, self.shards = sharded.layout, sharded.shards
+
+    def trial(self) -> Trial:
+        sharded = self.sharded
+        if sharded.rank == 0:
+            kernels, draws = kernels_for(self._solve, self.layout), sharded.setting.least_draws
+            self.expected = expect(
+                self._solve, sharded.dtype, current_device(), kernels=kernels, least_draws=draws, is_unknown=True
+            )
+        backward = sharded.backward if self.under_test.backward else None
+        return Trial(sharded.forward, self._judge, backward, setup=sharded.set_up, can_backward=self._can_backward)
+
+    def _solve(self, convert: Convert) -> Results:
+        """The judge asks again where integers differ. By then `parallelize` may have patched what the module calls."""
+        solve = partial(self.under_test.solve, self.sharded.unsharded, self.sharded.arguments, self.structure, convert)
+        if not self.sharded.is_set_up:
+            return solve()
+        with suppress(Exception), Alone():
+            return solve()
+        return {}
+
+    def _can_backward(self, out: Any) -> bool:
+        outputs = {part: x for part, x in outputs_of(out).items() if part in self.structure.differentiable}
+        losses = {part: plain_copy(x) for part, x in outputs.items() if part not in self.structure.with_tokens}
+        is_times_p = on_first_rank(self._is_times_p, losses, self.sharded.group)
+        self.sharded.averages = is_times_p or (self.sharded.setting.averages and self.sharded.may_average)
+        are_shards = all(self.sharded.is_shard(x) for part, x in outputs.items() if part in self.shards)
+        return are_shards and any(x.requires_grad for x in outputs.values())
+
+    def _is_times_p(self, by_rank: list[dict[Part, Tensor]]) -> bool:
+        parts = [part for part in by_rank[0] if part in self.expected]
+        found = [self._compare_part(part, [losses.get(part) for losses in by_rank]) for part in parts]
+        return any(each.ok and each.reading and conventions.READINGS[each.reading].times_p for each in found)
+
+    def _judge(self, out: Any, ran_backward: bool | None) -> Errors:
+        mine = self.sharded.returned(out, bool(ran_backward))
+        return on_first_rank(partial(self._errors, bool(ran_backward)), mine, self.sharded.group)
+
+    def _errors(self, ran_backward: bool, by_rank: list[Returned]) -> Errors:
+        known = {*self.expected, *self.structure.left_out}
+        uncompared = list(self.structure.not_compared)
+        for returned in by_rank:
+            extra = [part for part in returned.values if part.kind == "output" and part not in known]
+            uncompared += [*returned.not_compared, *(f"{part}, which has no unsharded counterpart" for part in extra)]
+        lost = [part for part in self.structure.changed if part not in by_rank[0].values]
+        uncompared += [f"{part}, which the sharded module lacks" for part in lost]
+        if ran_backward and self.sharded.is_fsdp1:
+            uncompared.append("the parameters' gradients, which FSDP1 flattens and fully_shard does not")
+            lost += [Part("gradient", name) for name, _ in self.sharded.unsharded.named_parameters()]
+        for part, is_reordered in self._altered_weights(by_rank):
+            if is_reordered:  # as where each rank takes a slice of both halves of a fused weight
+                uncompared.append(f"{part}, whose entries the ranks hold in another order")
+                lost.append(part)
+            else:  # as where a bias is divided by P once, and then steps as if it were whole
+                uncompared.append(f"how {part.name} trains, since parallelize changes its values")
+        for part in self.shards.intersection(self.sharded.inputs, self.expected, by_rank[0].values):
+            shards = [self.under_test.by_row(returned.values[part], True) for returned in by_rank]
+            uncompared += self.expected[part].left_in_pad_rows(shards, self.layout)
+        uncompared += self._nan_in_pad_rows(by_rank)
+        if self._seem_reduced(by_rank):
+            uncompared.append(SEEM_REDUCED)
+        errors = Errors.of(self._compare(by_rank, ran_backward, lost), uncompared)
+        return errors.needing_sharp_outputs(losses=list(filter(self._is_scalar, self.expected)))
+
+    def _altered_weights(self, by_rank: list[Returned]) -> Iterator[tuple[Part, bool]]:
+        """The gradient of each that the ranks hold with other values, and whether those are only in another order."""
+        for name, whole in self.sharded.unsharded.named_parameters():
+            pieces = [returned.own_weights[name] for returned in by_rank if name in returned.own_weights]
+            with suppress(RuntimeError, IndexError, ValueError):  # there are none, or they cannot be joined
+                held = torch.cat(pieces, self.under_test.split[name]) if name in self.under_test.split else pieces[0]
+                if Part("gradient", name) in self.expected and held.shape == whole.shape and not held.equal(whole):
+                    yield Part("gradient", name), held.flatten().msort().equal(whole.flatten().msort())
+
+    def _nan_in_pad_rows(self, by_rank: list[Returned]) -> Iterator[str]:
+        for rank, returned in enumerate(by_rank):
+            for part, x in returned.values.items():
+                is_a_shard = part.kind == "output" and part in self.shards and self.sharded.is_shard(x)
+                if is_a_shard and self.under_test.by_row(x, True)[self.layout.is_padding(rank)].isnan().any():
+                    yield f"{part} in pad rows, whose NaN would reach the next layer's gradients"
+
+    def _seem_reduced(self, by_rank: list[Returned]) -> bool:
+        is_summed = not (self.sharded.may_average or self.under_test.cuts_itself or by_rank[0].distributed)
+        weights = [
+            part for part in self.sharded.parameters if part in self.expected and part.name not in self.under_test.split
+        ]
+        pieces = [[returned.values[part] for returned in by_rank if part in returned.values] for part in weights]
+        are_copies = all(x.equal(its[0]) for its in pieces for x in its)
+        return is_summed and are_copies and any(len(its) > 1 and its[0].any() for its in pieces)
+
+    def _compare(self, by_rank: list[Returned], ran_backward: bool, lost: list[Part]) -> Iterator[Comparison]:
+        for part, right in self.expected.items():
+            pieces = [returned.values.get(part) for returned in by_rank]
+            if part.kind == "gradient" and not ran_backward:
+                yield right.flawed("no gradient", "The output has no gradient, on some rank at least.")
+                return
+            if part not in lost:
+                yield self._compare_part(part, pieces, part in by_rank[0].distributed)
+        unsharded = state_of(self.sharded.unsharded)
+        for rank, returned in enumerate(by_rank):
+            for part in self.sharded.parameters.keys() - self.expected.keys() if ran_backward else ():
+                if part in returned.values and returned.values[part].any():
+                    note = f"{part.name} is frozen unsharded, and gets a gradient on rank {rank}."
+                    yield Exact.of(part, returned.values[part]).flawed("changed", note, rank)
+            for part in set(returned.changed) - {*self.structure.changed, *self.structure.left_out}:
+                note = f"A step changes {part} on rank {rank}, and leaves it alone unsharded."
+                yield Exact.of(part, unsharded[part]).flawed("changed", note, rank)
+
+    def _compare_part(self, part: Part, by_rank: list[Tensor | None], is_distributed: bool = False) -> Comparison:
+        right, has_tokens = self.expected[part], part in self.structure.with_tokens
+        is_held = part.kind != "output" and part not in self.sharded.inputs  # by the module
+        pieces = [piece for piece in by_rank if piece is not None]
+        if len(pieces) < len(by_rank) and not (is_held and pieces):  # a rank need not hold every parameter
+            note = f"The sharded module has no parameter {part.name}, so its gradient cannot be judged. Keep the name."
+            rank = next(rank for rank, piece in enumerate(by_rank) if piece is None)
+            return right.flawed("missing", note) if is_held else right.missing(rank)
+
+        is_split = is_held and part.name in self.under_test.split and not is_distributed
+        if is_split:
+            whole, dim = list(right.values.shape[1:]), self.under_test.split[part.name]
+            try:
+                pieces = [torch.cat(pieces, dim)]
+            except (RuntimeError, IndexError):
+                pieces = pieces[:1]
+            if list(as_real(pieces[0]).shape) != whole:
+                shapes = [list(piece.shape) for piece in by_rank if piece is not None]
+                note = f"split cuts {part.name}, {whole}, along {dim}, but the ranks hold {shapes}."
+                return right.flawed("shape", note)
+        if flaw := self._shape_flaw(right, pieces, is_held):
+            return flaw
+
+        rows = [self.under_test.by_row(piece, has_tokens) for piece in pieces]
+        if part in self.shards:
+            rows = [self.layout.from_rank_order(torch.cat(rows))]
+        allowed = self._readings(right, is_held, is_split, is_distributed)
+        settled = {**self.sharded.setting.settled, **self._demanded}
+        found = conventions.compare(right, rows, allowed, self.layout.world_size, settled)
+        if part in self.shards:
+            return found.placed(self.layout)
+        return found if has_tokens else replace(found, row=None)
+
+    def _shape_flaw(self, right: Expected, pieces: list[Tensor], is_held: bool) -> Comparison | None:
+        has_tokens, dim = right.part in self.structure.with_tokens, self.under_test.dim
+        rows = self.layout.shard_len if right.part in self.shards else len(right.values)
+        like = torch.empty(rows, *right.values.shape[1:], device="meta")
+        for rank, piece in enumerate(pieces):
+            can_be_read = not has_tokens or self.under_test.has_tokens(piece.shape, rows)
+            if not can_be_read or self.under_test.by_row(piece, has_tokens).shape != like.shape:
+                shape = list((like.movedim(0, dim) if has_tokens else like[0]).shape)
+                note = f"On rank {rank}, {right.part} is {list(as_real(piece).shape)}, and should be {shape}."
+                note += " A complex number counts as two." if piece.is_complex() else ""
+                return right.flawed("shape", f"{note} If it is cut, name it in split." if is_held else note, rank)
+        return None
+
+    def _readings(self, right: Expected, is_held: bool, is_split: bool, is_distributed: bool) -> Sequence[Reading]:
+        """The ways in which the ranks may hold a part."""
+        part, cuts_itself = right.part, self.under_test.cuts_itself
+        if part.kind != "gradient":
+            if part in self._demanded:
+                return list(conventions.OF_A_LOSS.values())
+            if part.kind == "buffer" or not self._is_scalar(part):
+                return [WHOLE]
+            return [WHOLE, SHARE] if isinstance(right, Exact) else [WHOLE, SHARE, SHARE_TIMES_P]
+
+        if is_held and (self.under_test.sync or self.sharded.under_ddp or is_distributed):
+            return [WHOLE]
+        if self.sharded.averages:
+            return [SHARD_TIMES_P] if is_split or part in self.shards else [SHARE_TIMES_P]
+        if is_held:
+            if is_split:
+                return [SHARD]
+            return [SHARE, WHOLE] if cuts_itself else [SHARE]
+        # What is whole on each rank may be backpropagated P times, by ranks that then average.
+        may_be_times_p = self.sharded.may_average and self.structure.differentiable - self.shards
+        if part in self.shards:
+            return [SHARD, SHARD_TIMES_P] if may_be_times_p else [SHARD]
+        return [SHARE, WHOLE, SHARE_TIMES_P] if may_be_times_p else [SHARE, WHOLE]
+
+    def _is_scalar(self, part: Part) -> bool:
+        return part not in self.structure.with_tokens and self.expected[part].values.numel() == 1
+
+    @property
+    def _demanded(self) -> dict[Part, str]:
+        """The readings that the user asked for."""
+        loss = self.under_test.loss
+        outputs = [part for part in self.expected if part.kind == "output" and part not in self.structure.with_tokens]
+        if isinstance(loss, Mapping):
+            return {part: name for key, name in loss.items() for part in with_key(outputs, key)}
+        return dict.fromkeys(list(filter(self._is_scalar, outputs)) or outputs, loss) if loss else {}
