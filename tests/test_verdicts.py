@@ -1503,6 +1503,15 @@ def test_an_error_is_called_small_only_if_every_part_of_it_is(gloo2):
     assert "small" not in cause(lambda y: y * (1 + 5e-6) + (y - y.detach()))
 
 
+def test_a_fault_is_placed_beside_a_submodule_that_runs_under_vmap(gloo2):
+    class Mapped(nn.Sequential):
+        def forward(self, x):
+            return self[1](torch.vmap(self[0])(x))
+
+    module = Mapped(nn.Linear(4, 4), Then(lambda y: y.cumsum(1)))
+    assert spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6).first_divergence == "1"
+
+
 def test_nan_in_an_outputs_pad_rows_and_a_plain_counter_are_named(gloo2):
     class Counting(Then):
         tokens = 0

@@ -8,6 +8,7 @@ OF_SHARDS = ("shards that are strided, or hold NaN in pad rows",)
 OF_BACKWARD = ("forward under no_grad", "inputs that need no gradient")
 OF_A_MODULE = (
     "a second call",
+    "an optimizer's step",
     "a subgroup",
     "other inputs, whose values may overflow or take another branch",
     "what forward keeps outside the module, as in a global tracker of losses",

@@ -127,8 +127,12 @@ class Recording:
 
 
 def _floats(tree: Any) -> dict[str, Tensor]:
-    tensors = {path: x for path, x in leaves(tree) if isinstance(x, Tensor) and not x.is_nested}
-    return {path: x for path, x in tensors.items() if x.is_floating_point() or x.is_complex()}
+    return {path: x for path, x in leaves(tree) if isinstance(x, Tensor) and _can_be_tapped(x)}
+
+
+def _can_be_tapped(x: Tensor) -> bool:
+    is_under_torch_func = torch._C._functorch.is_functorch_wrapped_tensor(x)  # and so cannot be copied out
+    return (x.is_floating_point() or x.is_complex()) and not x.is_nested and not is_under_torch_func
 
 
 def _aliased(tree: Any) -> Any:
