@@ -1548,3 +1548,21 @@ def test_a_write_to_a_parameters_attribute_is_named(gloo2):
 
     verdict = spkit.check_module(Counting(4, 4), lambda copy, *_: copy, states, gloo2, seq_lens=6)
     assert "Not judged: the attribute weight.tokens" in repr(verdict)
+
+
+@pytest.mark.parametrize(("dtype", "buffer"), [("float32", torch.bfloat16), ("float64", torch.float32)])
+def test_a_narrow_buffer_for_the_gradient_from_above_is_caught(gloo2, dtype, buffer):
+    def narrow(y, layout, rank):
+        y.register_hook(lambda grad: grad.to(buffer).to(grad.dtype))
+        return y
+
+    assert check(gloo2, torch.clone, dtype=dtype)
+    assert not check(gloo2, torch.clone, narrow, dtype=dtype)
+
+
+def test_each_rank_has_a_largest_gradient_of_its_own(gloo2):
+    def scaled(y, **_):
+        y.register_hook(lambda grad: grad / grad.abs().max())
+        return y
+
+    assert not check(gloo2, scaled, scaled, seq_lens=256)

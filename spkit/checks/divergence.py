@@ -17,7 +17,6 @@ from torch import Tensor
 from spkit.checks.copies import converted
 from spkit.checks.recording import Invocation, Recording, Tap
 from spkit.checks.sharded import Sharded
-from spkit.checks.unsharded import run_backward
 from spkit.layout.padding import Layout
 from spkit.meter.meter import Meter
 from spkit.ops.groups import current_device
@@ -152,7 +151,7 @@ def _record(sharded: Sharded, convert: Convert, of_backward: bool, with_graph: b
     inputs = under_test.leaves_of(sharded.arguments, convert)
     recording = Recording(dict(module.named_modules()), of_backward).run(
         lambda: under_test.call(module, sharded.arguments, inputs),
-        lambda out: run_backward(outputs_of(out), sharded.structure.differentiable),
+        lambda out: sharded.structure.run_backward(outputs_of(out), convert),
         with_graph or under_test.backward,  # code may take another path without one
     )
     for tap, x in recording.values.items():

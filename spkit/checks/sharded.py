@@ -11,18 +11,11 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from spkit.checks.backward import run_backward, upstream
 from spkit.checks.copies import converted
 from spkit.checks.side_effects import is_same, writes_to
 from spkit.checks.structure import find_structure
-from spkit.checks.unsharded import (
-    ModuleUnderTest,
-    Structure,
-    gradient_of,
-    run_backward,
-    state_of,
-    upstream,
-    writable,
-)
+from spkit.checks.unsharded import ModuleUnderTest, Structure, gradient_of, state_of, writable
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle.comparison import Part
@@ -186,11 +179,12 @@ class Sharded:
         return True
 
     def _from_above(self, part: Part, x: Tensor) -> Tensor:
+        dtype = self.structure.dtypes[part]
         if part not in self.shards:
-            return upstream(part, x.shape, x.is_complex())
+            return upstream(part, x.shape, dtype)
         shape, dim = list(x.shape), self.under_test.dim
         shape[dim] = self.layout.seq_len
-        mine = self.layout.shard(upstream(part, shape, x.is_complex()), self.rank, dim)  # with zeros in the pad rows
+        mine = self.layout.shard(upstream(part, torch.Size(shape), dtype), self.rank, dim)  # zeros in the pad rows
         return mine * self.layout.world_size if self.averages else mine
 
     # What came of it

@@ -9,13 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, NamedTuple
-from zlib import crc32
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from spkit.checks.arguments import Arguments
+from spkit.checks.backward import run_backward, upstream
 from spkit.checks.copies import converted, hooks_of, register_hooks
 from spkit.checks.side_effects import SideEffects, is_same, plain_tensors
 from spkit.checks.ties import Ties
@@ -93,6 +93,10 @@ class Structure(NamedTuple):
     not_compared: tuple[str, ...]  # in words, of what comes back
     not_tried: tuple[str, ...]  # and of what goes in
     is_guessed: bool  # the module takes only one length
+
+    def run_backward(self, outputs: Mapping[Part, Tensor], convert: Convert) -> None:
+        """Unsharded. The gradients from above are converted as the inputs are."""
+        run_backward(outputs, self.differentiable, lambda part, x: convert(upstream(part, x.shape, self.dtypes[part])))
 
 
 @dataclass(frozen=True)
@@ -217,7 +221,8 @@ class ModuleUnderTest:
         differentiable = {part for part, x in outputs.items() if x.requires_grad}
         if self.backward and not differentiable:
             raise ValueError("The unsharded module's output has no gradient. For inference code, pass backward=False.")
-        run_backward(outputs, differentiable)  # which may change buffers too
+        # Backward may change buffers too.
+        run_backward(outputs, differentiable, lambda part, x: upstream(part, x.shape, x.dtype))
 
         changed = {
             part: x for part, x in state_of(module).items() if part not in before or not is_same(x, before[part])
@@ -298,33 +303,8 @@ class ModuleUnderTest:
             reached: list[str] = []
             for name, parameter in trained.items():
                 parameter.register_post_accumulate_grad_hook(lambda _, name=name: reached.append(name))
-            run_backward(outputs, structure.differentiable)
+            structure.run_backward(outputs, convert)
             results |= {Part("gradient", name): gradient_of(trained[name]) for name in [*reached, *trained]}
             results |= {part: gradient_of(x) for part, x in inputs.items() if x.requires_grad}
         results |= {part: x for part, x in state_of(module).items() if part in structure.changed}
         return {part: self.by_row(x, part in structure.with_tokens) for part, x in results.items()}
-
-
-def upstream(part: Part, shape: Iterable[int], is_complex: bool) -> Tensor:
-    """The whole gradient from above for an output. Even a loss's is not 1, as it is not under loss scaling."""
-    shape, chance = torch.Size(shape), torch.Generator().manual_seed(crc32(part.name.encode()))
-    if shape.numel() == 1:
-        return torch.randint(32, 57, shape, generator=chance) / 64
-    # Every dtype holds these exactly, so the reference and the ranks get the same.
-    real = torch.randint(-96, 97, shape, generator=chance) / 64
-    return torch.complex(real, torch.randint(-96, 97, shape, generator=chance) / 64) if is_complex else real
-
-
-def run_backward(
-    outputs: Mapping[Part, Tensor], parts: Collection[Part], from_above: Callable[[Part, Tensor], Tensor] | None = None
-) -> bool:
-    """Whether it wrote to a gradient from above."""
-    roots = {part: x for part, x in outputs.items() if part in parts and x.requires_grad}
-    grads = [
-        (from_above(part, x) if from_above else upstream(part, x.shape, x.is_complex())).to(x.device, x.dtype)
-        for part, x in roots.items()
-    ]
-    versions = [x._version for x in grads]
-    if roots:
-        torch.autograd.backward(list(roots.values()), grads)
-    return versions != [x._version for x in grads]

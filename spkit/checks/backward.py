@@ -1,0 +1,30 @@
+"""A module's backward pass, from the same gradients from above on the ranks as unsharded."""
+
+from collections.abc import Callable, Collection, Mapping
+from zlib import crc32
+
+import torch
+from torch import Tensor
+
+from spkit.oracle.comparison import Part
+from spkit.oracle.tolerance import wide
+
+
+def upstream(part: Part, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    """The whole gradient from above for an output. It fills the dtype's bits, so that a narrower buffer shows."""
+    chance = torch.Generator().manual_seed(crc32(part.name.encode()))
+    if shape.numel() == 1:  # even a loss's is not 1, as it is not under loss scaling
+        return (torch.randint(32, 57, shape, generator=chance) / 64).to(dtype)
+    return torch.randn(shape, generator=chance, dtype=wide(dtype)).to(dtype)
+
+
+def run_backward(
+    outputs: Mapping[Part, Tensor], parts: Collection[Part], from_above: Callable[[Part, Tensor], Tensor]
+) -> bool:
+    """Whether it wrote to a gradient from above."""
+    roots = {part: x for part, x in outputs.items() if part in parts and x.requires_grad}
+    grads = [from_above(part, x).to(x.device, x.dtype) for part, x in roots.items()]
+    versions = [x._version for x in grads]
+    if roots:
+        torch.autograd.backward(list(roots.values()), grads)
+    return versions != [x._version for x in grads]
