@@ -4,6 +4,7 @@ import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import pairwise
 from types import ModuleType
 
 import pytest
@@ -1566,3 +1567,23 @@ def test_each_rank_has_a_largest_gradient_of_its_own(gloo2):
         return y
 
     assert not check(gloo2, scaled, scaled, seq_lens=256)
+
+
+def test_a_pack_of_one_document_has_its_bounds(gloo2, only):
+    def with_a_shortcut(q, k, v, *, causal, cu_seqlens, **rest):
+        return spkit.attention(q, k, v, causal=causal and len(cu_seqlens) > 2, cu_seqlens=cu_seqlens, **rest)
+
+    only("packed documents, causal", "one document")
+    assert list(spkit.check(with_a_shortcut, gloo2).cases.status) == ["ok", "wrong"]
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+@pytest.mark.parametrize("causal", [False, True])
+def test_some_pack_has_a_document_from_the_first_rank_to_the_last(ranks, causal):
+    packs = [case for case in prefill_cases(ranks, 0) if case.causal == causal and len(case.cu_seqlens or []) > 2]
+    holders = {
+        (case.padding.holder(start)[0], case.padding.holder(stop - 1)[0])
+        for case in packs
+        for start, stop in pairwise(case.cu_seqlens)
+    }
+    assert (0, ranks - 1) in holders

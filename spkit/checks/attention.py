@@ -239,7 +239,7 @@ def _prepare(own: OwnAttention, case: Prefill | Decode, setting: _Setting, group
         return replace(trial, setup=step_before.trial(own.bound_to(step_before, group), group).forward)
 
     data = _data(case, dtype, chip, seed)
-    call = own.bound_to(data, group, writes=writes)
+    call = own.bound_to(data, group, writes=writes, is_packed=case.packed)
     if own.order == WHOLE:
         trial = whole_trial(data, call, group, backward, settled)
     else:
@@ -249,7 +249,8 @@ def _prepare(own: OwnAttention, case: Prefill | Decode, setting: _Setting, group
         return trial
     earlier = _data(case.earlier, dtype, chip, seed)
     inputs = whole_inputs(earlier) if own.order == WHOLE else earlier.shards(rank_and_size(group)[0], fill=0)
-    other_call = partial(own.bound_to(earlier, group), *(x.requires_grad_(backward) for x in inputs))
+    earlier_call = own.bound_to(earlier, group, is_packed=case.packed)
+    other_call = partial(earlier_call, *(x.requires_grad_(backward) for x in inputs))
 
     def backward_after_the_next_layer(out: Tensor) -> Any:
         assert trial.backward

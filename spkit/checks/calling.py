@@ -62,8 +62,9 @@ class OwnAttention:
         group: Group,
         more: Mapping[str, Any] | None = None,
         writes: list[str] | None = None,
+        is_packed: bool = False,
     ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-        """Each call adds to `writes`, in words, the inputs that it has changed."""
+        """Each call adds to `writes`, in words, the inputs that it has changed. A pack may hold one document."""
         keywords: dict[str, Any]
         optional: dict[str, Any] = {"scale": case.scale}
         if isinstance(case, DecodeCase):
@@ -72,7 +73,7 @@ class OwnAttention:
         else:
             layout, mask = case.problem.padding, case.problem.mask
             keywords = {"seq_len": layout.seq_len, "causal": mask.causal}
-            cu_seqlens = list(mask.bounds) if len(mask.bounds) > 2 else None
+            cu_seqlens = list(mask.bounds) if is_packed or len(mask.bounds) > 2 else None
             order = "whole" if self.order == "whole" else layout.order
             optional |= {"window": mask.window, "order": order, "cu_seqlens": cu_seqlens}
             if self.names("cu_seqlens_padded"):

@@ -56,6 +56,8 @@ def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list
         "a window over all ranks, causal": replace(causal, seq_len=6 * p, window=6 * p - 2),
         "documents that end with a shard": replace(plain, seq_len=4 * p, packed=True, document_multiple=4),
         "documents that end with a shard, causal": replace(causal, seq_len=4 * p, packed=True, document_multiple=4),
+        "a document over all ranks": replace(plain, seq_len=6 * p, packed=True, long_document=True),
+        "a document over all ranks, causal": replace(causal, seq_len=6 * p, packed=True, long_document=True),
         "one document": replace(causal, seq_len=4 * p, packed=True, document_multiple=4 * p),
         "a window within documents": replace(causal, seq_len=16 * p, packed=True, window=5),
         # At lengths of their own, since what is kept by shape would be right if these had come first.
