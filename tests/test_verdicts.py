@@ -1587,3 +1587,9 @@ def test_some_pack_has_a_document_from_the_first_rank_to_the_last(ranks, causal)
         for start, stop in pairwise(case.cu_seqlens)
     }
     assert (0, ranks - 1) in holders
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int64, torch.bool])
+def test_an_output_that_is_always_zero_is_named(gloo2, dtype):
+    verdict = check(gloo2, lambda y: {"y": y, "hits": (y > 100).sum().to(dtype)}, seq_lens=[4, 6])
+    assert verdict and verdict.not_judged == ["the output ['hits'], since the right value is all zeros"]

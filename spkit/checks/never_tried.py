@@ -10,7 +10,7 @@ OF_A_MODULE = (
     "a second call",
     "an optimizer's step",
     "a subgroup",
-    "other inputs, whose values may overflow or take another branch",
+    "other inputs or weights, which may overflow, take another branch, or carry a state further",
     "what forward keeps outside the module, as in a global tracker of losses",
 )
 OF_PREFILL = ("a query whose scores are all far below 0",)

@@ -111,8 +111,10 @@ class Comparison:
     @property
     def why_unjudged(self) -> str:
         """Where passing shows little."""
-        if self.all_zeros:
+        if self.all_zeros and self.part.kind == "gradient":
             return "the right value from the judged outputs is all zeros"
+        if self.all_zeros:
+            return "the right value is all zeros"
         return "the unsharded result is too noisy in this dtype" if self.blunt else ""
 
     def placed(self, layout: Layout) -> "Comparison":
@@ -246,7 +248,7 @@ class Exact(Expected):
         is_bad = differs & is_steady
         if not is_bad.any():
             blunt = bool(is_steady.sum() < is_steady.numel() / 2)
-            return Comparison(self.part, 0.0, 0.0, 0.0, 0.0, blunt, flips=int(differs.sum()))
+            return Comparison(self.part, 0.0, 0.0, 0.0, 0.0, blunt, not self.values.any(), flips=int(differs.sum()))
         error = float((got.double() - self.values.double()).abs()[is_bad].nan_to_num(inf).max().clamp(min=1))
         first = tuple(is_bad.nonzero()[0].tolist())
         right, theirs = self.values[first].item(), got[first].item()

@@ -126,7 +126,7 @@ def _allow(
             measured = float((gap / size).where(has_size, 0).max())
             limits.append(SLACK * max(measured, rounding / 2) + rounding)
         size = size.where(has_size, max(tolerance / min(limits), info.tiny))  # held to the absolute tolerance
-        all_zeros = part.kind == "gradient" and not has_size.any()
+        all_zeros = not has_size.any()
         expected[part] = Expected(part, found.values, size, tuple(limits), tolerance, None, found.masked, all_zeros)
     return expected
 
