@@ -1593,3 +1593,20 @@ def test_some_pack_has_a_document_from_the_first_rank_to_the_last(ranks, causal)
 def test_an_output_that_is_always_zero_is_named(gloo2, dtype):
     verdict = check(gloo2, lambda y: {"y": y, "hits": (y > 100).sum().to(dtype)}, seq_lens=[4, 6])
     assert verdict and verdict.not_judged == ["the output ['hits'], since the right value is all zeros"]
+
+
+def test_a_one_pass_variance_gets_its_cause_even_in_a_step_that_is_always_float32(gloo2):
+    def normalised(y, variance):
+        x = y.float() + 8
+        return ((x - x.mean(-1, keepdim=True)) * variance(x)[..., None].rsqrt()).to(y.dtype)
+
+    def one_pass(y, **_):
+        return normalised(y, lambda x: x.square().mean(-1) - x.mean(-1).square())
+
+    (failure,) = check(gloo2, partial(normalised, variance=lambda x: x.var(-1, correction=0)), one_pass).failures
+    assert "In float64 the error all but goes" in failure.cause
+
+
+def test_a_last_state_that_only_the_last_rank_holds_is_said_to_be_right_there(gloo2):
+    (failure,) = check(gloo2, lambda y: (y, y[:, -1].detach())).failures
+    assert failure.rank == 0 and "It is right only on rank 1, and is read as whole on each." in failure.cause

@@ -139,6 +139,8 @@ class Diagnosis:
             yield f'At this length it would pass as {words}, which loss="{bad.would_pass_as}" asks for.'
         elif bad.would_pass_as == conventions.SHARE.name and bad.factor is None:  # equal parts may be FSDP's average
             yield "At this length, the ranks' values add up to the right one."
+        if bad.right_on and bad.part.kind != "gradient":
+            yield f"It is right only on rank {some_text(list(map(str, bad.right_on)))}, and is read as whole on each."
         if bad.part.kind == "gradient" and (whole := self._backpropagated_by_all(found)):
             yield (
                 f"Every rank backpropagates all of {whole[0]}. See whether a step that they all repeat is counted "
@@ -167,8 +169,11 @@ class Diagnosis:
             yield "The error is small. Look for a slight fault, or the rounding of a step that is always float32."
 
     def _is_right_in_float64(self, length: int) -> bool:
-        found = self.runs.runner.wider_than("float32") and self.runs.run_with(length, dtype="float64")
-        return bool(found and found.samples and _worst_error(found) < _FLOAT64_ROUNDING)
+        """As the code is or, since it may call .float(), with every step forced to float64."""
+        if not self.runs.runner.wider_than("float32"):
+            return False
+        runs = (self.runs.run_with(length, dtype="float64", forces_float64=forces) for forces in (False, True))
+        return any(found and found.samples and _worst_error(found) < _FLOAT64_ROUNDING for found in runs)
 
     @cached_property
     def _by_the_pad_rows(self) -> list[str]:

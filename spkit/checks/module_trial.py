@@ -1,7 +1,7 @@
 """What the ranks of a sharded module hold, compared with the unsharded results."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,6 +19,7 @@ from spkit.oracle.conventions import SHARD, SHARD_TIMES_P, SHARE, SHARE_TIMES_P,
 from spkit.oracle.harness import Trial
 from spkit.oracle.leaves import outputs_of
 from spkit.oracle.tolerance import Convert, Results, expect, kernels_for
+from spkit.oracle.widening import InFloat64
 from spkit.ranks.devices import on_first_rank
 
 SEEM_REDUCED = "whether the gradients were averaged already, since all ranks have the same"
@@ -38,16 +39,21 @@ class ModuleTrial:
             self.expected = expect(
                 self._solve, sharded.dtype, current_device(), kernels=kernels, least_draws=draws, is_unknown=True
             )
-        backward = sharded.backward if self.under_test.backward else None
-        return Trial(sharded.forward, self._judge, backward, setup=sharded.set_up, can_backward=self._can_backward)
+        forward, backward = partial(self._run, sharded.forward), partial(self._run, sharded.backward)
+        trial = Trial(forward, self._judge, backward, setup=sharded.set_up, can_backward=self._can_backward)
+        return trial if self.under_test.backward else replace(trial, backward=None)
+
+    def _run(self, step: Callable[..., Any], *arguments: Any) -> Any:
+        with InFloat64() if self.sharded.setting.forces_float64 else nullcontext():
+            return step(*arguments)
 
     def _solve(self, convert: Convert) -> Results:
         """The judge asks again where integers differ. By then `parallelize` may have patched what the module calls."""
         solve = partial(self.under_test.solve, self.sharded.unsharded, self.sharded.arguments, self.structure, convert)
         if not self.sharded.is_set_up:
-            return solve()
+            return self._run(solve)
         with suppress(Exception), Alone():
-            return solve()
+            return self._run(solve)
         return {}
 
     def _can_backward(self, out: Any) -> bool:

@@ -38,6 +38,7 @@ class Setting(NamedTuple):
     least_draws: int = 1
     averages: bool = False  # as an earlier run found
     pad_rows: str = "dirt"  # or, to see whether that is why a length fails, "zeros" or "tokens"
+    forces_float64: bool = False  # on steps that name another dtype, to see whether it is their rounding that fails
 
 
 class Returned(NamedTuple):

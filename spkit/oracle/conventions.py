@@ -68,7 +68,9 @@ def _read(right: Expected, pieces: list[Tensor], reading: Reading, ranks: int) -
     if len(pieces) == 1:
         return right.compare(pieces[0])
     found = [replace(right.compare(piece), rank=rank) for rank, piece in enumerate(pieces)]
-    return next((each for each in found if not each.ok), None) or max(found, key=lambda each: each.excess)
+    if wrong := [each for each in found if not each.ok]:
+        return replace(wrong[0], right_on=tuple(rank for rank, each in enumerate(found) if each.ok))
+    return max(found, key=lambda each: each.excess)
 
 
 def hold_throughout(results: dict[Case, Attempt], run_again: Callable[[Case, Settled], Attempt | None]) -> Settled:
