@@ -13,6 +13,7 @@ import torch.distributed as dist
 from support import on
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
+from torch.distributed.nn.functional import all_reduce
 from zoo import attention as zoo
 from zoo import modules
 from zoo.blind_attention import FUNCTIONS
@@ -1610,3 +1611,22 @@ def test_a_one_pass_variance_gets_its_cause_even_in_a_step_that_is_always_float3
 def test_a_last_state_that_only_the_last_rank_holds_is_said_to_be_right_there(gloo2):
     (failure,) = check(gloo2, lambda y: (y, y[:, -1].detach())).failures
     assert failure.rank == 0 and "It is right only on rank 1, and is read as whole on each." in failure.cause
+
+
+def test_a_shards_mean_that_feeds_only_a_right_output_is_not_blamed(gloo2):
+    class Routed(nn.Module):
+        complete = staticmethod(torch.clone)
+
+        def __init__(self):
+            super().__init__()
+            self.router, self.scan = Then(lambda y: y.softmax(-1).mean((0, 1))), Then(lambda y: y.cumsum(1))
+
+        def forward(self, x):
+            load = self.complete(self.router(x))
+            return self.scan(x), load
+
+    def parallelize(module, layout, group):
+        module.complete = lambda load: all_reduce(load / 2, group=group)
+        return module
+
+    assert spkit.check_module(Routed(), parallelize, states, gloo2, seq_lens=[4, 128]).first_divergence == "scan"
