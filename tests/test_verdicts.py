@@ -1630,3 +1630,14 @@ def test_a_shards_mean_that_feeds_only_a_right_output_is_not_blamed(gloo2):
         return module
 
     assert spkit.check_module(Routed(), parallelize, states, gloo2, seq_lens=[4, 128]).first_divergence == "scan"
+
+
+@pytest.mark.parametrize(("dtype", "seq_len"), [("float16", 28), ("bfloat16", 16)])
+def test_a_lone_bias_whose_gradient_cancels_by_chance_passes(gloo3, dtype, seq_len):
+    def halved(module, layout, group):
+        module.bias.register_hook(lambda grad: grad / 2)
+        return module
+
+    verdict = partial(spkit.check_module, nn.Linear(4, 1), inputs=states, ranks=gloo3, dtype=dtype)
+    assert verdict(lambda copy, *_: copy, seq_lens=seq_len)
+    assert not verdict(halved, seq_lens=[seq_len, 6])

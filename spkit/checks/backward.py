@@ -10,11 +10,12 @@ from spkit.oracle.comparison import Part
 from spkit.oracle.tolerance import wide
 
 
-def upstream(part: Part, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+def upstream(part: Part, shape: torch.Size, dtype: torch.dtype, draw: int = 0) -> Tensor:
     """The whole gradient from above for an output. It fills the dtype's bits, so that a narrower buffer shows."""
     chance = torch.Generator().manual_seed(crc32(part.name.encode()))
     if shape.numel() == 1:  # even a loss's is not 1, as it is not under loss scaling
         return (torch.randint(32, 57, shape, generator=chance) / 64).to(dtype)
+    chance.manual_seed(chance.initial_seed() + draw)
     return torch.randn(shape, generator=chance, dtype=wide(dtype)).to(dtype)
 
 

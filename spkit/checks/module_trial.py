@@ -14,12 +14,12 @@ from spkit.checks.sharded import Returned, Sharded, plain_copy
 from spkit.checks.unsharded import state_of, with_key
 from spkit.ops.groups import current_device
 from spkit.oracle import conventions
-from spkit.oracle.comparison import Comparison, Errors, Exact, Expected, Part, as_real
+from spkit.oracle.comparison import Comparison, Errors, Exact, Expected, Part, as_real, row_gaps
 from spkit.oracle.conventions import SHARD, SHARD_TIMES_P, SHARE, SHARE_TIMES_P, WHOLE, Reading
 from spkit.oracle.harness import Trial
 from spkit.oracle.leaves import outputs_of
-from spkit.oracle.tolerance import Convert, Results, expect, kernels_for
-from spkit.oracle.widening import InFloat64
+from spkit.oracle.tolerance import FEW_VALUES, MOST_DRAWS, Convert, Results, expect, kernels_for
+from spkit.oracle.widening import InFloat64, widened
 from spkit.ranks.devices import on_first_rank
 
 SEEM_REDUCED = "whether the gradients were averaged already, since all ranks have the same"
@@ -37,11 +37,26 @@ class ModuleTrial:
         if sharded.rank == 0:
             kernels, draws = kernels_for(self._solve, self.layout), sharded.setting.least_draws
             self.expected = expect(
-                self._solve, sharded.dtype, current_device(), kernels=kernels, least_draws=draws, is_unknown=True
-            )
+                self._solve, sharded.dtype, current_device(), kernels=kernels, least_sizes=self._usual_sizes(),
+                least_draws=draws, is_unknown=True,
+            )  # fmt: skip
         forward, backward = partial(self._run, sharded.forward), partial(self._run, sharded.backward)
         trial = Trial(forward, self._judge, backward, setup=sharded.set_up, can_backward=self._can_backward)
         return trial if self.under_test.backward else replace(trial, backward=None)
+
+    def _usual_sizes(self) -> dict[Part, Tensor]:
+        """A gradient of a few values, as a value head's bias has, may be near 0 by chance while no rank's part is.
+
+        That matters in half precision, where each rank rounds its part, and an unsharded sum rounds only its total.
+        """
+        sharded, is_half = self.sharded, any(dtype.itemsize == 2 for dtype in self.structure.dtypes.values())
+        few = [name for name, x in sharded.unsharded.named_parameters() if x.requires_grad and x.numel() < FEW_VALUES]
+        if not (few and self.under_test.backward and (is_half or sharded.dtype.itemsize == 2)):
+            return {}
+        solve = partial(self.under_test.solve, sharded.unsharded, sharded.arguments, self.structure, widened)
+        parts = [Part("gradient", name) for name in few]
+        draws = [{part: results[part] for part in parts} for results in map(solve, range(1, MOST_DRAWS))]
+        return {part: row_gaps(torch.stack([each[part] for each in draws], 1)).rms for part in parts}
 
     def _run(self, step: Callable[..., Any], *arguments: Any) -> Any:
         with InFloat64() if self.sharded.setting.forces_float64 else nullcontext():

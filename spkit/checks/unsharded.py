@@ -94,9 +94,13 @@ class Structure(NamedTuple):
     not_tried: tuple[str, ...]  # and of what goes in
     is_guessed: bool  # the module takes only one length
 
-    def run_backward(self, outputs: Mapping[Part, Tensor], convert: Convert) -> None:
+    def run_backward(self, outputs: Mapping[Part, Tensor], convert: Convert, draw: int = 0) -> None:
         """Unsharded. The gradients from above are converted as the inputs are."""
-        run_backward(outputs, self.differentiable, lambda part, x: convert(upstream(part, x.shape, self.dtypes[part])))
+
+        def from_above(part: Part, x: Tensor) -> Tensor:
+            return convert(upstream(part, x.shape, self.dtypes[part], draw))
+
+        run_backward(outputs, self.differentiable, from_above)
 
 
 @dataclass(frozen=True)
@@ -292,8 +296,13 @@ class ModuleUnderTest:
         if self.backward and any(x.requires_grad and x.is_leaf and id(x) not in registered for x in others):
             yield "the gradient of a tensor that the module holds, and that is not among its parameters"
 
-    def solve(self, module: nn.Module, arguments: Arguments, structure: Structure, convert: Convert) -> Results:
-        """The unsharded outputs and buffers, and the gradients in the order in which backward reaches them."""
+    def solve(
+        self, module: nn.Module, arguments: Arguments, structure: Structure, convert: Convert, draw: int = 0
+    ) -> Results:
+        """The unsharded outputs and buffers, and the gradients in the order in which backward reaches them.
+
+        Another `draw` has other gradients from above.
+        """
         module, inputs = converted(module, convert), self.leaves_of(arguments, convert)
         with torch.set_grad_enabled(self.backward):
             outputs = outputs_of(self.call(module, arguments, inputs))
@@ -303,7 +312,7 @@ class ModuleUnderTest:
             reached: list[str] = []
             for name, parameter in trained.items():
                 parameter.register_post_accumulate_grad_hook(lambda _, name=name: reached.append(name))
-            structure.run_backward(outputs, convert)
+            structure.run_backward(outputs, convert, draw)
             results |= {Part("gradient", name): gradient_of(trained[name]) for name in [*reached, *trained]}
             results |= {part: gradient_of(x) for part, x in inputs.items() if x.requires_grad}
         results |= {part: x for part, x in state_of(module).items() if part in structure.changed}

@@ -25,7 +25,7 @@ _STEADY_VALUES = 1024  # fewer may all happen to round well, so a smaller result
 MOST_DRAWS = 8
 _DRAWS_OF_INTEGERS = 32  # made only where one differs, to see whether it changes with rounding
 _SHORT_SHARD = 8  # rows
-_FEW_VALUES = 4  # in a row
+FEW_VALUES = 4  # in a row
 _NO_SIZE = 2**-22  # a row below this share of the largest one is rounding noise around a right value of 0
 _MOST_ROUNDING = 0.01  # of the largest value. A result that float32 changes by more has flipped.
 _NEAR, _FAR = 2**-40, 2**-34  # well above float64's epsilon, while their squares are well below
@@ -113,7 +113,7 @@ def _allow(
     expected = {}
     for part, found in noise.items():
         size = values[part].rms.maximum(least_sizes[part]) if part in least_sizes else values[part].rms
-        if found.values[0].numel() < _FEW_VALUES and found.values.min() < 0 < found.values.max():
+        if found.values[0].numel() < FEW_VALUES and found.values.min() < 0 < found.values.max():
             size = size.clamp(min=size.median())  # such a row is near 0 by chance, and its terms are no smaller
         has_size = size > no_size
         if has_outliers and len(size) > 1:
