@@ -7,16 +7,14 @@ import torch
 from torch import Tensor
 
 from spkit.oracle.comparison import Part
-from spkit.oracle.tolerance import wide
 
 
 def upstream(part: Part, shape: torch.Size, dtype: torch.dtype, draw: int = 0) -> Tensor:
     """The whole gradient from above for an output. It fills the dtype's bits, so that a narrower buffer shows."""
-    chance = torch.Generator().manual_seed(crc32(part.name.encode()))
     if shape.numel() == 1:  # even a loss's is not 1, as it is not under loss scaling
-        return (torch.randint(32, 57, shape, generator=chance) / 64).to(dtype)
-    chance.manual_seed(chance.initial_seed() + draw)
-    return torch.randn(shape, generator=chance, dtype=wide(dtype)).to(dtype)
+        return (torch.randint(32, 57, shape, generator=_seeded_by(part.name)) / 64).to(dtype)
+    chance = _seeded_by(f"{part}, draw {draw}")  # a small seed would repeat the inputs
+    return torch.randn(shape, generator=chance, dtype=torch.float32 if dtype.itemsize == 2 else dtype).to(dtype)
 
 
 def run_backward(
@@ -29,3 +27,7 @@ def run_backward(
     if roots:
         torch.autograd.backward(list(roots.values()), grads)
     return versions != [x._version for x in grads]
+
+
+def _seeded_by(words: str) -> torch.Generator:
+    return torch.Generator().manual_seed(crc32(words.encode()))
