@@ -1632,7 +1632,7 @@ def test_a_shards_mean_that_feeds_only_a_right_output_is_not_blamed(gloo2):
     assert spkit.check_module(Routed(), parallelize, states, gloo2, seq_lens=[4, 128]).first_divergence == "scan"
 
 
-@pytest.mark.parametrize(("dtype", "seq_len"), [("float16", 28), ("bfloat16", 16)])
+@pytest.mark.parametrize(("dtype", "seq_len"), [("float16", 93), ("bfloat16", 54)])
 def test_a_lone_bias_whose_gradient_cancels_by_chance_passes(gloo3, dtype, seq_len):
     def halved(module, layout, group):
         module.bias.register_hook(lambda grad: grad / 2)
