@@ -125,7 +125,7 @@ class Diagnosis:
             )
         elif bad.part.kind == "gradient":
             yield (
-                f"The output is within tolerance, but forward differs at {faded}. See whether that "
+                f"The output is within tolerance, but forward differs at or inside {faded}. See whether that "
                 "is only its way of sharding, and the fault is in backward."
             )
 
