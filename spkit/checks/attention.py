@@ -174,13 +174,14 @@ class _Checker:
             yield "empty documents, or more than four"
         if self.own.takes("window"):
             yield "a window as wide as the sequence"
+        yield from never_tried.OF_ATTENTION
         yield from never_tried.OF_PREFILL if self.is_prefill else never_tried.OF_DECODE
         if self.runner.ranks.world_size < 3:
             yield "a subgroup of several ranks, which takes three or more"
         if self.runner.ranks.world_size < 4:
             yield "a group whose ranks are not adjacent, which takes four or more"
         if len(unnamed) < len(optional):
-            yield "options with large scores, and most sets of three difficulties at once"
+            yield "options with large scores"
         ran = {name for case, found in results.items() if found.status != "unsupported" for name in case.difficulties}
         if never := dict.fromkeys(name for case in self.cases for name in case.difficulties if name not in ran):
             yield f"{', '.join(never)}, with which no case ran"

@@ -69,10 +69,13 @@ def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list
         # An option often selects another kernel, whose call may forget the rest.
         "packed documents, grouped heads and a batch": replace(mixed, packed=True),
         "a window, grouped heads and a batch": replace(mixed, window=3),
+        "a scale, grouped heads and a batch": replace(mixed, scale=0.4),
         "packed documents and a scale": replace(causal, seq_len=6 * p, packed=True, scale=0.4),
         "a window and a scale": replace(causal, seq_len=6 * p, window=3, scale=0.4),
         "a window within documents, not causal": replace(plain, seq_len=16 * p, packed=True, window=5),
         "narrow values, causal": replace(causal, narrow_v=True),
+        "narrow values, padded": replace(plain, seq_len=3 * p - 1, dirty=True, narrow_v=True),
+        "narrow values, grouped heads and a batch": replace(mixed, narrow_v=True),
         "packed documents and narrow values": replace(causal, seq_len=6 * p, packed=True, narrow_v=True),
         "a window and narrow values": replace(causal, seq_len=6 * p, window=3, narrow_v=True),
         **_options_with_shapes(plain),
@@ -91,6 +94,7 @@ def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list
         "long, causal": replace(causal, seq_len=long),
         "long, padded": replace(plain, seq_len=long // 2 + 3, dirty=True),
         "long, padded and causal": replace(causal, seq_len=long // 2 + 3, dirty=True),
+        "long, with grouped heads and a batch": replace(mixed, seq_len=long // 2),
         "long documents": replace(causal, seq_len=long // 2, packed=True),
         "a long window": replace(causal, seq_len=long // 2, window=300),
         "long, with a scale": replace(causal, seq_len=long // 2, scale=0.4),
@@ -121,7 +125,7 @@ def _options_with_shapes(plain: Prefill) -> dict[str, Prefill]:
         "plain heads": (p, p, True),
         "grouped heads": (2 * p, p, False),
         "one K/V head": (2 * p, 1, True),
-        "awkward heads": (2 * p + 2, p + 1, False),
+        "awkward heads": ((3 if p == 2 else 2) * (p + 1), p + 1, False),  # P divides neither
     }
     for option, settings in _OPTIONS.items():
         for kind, (heads, kv_heads, is_causal_where_padded) in kinds.items():

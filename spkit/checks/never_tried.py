@@ -13,7 +13,8 @@ OF_A_MODULE = (
     "other inputs or weights, which may overflow, take another branch, or carry a state further",
     "what forward keeps outside the module, as in a global tracker of losses",
 )
+OF_ATTENTION = ("some pairs of difficulties, such as long sequences with awkward heads, and most sets of three",)
 OF_PREFILL = ("a query whose scores are all far below 0",)
 OF_DECODE = ("requests with unequal numbers of new tokens",)
 
-ALL = (*OF_ANY, *OF_SHARDS, *OF_BACKWARD, *OF_A_MODULE, *OF_PREFILL, *OF_DECODE)
+ALL = (*OF_ANY, *OF_SHARDS, *OF_BACKWARD, *OF_A_MODULE, *OF_ATTENTION, *OF_PREFILL, *OF_DECODE)
