@@ -1641,3 +1641,27 @@ def test_a_lone_bias_whose_gradient_cancels_by_chance_passes(gloo3, dtype, seq_l
     verdict = partial(spkit.check_module, nn.Linear(4, 1), inputs=states, ranks=gloo3, dtype=dtype)
     assert verdict(lambda copy, *_: copy, seq_lens=seq_len)
     assert not verdict(halved, seq_lens=[seq_len, 6])
+
+
+def test_long_lengths_without_padding_are_named_where_none_ran(gloo2):
+    assert "lengths above 4 that need no padding" in check(gloo2, torch.clone, seq_lens=[4, 9]).not_tried
+    assert "no padding" not in repr(check(gloo2, torch.clone, seq_lens=[3, 8]))
+
+
+def test_a_fault_at_the_longest_length_is_not_put_down_to_the_fill_of_ids(gloo2):
+    def wrong_when_long(module, layout, group):
+        return lambda ids: module(ids) + (layout.seq_len > 8)
+
+    verdict = spkit.check_module(
+        nn.Embedding(9, 4), wrong_when_long, lambda n: torch.randint(9, (2, n)), gloo2, seq_lens=[3, 4, 5, 9]
+    )
+    assert [(failure.seq_len, failure.cause) for failure in verdict.failures] == [(9, "")]
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_the_cases_pair_the_difficulties_that_select_a_kernel(ranks):
+    cases = prefill_cases(ranks, 0)
+    for option in ("packed", "window", "scale"):
+        assert any(getattr(case, option) and case.heads % ranks for case in cases)
+    assert any(case.narrow_v and case.padded for case in cases)
+    assert any(case.seq_len > 1024 and case.kv_heads < case.heads for case in cases)

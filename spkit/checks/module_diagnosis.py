@@ -186,14 +186,15 @@ class Diagnosis:
         if runs.setting(runs.failing[0]).pad_rows == "zeros":
             return ["It passes with other values there. Look for a division by a pad row, or its logarithm."]
         others = [found.status for length, found in runs.results.items() if length not in padded]
-        if {*others} == {"ok"} and len(runs.failing) > len(padded) / 2:
+        is_most = len(runs.failing) > len(padded) / 2
+        if {*others} == {"ok"} and is_most:
             causes.append("It fails only at lengths that need pad rows.")
         if not can_repeat:
             return causes
         for pad_rows, words in _OTHER_PAD_ROWS.items():
             if all(self._passes(length, pad_rows=pad_rows) for length in lengths):
                 return [*causes, words]
-        if runs.padded_ids:
+        if runs.padded_ids and is_most:
             causes.append(
                 f"spkit pads {some_text(runs.padded_ids)} with values like the real ones. If the code counts on a "
                 "fill there, such as -100, write it where layout.is_padding(rank) is true."

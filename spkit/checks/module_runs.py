@@ -168,8 +168,11 @@ class ModuleRuns:
         if excluded := [str(length) for length in wanted if length not in self.seen and length not in self.errors]:
             yield f"S = {', '.join(excluded)}, which where excludes"
         ran = [length for length, found in self.results.items() if found.samples]
-        if ran and self.ranks > 1 and not any(self.layout(length).pad_len for length in ran):
+        unpadded = [length for length in ran if not self.layout(length).pad_len]
+        if ran and self.ranks > 1 and unpadded == ran:
             yield "lengths that need padding"
+        if ran and max(ran) not in unpadded:  # code often has a path of its own for them
+            yield f"lengths above {max(unpadded)} that need no padding" if unpadded else "lengths that need no padding"
         if ran and all(self.layout(length).shard_len % 64 for length in ran):
             yield "shards of a multiple of 64 tokens"
         other_mode = "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
