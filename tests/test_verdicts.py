@@ -22,7 +22,7 @@ from zoo.decode import decode
 
 import spkit
 from spkit import plots, studies
-from spkit.checks.cases import prefill_cases
+from spkit.checks.cases import decode_cases, prefill_cases
 from spkit.cli.page import Section
 from spkit.cli.report import console_lines
 from spkit.errors import UnsupportedCollective
@@ -1610,7 +1610,7 @@ def test_a_one_pass_variance_gets_its_cause_even_in_a_step_that_is_always_float3
 
 def test_a_last_state_that_only_the_last_rank_holds_is_said_to_be_right_there(gloo2):
     (failure,) = check(gloo2, lambda y: (y, y[:, -1].detach())).failures
-    assert failure.rank == 0 and "It is right only on rank 1, and is read as whole on each." in failure.cause
+    assert failure.rank == 0 and "it is right only on rank 1, and is read as whole on each." in failure.cause
 
 
 def test_a_shards_mean_that_feeds_only_a_right_output_is_not_blamed(gloo2):
@@ -1663,5 +1663,6 @@ def test_the_cases_pair_the_difficulties_that_select_a_kernel(ranks):
     cases = prefill_cases(ranks, 0)
     for option in ("packed", "window", "scale"):
         assert any(getattr(case, option) and case.heads % ranks for case in cases)
+    assert any(case.window and case.seq_len > 1024 for case in decode_cases(ranks))
     assert any(case.narrow_v and case.padded for case in cases)
     assert any(case.seq_len > 1024 and case.kv_heads < case.heads for case in cases)

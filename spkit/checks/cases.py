@@ -177,6 +177,7 @@ def decode_cases(p: int) -> list[Decode]:
         "a latent, an interleave and several tokens": replace(mixed, latent=True, interleave=2, tokens=3),
         "all at once": replace(mixed, kv_heads=2, interleave=3, tokens=2),
         "long": replace(plain, cache_lens=(1024 * p + 3, 700), dirty=True),
+        "long, with a window and grouped heads": replace(plain, cache_lens=(512 * p + 3,), window=300, kv_heads=2),
     }
     if p > 1:
         named["a subgroup"] = replace(

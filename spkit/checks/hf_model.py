@@ -114,13 +114,13 @@ class UnshardedBatch:
     rows: dict[str, Tensor]
     targets: tuple[Tensor, Tensor] | None  # each real token's label, and that label's weight
     are_shifted: bool
+    was_packed: bool
 
     @classmethod
     def of(cls, whole: dict[str, Any], packing: Packing) -> "UnshardedBatch":
         has_loss = "labels" in whole or "loss_weights" in whole
-        return cls(
-            _rows(whole, packing), _targets(whole, packing) if has_loss else None, whole.get("shift_labels", True)
-        )
+        targets = _targets(whole, packing) if has_loss else None
+        return cls(_rows(whole, packing), targets, whole.get("shift_labels", True), _is_packed(packing))
 
     def all_outputs_of(self, model: Any, **more: Tensor) -> Mapping[str, Any]:
         """The model may be a float64 copy."""
@@ -176,6 +176,8 @@ class _Model(ModuleUnderTest):
             left_out = [f"the model's {name}" for name in others]
             if self.batch.targets and not self.batch.has_the_models_loss(converted(unsharded).float()):
                 left_out.append("the loss that the model itself gives for labels, which is not what batch.loss gives")
+        if self.batch.was_packed:
+            left_out.append("the model's own result on packed rows, since the reference gives each document a row")
         return seen._replace(not_compared=[*seen.not_compared, *left_out])
 
     def call(self, module: nn.Module, arguments: Arguments, tensors: Mapping[Part, Tensor]) -> dict[str, Tensor]:

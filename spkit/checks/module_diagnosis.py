@@ -140,7 +140,8 @@ class Diagnosis:
         elif bad.would_pass_as == conventions.SHARE.name and bad.factor is None:  # equal parts may be FSDP's average
             yield "At this length, the ranks' values add up to the right one."
         if bad.right_on and bad.part.kind != "gradient":
-            yield f"It is right only on rank {some_text(list(map(str, bad.right_on)))}, and is read as whole on each."
+            ranks = some_text([str(rank) for rank in bad.right_on])
+            yield f"At this length it is right only on rank {ranks}, and is read as whole on each."
         if bad.part.kind == "gradient" and (whole := self._backpropagated_by_all(found)):
             yield (
                 f"Every rank backpropagates all of {whole[0]}. See whether a step that they all repeat is counted "

@@ -76,7 +76,7 @@ class ModuleCheck(Verdict):
             place = first.first_divergence
             where = "" if place is None else f"It first diverges at {place_text(place)}. "
             if place and place in set(self.table["name"][self.table.kind == "submodule"]):
-                where += "The fault is there or in its caller, which may give it a wrong value or complete its result. "
+                where += "The fault is there, in what it is given, or further on if its caller completes its result. "
             yield Finding(first.status, 1 + len(others), f"S={first.seq_len}", where + first.message, first.cause)
 
 
