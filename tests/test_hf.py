@@ -400,4 +400,4 @@ def test_a_sparse_embedding_is_summed_and_its_model_comes_back_from_the_ranks(gl
 def test_check_says_that_its_reference_unpacks_documents(gloo2):
     batch = {"input_ids": torch.arange(6)[None], "position_ids": torch.tensor([[0, 1, 0, 1, 2, 3]])}
     verdict = hf.check(tiny("llama", num_hidden_layers=1), batch, gloo2)
-    assert verdict and any("gives each document a row" in words for words in verdict.not_judged)
+    assert verdict and any("gives each document a row" in words for words in verdict.not_tried)

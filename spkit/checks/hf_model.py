@@ -176,8 +176,6 @@ class _Model(ModuleUnderTest):
             left_out = [f"the model's {name}" for name in others]
             if self.batch.targets and not self.batch.has_the_models_loss(converted(unsharded).float()):
                 left_out.append("the loss that the model itself gives for labels, which is not what batch.loss gives")
-        if self.batch.was_packed:
-            left_out.append("the model's own result on packed rows, since the reference gives each document a row")
         return seen._replace(not_compared=[*seen.not_compared, *left_out])
 
     def call(self, module: nn.Module, arguments: Arguments, tensors: Mapping[Part, Tensor]) -> dict[str, Tensor]:
@@ -195,6 +193,8 @@ class _Model(ModuleUnderTest):
             yield "a batch of more than one row or document"
         elif real.all():
             yield "rows of unequal lengths"
+        if self.batch.was_packed:
+            yield "the model's own result on packed rows, since the reference gives each document a row"
         if not self.batch.targets:
             yield "a loss, since the batch has no labels"
         elif self.batch.are_shifted and not real[:, 0].all():
