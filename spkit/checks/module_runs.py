@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from math import ceil
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +54,8 @@ class ModuleRuns:
 
     def run_all(self, seq_lens: Any) -> None:
         p, is_free = self.ranks, seq_lens is None  # to choose other lengths
-        awkward = {1, 2, max(p - 1, 1), p, p + 1, 2 * p, 2 * p + 1, 17, 16 * p, 131}
+        long_and_whole = 64 * p * ceil(131 / (64 * p))  # code often has a path of its own for full blocks
+        awkward = {1, 2, max(p - 1, 1), p, p + 1, 2 * p, 2 * p + 1, 17, 16 * p, 131, long_and_whole}
         self.wanted = sorted(awkward if is_free else parameters.parse({"seq_lens": seq_lens})["seq_lens"])
         choices = {length: [length, *rounded_up(length, p)] if is_free else [length] for length in self.wanted}
         self._learn_structure(choices.values(), is_free)
@@ -171,7 +173,7 @@ class ModuleRuns:
         unpadded = [length for length in ran if not self.layout(length).pad_len]
         if ran and self.ranks > 1 and unpadded == ran:
             yield "lengths that need padding"
-        if ran and max(ran) not in unpadded:  # code often has a path of its own for them
+        if ran and max(ran) not in unpadded:
             yield f"lengths above {max(unpadded)} that need no padding" if unpadded else "lengths that need no padding"
         if ran and all(self.layout(length).shard_len % 64 for length in ran):
             yield "shards of a multiple of 64 tokens"
