@@ -14,7 +14,8 @@ def upstream(part: Part, shape: torch.Size, dtype: torch.dtype, draw: int = 0) -
     if shape.numel() == 1:  # even a loss's is not 1, as it is not under loss scaling
         return (torch.randint(32, 57, shape, generator=_seeded_by(part.name)) / 64).to(dtype)
     chance = _seeded_by(f"{part}, draw {draw}")  # a small seed would repeat the inputs
-    return torch.randn(shape, generator=chance, dtype=torch.float32 if dtype.itemsize == 2 else dtype).to(dtype)
+    drawn_in = torch.float32 if dtype.itemsize == 2 else dtype  # `wide` would answer otherwise under `InFloat64`
+    return torch.randn(shape, generator=chance, dtype=drawn_in).to(dtype)
 
 
 def run_backward(

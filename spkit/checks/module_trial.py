@@ -1,7 +1,7 @@
 """What the ranks of a sharded module hold, compared with the unsharded results."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from spkit.oracle.conventions import SHARD, SHARD_TIMES_P, SHARE, SHARE_TIMES_P,
 from spkit.oracle.harness import Trial
 from spkit.oracle.leaves import outputs_of
 from spkit.oracle.tolerance import FEW_VALUES, MOST_DRAWS, Convert, Results, expect, kernels_for
-from spkit.oracle.widening import InFloat64, widened
+from spkit.oracle.widening import widened
 from spkit.ranks.devices import on_first_rank
 
 SEEM_REDUCED = "whether the gradients were averaged already, since all ranks have the same"
@@ -40,9 +40,8 @@ class ModuleTrial:
                 self._solve, sharded.dtype, current_device(), kernels=kernels, least_sizes=self._usual_sizes(),
                 least_draws=draws, is_unknown=True,
             )  # fmt: skip
-        forward, backward = partial(self._run, sharded.forward), partial(self._run, sharded.backward)
-        trial = Trial(forward, self._judge, backward, setup=sharded.set_up, can_backward=self._can_backward)
-        return trial if self.under_test.backward else replace(trial, backward=None)
+        backward = sharded.backward if self.under_test.backward else None
+        return Trial(sharded.forward, self._judge, backward, setup=sharded.set_up, can_backward=self._can_backward)
 
     def _usual_sizes(self) -> dict[Part, Tensor]:
         """A gradient of a few values, as a value head's bias has, may be near 0 by chance while no rank's part is.
@@ -53,22 +52,17 @@ class ModuleTrial:
         few = [name for name, x in sharded.unsharded.named_parameters() if x.requires_grad and x.numel() < FEW_VALUES]
         if not (few and self.under_test.backward and (is_half or sharded.dtype.itemsize == 2)):
             return {}
-        solve = partial(self.under_test.solve, sharded.unsharded, sharded.arguments, self.structure, widened)
         parts = [Part("gradient", name) for name in few]
-        draws = [{part: results[part] for part in parts} for results in map(solve, range(1, MOST_DRAWS))]
+        solved = (sharded.solve_unsharded(widened, draw) for draw in range(1, MOST_DRAWS))
+        draws = [{part: results[part] for part in parts} for results in solved]
         return {part: row_gaps(torch.stack([each[part] for each in draws], 1)).rms for part in parts}
-
-    def _run(self, step: Callable[..., Any], *arguments: Any) -> Any:
-        with InFloat64() if self.sharded.setting.forces_float64 else nullcontext():
-            return step(*arguments)
 
     def _solve(self, convert: Convert) -> Results:
         """The judge asks again where integers differ. By then `parallelize` may have patched what the module calls."""
-        solve = partial(self.under_test.solve, self.sharded.unsharded, self.sharded.arguments, self.structure, convert)
         if not self.sharded.is_set_up:
-            return self._run(solve)
+            return self.sharded.solve_unsharded(convert)
         with suppress(Exception), Alone():
-            return self._run(solve)
+            return self.sharded.solve_unsharded(convert)
         return {}
 
     def _can_backward(self, out: Any) -> bool:

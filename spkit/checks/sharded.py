@@ -1,6 +1,7 @@
 """A user's module on shards: its inputs, its forward and backward, and what each rank then holds."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -22,7 +23,8 @@ from spkit.oracle.comparison import Part
 from spkit.oracle.conventions import Settled
 from spkit.oracle.harness import WRITES_ABOVE
 from spkit.oracle.leaves import not_compared, outputs_of
-from spkit.oracle.tolerance import holds_whole_numbers
+from spkit.oracle.tolerance import Convert, Results, holds_whole_numbers
+from spkit.oracle.widening import InFloat64
 from spkit.ranks.devices import on_first_rank
 from spkit.text.display import some_text
 
@@ -165,18 +167,26 @@ class Sharded:
         """Its gradients, as DDP and FSDP2 do by default, and as the user's own reduction may."""
         return self.under_ddp or self._is_fsdp or bool(self.under_test.sync)
 
+    def _precision(self) -> AbstractContextManager[Any]:
+        return InFloat64() if self.setting.forces_float64 else nullcontext()
+
+    def solve_unsharded(self, convert: Convert, draw: int = 0) -> Results:
+        with self._precision():
+            return self.under_test.solve(self.unsharded, self.arguments, self.structure, convert, draw)
+
     def forward(self) -> Any:
         self._given = writable(self.inputs)
-        with self._noting_wrappers():
+        with self._precision(), self._noting_wrappers():
             return self.arguments.pass_to(self.call, self._given)
 
     def is_shard(self, x: Tensor) -> bool:
         return self.under_test.has_tokens(x.shape, self.layout.shard_len)
 
     def backward(self, out: Any) -> bool:
-        self._wrote_above = run_backward(outputs_of(out), self.structure.differentiable, self._from_above)
-        if self.under_test.sync:
-            self.under_test.sync(self.call, self.group or dist.group.WORLD)
+        with self._precision():
+            self._wrote_above = run_backward(outputs_of(out), self.structure.differentiable, self._from_above)
+            if self.under_test.sync:
+                self.under_test.sync(self.call, self.group or dist.group.WORLD)
         return True
 
     def _from_above(self, part: Part, x: Tensor) -> Tensor:
