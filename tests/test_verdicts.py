@@ -297,14 +297,23 @@ def test_judge_takes_only_tensors():
         spkit.judge(torch.mul, torch.ones(2), 3)
 
 
-def test_autocast_is_no_fault_where_the_unsharded_sum_is_exact(gloo3):
+@pytest.mark.parametrize(("finish", "seq_len"), [(torch.clone, 7), (torch.sum, 32), (lambda y: y[..., 0].sum(), 64)])
+def test_autocast_is_no_fault_where_the_unsharded_sum_is_exact(gloo3, finish, seq_len):
     class Mixed(nn.Sequential):
         def forward(self, x):
             with torch.autocast("cpu", torch.bfloat16):
-                return super().forward(x)
+                y = super().forward(x)
+            return finish(y.to(x.dtype) * self.is_real)
+
+    def parallelize(module, layout, group, scale=1):
+        module.is_real = scale * ~layout.is_padding(dist.get_rank(group))[:, None]
+        return module
 
     module = modules.seeded(lambda: Mixed(nn.Linear(8, 8), nn.GELU(), nn.Linear(8, 8)))
-    assert spkit.check_module(module, lambda m, *_: m, lambda n: torch.randn(2, n, 8), gloo3, seq_lens=7)
+    module.is_real = 1
+    verdict = partial(spkit.check_module, module, inputs=lambda n: torch.randn(2, n, 8), ranks=gloo3, seq_lens=seq_len)
+    assert verdict(parallelize)
+    assert not verdict(partial(parallelize, scale=1.2))
 
 
 @pytest.mark.parametrize(

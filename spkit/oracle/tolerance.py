@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import ceil
-from statistics import median_low
+from statistics import median_high
 from typing import Any
 
 import torch
@@ -28,6 +28,7 @@ _SHORT_SHARD = 8  # rows
 FEW_VALUES = 4  # in a row
 _NO_SIZE = 2**-22  # a row below this share of the largest one is rounding noise around a right value of 0
 _MOST_ROUNDING = 0.01  # of the largest value. A result that float32 changes by more has flipped.
+_NARROWER = 256  # times the dtype's epsilon. An error above that comes from steps in a narrower dtype.
 _NEAR, _FAR = 2**-40, 2**-34  # well above float64's epsilon, while their squares are well below
 
 Convert = Callable[[Tensor], Tensor]
@@ -72,9 +73,12 @@ def expect(
     runs = _Runs(dtype, device, keeps_whole_numbers=is_unknown)
     noise = _measure(floats, solve, kernels or [solve], runs, least_draws) if floats else {}
     if is_unknown:
-        noise |= _where_the_reference_rounds_alike(noise, solve, runs)
+        if (error := _typical_error(noise)) > _NARROWER * torch.finfo(dtype).eps and dtype == torch.float32:
+            # As under autocast, where a nudge of the last bits makes nothing round anew.
+            runs = replace(runs, least_step=min(error, torch.finfo(torch.bfloat16).eps))
+            noise = _measure(floats, solve, kernels or [solve], runs, least_draws)
+        noise |= _where_the_reference_rounds_alike(noise, solve, replace(runs, least_step=0))
         noise |= _with_the_references_own_rounding(noise, solve) if dtype.itemsize >= 4 else {}
-        noise |= _where_a_sum_is_exact(noise)
     expected: dict[Part, Expected] = {}
     for kind in dict.fromkeys(part.kind for part in noise):
         of_kind = {part: found for part, found in noise.items() if part.kind == kind}
@@ -232,16 +236,10 @@ def _with_the_references_own_rounding(noise: dict[Part, _Noise], solve: Solve) -
     return wider
 
 
-def _where_a_sum_is_exact(noise: dict[Part, _Noise]) -> dict[Part, _Noise]:
-    """A last bias's gradient may happen to round nowhere, while the ranks' partial sums do.
-
-    Under autocast that is far more than the dtype's own rounding, so it gets the other parameters' typical error.
-    """
-    sizes = {part: row_gaps(found.values) for part, found in noise.items() if _is_a_parameters(part, found)}
-    errors = {part: float(noise[part].gaps.rms / size.rms) for part, size in sizes.items() if size.rms}
-    typical = median_low([error for error in errors.values() if 0 < error < 1 / SLACK**2] or [0.0])
-    exact = [part for part, error in errors.items() if not error]
-    return {part: replace(noise[part], gaps=Gaps(*(typical * size for size in sizes[part]))) for part in exact}
+def _typical_error(noise: dict[Part, _Noise]) -> float:
+    """As a share of a result's largest value, among the results that are more than noise."""
+    errors = [float(found.gaps.largest.max() / found.values.abs().max()) for found in noise.values()]
+    return median_high([error for error in errors if error < 1 / SLACK**2] or [0.0])
 
 
 def _is_a_parameters(part: Part, found: _Noise) -> bool:
@@ -271,6 +269,7 @@ class _Runs:
     dtype: torch.dtype
     device: torch.device
     keeps_whole_numbers: bool
+    least_step: float = 0  # of a nudge, as a share of the value
 
     def _may_move(self, x: Tensor) -> bool:
         return x.is_floating_point() and not (self.keeps_whole_numbers and holds_whole_numbers(x))
@@ -282,7 +281,7 @@ class _Runs:
             if not draw or not self._may_move(x):
                 return x
             chance = torch.rand(x.shape, generator=torch.Generator().manual_seed(draw), dtype=torch.float64)
-            return (in_float64(x) * (1 - 4 * torch.finfo(x.dtype).eps * chance)).to(x.dtype)
+            return (in_float64(x) * (1 - 4 * max(torch.finfo(x.dtype).eps, self.least_step) * chance)).to(x.dtype)
 
         return lambda convert: solve(lambda x: convert(nudge(x)))
 
