@@ -186,7 +186,7 @@ def test_lengths_that_the_module_does_not_take_are_listed(gloo3):
             return {"states": super().forward(x), "cache": None}
 
     verdict = spkit.check_module(Short(zoo.WIDTH, 4), unchanged, zoo.states, gloo3, chip="310p")
-    assert verdict and verdict.longest == 2 and "S = 3, 4, 6, 7, 17, 48, 131, at which" in repr(verdict)
+    assert verdict and verdict.longest == 2 and "S = 3, 4, 6, 7, 17, 48, 131, 192, at which" in repr(verdict)
 
 
 @pytest.mark.parametrize(

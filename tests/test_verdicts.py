@@ -1675,3 +1675,24 @@ def test_the_cases_pair_the_difficulties_that_select_a_kernel(ranks):
     assert any(case.window and case.seq_len > 1024 for case in decode_cases(ranks))
     assert any(case.narrow_v and case.padded for case in cases)
     assert any(case.seq_len > 1024 and case.kv_heads < case.heads for case in cases)
+
+
+def test_a_fault_in_the_path_for_long_full_blocks_is_caught(gloo2):
+    def blocked(y, layout, rank):
+        return y.flip(1) if layout.shard_len % 64 == 0 else y
+
+    assert check(gloo2, torch.clone, blocked, seq_lens=None, backward=False).smallest_failing_len == 256
+
+
+def test_the_next_length_that_where_takes_is_tried_and_the_lengths_are_named(gloo2):
+    def even_multiples_only(y, layout, rank):
+        return y.flip(1) if layout.seq_len % 32 else y
+
+    by_16 = partial(check, gloo2, torch.clone, seq_lens=None, backward=False, where=lambda case: case.seq_len % 16 == 0)
+    assert "Not tried: lengths other than 16, 32, 144, 256;" in repr(by_16())
+    assert "the smallest that fails is 16." in by_16(even_multiples_only).headline
+
+
+def test_an_output_that_loses_its_tokens_at_one_length_is_refused_for_that_length(gloo2):
+    with pytest.raises(ValueError, match=r"is \[2, 4\] for 1 token\."):
+        check(gloo2, torch.squeeze, seq_lens=[1, 6])

@@ -57,7 +57,7 @@ class ModuleRuns:
         long_and_whole = 64 * p * ceil(131 / (64 * p))  # code often has a path of its own for full blocks
         awkward = {1, 2, max(p - 1, 1), p, p + 1, 2 * p, 2 * p + 1, 17, 16 * p, 131, long_and_whole}
         self.wanted = sorted(awkward if is_free else parameters.parse({"seq_lens": seq_lens})["seq_lens"])
-        choices = {length: [length, *rounded_up(length, p)] if is_free else [length] for length in self.wanted}
+        choices = {length: self._in_place_of(length) if is_free else [length] for length in self.wanted}
         self._learn_structure(choices.values(), is_free)
         self.runner.ranks.run(bool, self.under_test)  # code that cannot be loaded there is an error, and no verdict
         self.runner.before_each_run = self.leftovers.clear
@@ -81,6 +81,13 @@ class ModuleRuns:
         return [part.name for part, x in inputs.items() if part in with_tokens and holds_whole_numbers(x)]
 
     # Lengths
+
+    def _in_place_of(self, length: int) -> list[int]:
+        """The nearest length that the code is meant for, and those to try if that is refused."""
+        rounder = rounded_up(length, self.ranks)
+        upwards = range(length, max(rounder, default=length))
+        nearest = next((n for n in upwards if self.runner.where(Length(n, self.ranks))), length)
+        return sorted({length, nearest, *rounder})
 
     def _can_run(self, length: int) -> bool:
         """Whether the code is meant for it, and the unsharded module takes it."""

@@ -55,7 +55,7 @@ class ModuleCheck(Verdict):
 
     def _remarks(self) -> Iterator[str]:
         if self.failures:
-            yield f"The smallest failing length is {self.smallest_failing_len}."
+            yield f"Of the lengths tried, the smallest that fails is {self.smallest_failing_len}."
         if self.first_divergence is not None:
             yield f"It first diverges at {place_text(self.first_divergence)}."
         if self.failures and len(self.cut_inputs) > 1:
@@ -66,6 +66,9 @@ class ModuleCheck(Verdict):
         is_lined_up = (self.table.status != "not lined up").groupby(self.table["name"], sort=False).any()
         if names := [name or "the module itself" for name in is_lined_up.index[~is_lined_up]]:
             yield f"{count_text(len(names), 'submodule')} could not be lined up: {some_text(names)}."
+
+    def _other_lengths(self) -> str:
+        return f"lengths other than {', '.join(map(str, self._judged_lengths))}"
 
     def _faults(self) -> Iterator[Finding]:
         alike = defaultdict(list)

@@ -9,6 +9,7 @@ import torch
 from spkit.checks.unsharded import NO_BACKWARD, ModuleUnderTest, Seen, Structure, state_of, with_key
 from spkit.oracle.comparison import Part
 from spkit.oracle.leaves import leaves
+from spkit.text.display import count_text
 
 Shapes = dict[Part, dict[int, torch.Size]]  # by length
 
@@ -34,7 +35,7 @@ def find_structure(under_test: ModuleUnderTest, seen: Mapping[int, Seen], dtype:
         with_tokens = outputs | _sharded(under_test, inputs, with_tokens, seen)
         left_out = _neither_cut_nor_whole(shapes, with_tokens, seen.values())
     for length in sorted(seen, reverse=True):
-        _require_an_output(under_test, seen[length], length, left_out)
+        _require_an_output(under_test, seen[length], shapes, left_out)
     _require_losses(under_test, [part for part in shapes if part.kind == "output" and part not in with_tokens])
 
     differentiable = {part for each in seen.values() for part in each.differentiable}
@@ -90,13 +91,16 @@ def _list_that_follows_the_length(part: Part, seen: Collection[Seen]) -> str | N
     return next((path for path in lengths if len(lengths[path]) > 1), None)
 
 
-def _require_an_output(under_test: ModuleUnderTest, seen: Seen, length: int, left_out: Mapping[Part, str]) -> None:
+def _require_an_output(under_test: ModuleUnderTest, seen: Seen, shapes: Shapes, left_out: Mapping[Part, str]) -> None:
     """One that can be judged, and from which backward can start."""
     outputs = [part for part in seen.dtypes if part in seen.differentiable or not under_test.backward]
     if all(part in left_out for part in outputs):
+        part, by_length = outputs[0], shapes[outputs[0]]
+        without_tokens = [n for n, shape in by_length.items() if not under_test.has_tokens(shape, n)]
+        length = max(without_tokens or by_length)
         raise ValueError(
-            f"The module must return tokens along dim={under_test.dim}, or a scalar loss, but {outputs[0]} is "
-            f"{list(seen.shapes[outputs[0]])} for {length} tokens. spkit cannot judge {left_out[outputs[0]]}."
+            f"The module must return tokens along dim={under_test.dim}, or a scalar loss, but {part} is "
+            f"{list(by_length[length])} for {count_text(length, 'token')}. spkit cannot judge {left_out[part]}."
         )
 
 

@@ -48,8 +48,11 @@ class Verdict(ABC):
     @property
     def longest(self) -> int | None:
         """The longest sequence whose result was judged."""
-        judged = self.cases.seq_len[self.cases.status.isin(["ok", "wrong"])]
-        return int(judged.max()) if len(judged) else None
+        return max(self._judged_lengths, default=None)
+
+    @property
+    def _judged_lengths(self) -> list[int]:
+        return self.cases.seq_len[self.cases.status.isin(["ok", "wrong"])].tolist()
 
     @property
     def caveats(self) -> list[str]:
@@ -104,11 +107,14 @@ class Verdict(ABC):
         for first in rounded.head(1).itertuples():
             yield Finding("ok", len(rounded), first.input, first.message, "")
 
+    def _other_lengths(self) -> str:
+        return f"lengths above {self.longest:,}"
+
     def _scope(self) -> Iterator[str]:
         if self.ok and (widest := self.cases.row_tolerance.max()) > 0:
             advice = " In float32, smaller ones show." if widest > 1e-3 and "float16" in self.setting else ""
             yield f"An error of up to {widest:.2g} of a row's size may have passed as rounding.{advice}"
-        gaps = [f"lengths above {self.longest:,}"] if self.longest else []
+        gaps = [self._other_lengths()] if self.longest else []
         gaps += [words for words in self.not_tried if words not in self.not_judged and words not in never_tried.ALL]
         always = [words for words in self.not_tried if words in never_tried.ALL]
         for heading, items in {"Not judged": self.not_judged, "Not tried": gaps, "Never tried": always}.items():
