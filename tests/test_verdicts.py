@@ -13,7 +13,7 @@ import torch.distributed as dist
 from support import on
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
-from torch.distributed.nn.functional import all_reduce
+from torch.distributed.nn.functional import all_gather, all_reduce
 from zoo import attention as zoo
 from zoo import modules
 from zoo.blind_attention import FUNCTIONS
@@ -1696,3 +1696,27 @@ def test_the_next_length_that_where_takes_is_tried_and_the_lengths_are_named(glo
 def test_an_output_that_loses_its_tokens_at_one_length_is_refused_for_that_length(gloo2):
     with pytest.raises(ValueError, match=r"is \[2, 4\] for 1 token\."):
         check(gloo2, torch.squeeze, seq_lens=[1, 6])
+
+
+def test_another_fill_is_no_factor(gloo2):
+    def masked(y, fill=-torch.inf):
+        return y.masked_fill(torch.ones(4, dtype=torch.bool), fill)
+
+    (failure,) = check(gloo2, masked, lambda y, layout, rank: masked(y, -1e4), backward=False).failures
+    assert failure.factor is None and "times" not in failure.cause
+
+
+def test_a_reading_that_fits_one_length_by_chance_is_not_named(gloo3):
+    def local(y, layout, rank):
+        return y.abs().masked_fill(layout.is_padding(rank)[:, None], 0).amax()
+
+    verdict = check(gloo3, lambda y: y.abs().amax(), local, seq_lens=[1, 6, 9], backward=False)
+    assert list(verdict.cases.status) == ["ok", "wrong", "wrong"] and not verdict.readings
+
+
+def test_a_gathered_output_is_called_so(gloo3):
+    def gathered(y, layout, rank):
+        return torch.cat(all_gather(y), 1)[:, : layout.seq_len]
+
+    verdict = check(gloo3, torch.tanh, lambda y, **where: gathered(y.tanh(), **where), seq_lens=[1, 6])
+    assert "If the ranks gather it, return the rank's shard" in repr(verdict)

@@ -194,8 +194,14 @@ class ModuleTrial:
                 shape = list((like.movedim(0, dim) if has_tokens else like[0]).shape)
                 note = f"On rank {rank}, {right.part} is {list(as_real(piece).shape)}, and should be {shape}."
                 note += " A complex number counts as two." if piece.is_complex() else ""
+                if right.part in self.shards and self._is_gathered(piece):
+                    note += " If the ranks gather it, return the rank's shard of it, which is what spkit expects."
                 return right.flawed("shape", f"{note} If it is cut, name it in split." if is_held else note, rank)
         return None
+
+    def _is_gathered(self, piece: Tensor) -> bool:
+        lengths = {self.layout.seq_len, self.layout.padded_len} - {self.layout.shard_len}
+        return any(self.under_test.has_tokens(piece.shape, length) for length in lengths)
 
     def _readings(self, right: Expected, is_held: bool, is_split: bool, is_distributed: bool) -> Sequence[Reading]:
         """The ways in which the ranks may hold a part."""

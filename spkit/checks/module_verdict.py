@@ -74,7 +74,7 @@ class ModuleCheck(Verdict):
         alike = defaultdict(list)
         for failure in self.failures:
             if failure.status != "unsupported":
-                alike[failure.status, failure.first_divergence, failure.site].append(failure)
+                alike[failure.status, failure.part, failure.first_divergence, failure.site].append(failure)
         for first, *others in alike.values():
             place = first.first_divergence
             where = "" if place is None else f"It first diverges at {place_text(place)}. "

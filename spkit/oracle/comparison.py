@@ -191,7 +191,12 @@ class Expected:
         got = as_real(got.detach().cpu() if self.rows is None else got.detach().cpu()[self.rows])
         if got.shape != self.values.shape:
             return self.flawed("shape", f"{self.part} is {list(got.shape)}, and should be {list(self.values.shape)}.")
-        return self._compare(self.masked.levelled(in_float64(got)) if self.masked else got)
+        if not self.masked:
+            return self._compare(got)
+        found = self._compare(self.masked.levelled(in_float64(got)))
+        if found.factor and not self.masked.are_times(found.factor, in_float64(got)):
+            return replace(found, factor=None)
+        return found
 
     def _compare(self, got: Tensor) -> Comparison:
         gaps = row_gaps(got, self.values)

@@ -75,10 +75,7 @@ def _read(right: Expected, pieces: list[Tensor], reading: Reading, ranks: int) -
 
 def hold_throughout(results: dict[Case, Attempt], run_again: Callable[[Case, Settled], Attempt | None]) -> Settled:
     """Each part is held to the reading that suits most cases. Those that passed by another are judged again."""
-    by_part = defaultdict(list)
-    for found in _with_a_reading(results.values()):
-        by_part[found.part].append(found)
-    settled = {part: _commonest(comparisons) for part, comparisons in by_part.items()}
+    settled = {part: _commonest(comparisons) for part, comparisons in _by_part(results.values()).items()}
     for case, attempt in results.items():
         if any(found.ok and found.reading != settled[found.part] for found in _with_a_reading([attempt])):
             results[case] = run_again(case, settled) or attempt
@@ -92,8 +89,13 @@ def _commonest(comparisons: list[Comparison]) -> str:
 
 
 def readings_of(attempts: Iterable[Attempt]) -> dict[str, str]:
-    """By part, in words, the name of the reading by which it passed."""
-    return {str(found.part): found.reading for found in _with_a_reading(attempts) if found.ok and not found.all_zeros}
+    """By part, in words, the name of the reading by which it passed. One that mostly fails has passed by chance."""
+    readings = {}
+    for part, comparisons in _by_part(attempts).items():
+        passes = [found for found in comparisons if found.ok and not found.all_zeros]
+        if passes and len(passes) >= sum(not found.ok for found in comparisons):
+            readings[str(part)] = passes[-1].reading
+    return readings
 
 
 def in_words(readings: Mapping[str, str]) -> Iterator[str]:
@@ -101,6 +103,13 @@ def in_words(readings: Mapping[str, str]) -> Iterator[str]:
         if READINGS[name].words:
             parts = [part for part in readings if readings[part] == name]
             yield f"It read {some_text(parts)} as {READINGS[name].words}."
+
+
+def _by_part(attempts: Iterable[Attempt]) -> dict[Part, list[Comparison]]:
+    by_part = defaultdict(list)
+    for found in _with_a_reading(attempts):
+        by_part[found.part].append(found)
+    return by_part
 
 
 def _with_a_reading(attempts: Iterable[Attempt]) -> Iterator[Comparison]:

@@ -48,3 +48,7 @@ class Masked:
         unit = torch.where(is_whole_row, row_size.maximum(unit), unit).view(x.shape)
         relative_error = ((x - self.values) / unit).nan_to_num(1, 1, 1).where(x != self.values, 0)
         return torch.where(self.where & ~x.isnan(), self.size * (1 + relative_error), x)
+
+    def are_times(self, factor: float, x: Tensor) -> bool:
+        """Whether a factor that holds for the levelled entries holds for the real ones."""
+        return x[self.where].allclose(factor * self.values[self.where], rtol=0.02)
