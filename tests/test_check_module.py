@@ -47,7 +47,7 @@ def test_shares_that_round_alike_are_still_read_as_partial_sums(pieces, summed):
 
 def test_the_verdict_gives_its_evidence(gloo3):
     verdict = check(gloo3, zoo.WRONG["pad rows in a mean"], seq_lens="17, 18")
-    assert list(verdict.cases.status) == ["wrong", "ok"] and "only at lengths that need pad rows" in repr(verdict)
+    assert list(verdict.cases.status) == ["wrong", "ok"] and "only at those that need pad rows" in repr(verdict)
     rows = verdict.table[verdict.table.seq_len == 17].set_index("name")
     assert list(rows.status[["attention", "shift", "mean", "mlp", ""]]) == ["agrees"] * 2 + ["differs"] * 3
     assert rows.bytes_sent["mlp"] == 2 * 2 * (2 * 18 * zoo.WIDTH * 4)

@@ -533,7 +533,7 @@ def test_the_pad_rows_with_which_a_module_passes_are_named(gloo2):
 
     assert "pad rows hold zeros" in cause(lambda x: x.square().sum(), states)
     up_to_five = torch.distributions.Uniform(0, 5, validate_args=True)
-    assert "like the real ones" in cause(up_to_five.cdf, lambda seq_len: 4 + torch.rand(2, seq_len, 4))
+    assert "other tokens' values" in cause(up_to_five.cdf, lambda seq_len: 4 + torch.rand(2, seq_len, 4))
     assert "It passes where" not in cause(lambda x: x.exp().sum(), states)
 
 
@@ -1720,3 +1720,35 @@ def test_a_gathered_output_is_called_so(gloo3):
 
     verdict = check(gloo3, torch.tanh, lambda y, **where: gathered(y.tanh(), **where), seq_lens=[1, 6])
     assert "If the ranks gather it, return the rank's shard" in repr(verdict)
+
+
+def test_pad_rows_are_not_blamed_where_full_shards_of_that_size_fail_too(gloo2):
+    def in_pairs_only(y, layout, rank):
+        return y.tanh() if layout.shard_len % 2 == 0 else y
+
+    verdict = check(gloo2, torch.tanh, in_pairs_only, seq_lens=[4, 5, 8, 9])
+    assert list(verdict.cases.status) == ["ok", "wrong", "ok", "wrong"] and "need pad rows" not in repr(verdict)
+
+
+def test_an_input_that_follows_the_length_and_is_not_cut_is_named(gloo2):
+    class Rotary(nn.Module):
+        def forward(self, x, positions):
+            return x * positions.sum(0).cos()[..., None]
+
+    def inputs(seq_len):
+        return {"x": states(seq_len), "positions": torch.arange(seq_len).expand(3, 2, -1)}
+
+    verdict = spkit.check_module(Rotary(), lambda copy, *_: copy, inputs, gloo2, seq_lens=[4, 6])
+    assert not verdict and "Each rank got all of input positions, whose shape follows S." in verdict.headline
+
+
+def test_targets_that_hold_nan_are_not_padded_with_nan_alone(gloo2):
+    class Regression(nn.Module):
+        def forward(self, x, targets):
+            return ((x - targets.nan_to_num()) * ~targets.isnan()).square().sum()
+
+    def inputs(seq_len):
+        return states(seq_len).requires_grad_(), states(seq_len).masked_fill(states(seq_len) > 1, torch.nan)
+
+    verdict = spkit.check_module(Regression(), lambda copy, *_: copy, inputs, gloo2, seq_lens=[16, 17])
+    assert list(verdict.cases.status) == ["ok", "wrong"]

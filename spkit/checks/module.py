@@ -96,8 +96,8 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     if runs.averages:
         readings["the shards' gradient from above"] = conventions.SHARD_TIMES_P.name
     cut = sorted(part.name for part in runs.structure.with_tokens if part.kind == "gradient")
-    cut = [] if runs.under_test.cuts_itself else cut
-    return ModuleCheck(table, failures, str(runs.runner), cases_table(cases), not_tried, unjudged, readings, cut)
+    inputs = ([], []) if runs.under_test.cuts_itself else (cut, runs.uncut_inputs)
+    return ModuleCheck(table, failures, str(runs.runner), cases_table(cases), not_tried, unjudged, readings, *inputs)
 
 
 def _rows_beside_outputs(found: Attempt) -> Iterator[dict[str, Any]]:

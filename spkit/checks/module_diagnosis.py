@@ -15,6 +15,7 @@ from spkit.checks.sharded import Setting, Sharded
 from spkit.checks.unsharded import ModuleUnderTest
 from spkit.checks.verdict import factor_text
 from spkit.layout.chips import Chip
+from spkit.layout.padding import Layout
 from spkit.meter.emulation import on_chip
 from spkit.oracle import conventions
 from spkit.oracle.comparison import Comparison, Part
@@ -26,7 +27,7 @@ from spkit.text.display import some_text
 _FEWEST_RUNS = 4  # that must agree before pad rows are blamed, since a race may go either way
 _FLOAT64_ROUNDING = 1e-10  # of a row's size, even where terms cancel badly
 _OTHER_PAD_ROWS = {
-    "tokens": "It passes where pad rows hold values like the real ones. Larger ones leak, or are out of range.",
+    "tokens": "It passes with other tokens' values in the pad rows. See whether larger ones leak, or are out of range.",
     "zeros": "It passes where pad rows hold zeros, so it is their contents that matter.",
 }
 
@@ -188,8 +189,8 @@ class Diagnosis:
             return ["It passes with other values there. Look for a division by a pad row, or its logarithm."]
         others = [found.status for length, found in runs.results.items() if length not in padded]
         is_most = len(runs.failing) > len(padded) / 2
-        if {*others} == {"ok"} and is_most:
-            causes.append("It fails only at lengths that need pad rows.")
+        if {*others} == {"ok"} and is_most and not any(map(self._is_wrong_when_full, runs.failing)):
+            causes.append("Of the lengths tried, it fails only at those that need pad rows.")
         if not can_repeat:
             return causes
         for pad_rows, words in _OTHER_PAD_ROWS.items():
@@ -201,6 +202,15 @@ class Diagnosis:
                 "fill there, such as -100, write it where layout.is_padding(rank) is true."
             )
         return causes
+
+    def _is_wrong_when_full(self, length: int) -> bool:
+        """With shards as long, and real tokens in the place of the pad rows."""
+        runs, full = self.runs, self.runs.layout(length).padded_len
+        has_one_length = runs.mask or isinstance(runs.runner.order, Layout)
+        if has_one_length or not runs.can_run(full):
+            return False
+        found = runs.run_with(full)
+        return bool(found and found.status == "wrong")
 
     def _passes(self, length: int, **changes: Any) -> bool:
         found = self.runs.run_with(length, **changes)

@@ -80,6 +80,13 @@ class ModuleRuns:
         inputs, with_tokens = self.seen[max(self.seen)].arguments.tensors, self.structure.with_tokens
         return [part.name for part, x in inputs.items() if part in with_tokens and holds_whole_numbers(x)]
 
+    @property
+    def uncut_inputs(self) -> list[str]:
+        """Those that each rank gets whole although their shape follows S, as a mask of [B, 1, S, S] does."""
+        shortest, longest = (self.seen[length].arguments.tensors for length in (min(self.seen), max(self.seen)))
+        follow_s = [part for part, x in longest.items() if part in shortest and shortest[part].shape != x.shape]
+        return [part.name for part in follow_s if part not in self.structure.with_tokens]
+
     # Lengths
 
     def _in_place_of(self, length: int) -> list[int]:
@@ -89,7 +96,7 @@ class ModuleRuns:
         nearest = next((n for n in upwards if self.runner.where(Length(n, self.ranks))), length)
         return sorted({length, nearest, *rounder})
 
-    def _can_run(self, length: int) -> bool:
+    def can_run(self, length: int) -> bool:
         """Whether the code is meant for it, and the unsharded module takes it."""
         if length not in self.seen and length not in self.errors and self.runner.where(Length(length, self.ranks)):
             try:
@@ -103,7 +110,7 @@ class ModuleRuns:
         under_test, seed, firsts = self.under_test, self.runner.seed, []
         for lengths in choices:
             firsts.append(lengths[0])
-            any(map(self._can_run, lengths))
+            any(map(self.can_run, lengths))
         failed = [length for length in firsts if length in self.errors] or list(self.errors)
         if failed and not (is_free and self.seen):
             length = max(failed)
@@ -129,7 +136,7 @@ class ModuleRuns:
         """Each length or, where that is excluded or refused, the nearest that is not. In words, what was left out."""
         left_out = []
         for lengths in choices.values():
-            for length in filter(self._can_run, lengths):
+            for length in filter(self.can_run, lengths):
                 found = self.results.get(length) or self._run(length, {})
                 if not found:
                     left_out.append(f"S = {length}, which is like the lengths that hung")

@@ -34,6 +34,7 @@ class ModuleCheck(Verdict):
 
     failures: list[ModuleFailure]  # the shortest first
     cut_inputs: Sequence[str] = ()
+    uncut_inputs: Sequence[str] = ()  # whose shape follows S all the same
 
     @property
     def smallest_failing_len(self) -> int | None:
@@ -60,6 +61,8 @@ class ModuleCheck(Verdict):
             yield f"It first diverges at {place_text(self.first_divergence)}."
         if self.failures and len(self.cut_inputs) > 1:
             yield f"spkit cut {some_text(self.cut_inputs)}. If some should be whole, pass sharded_inputs."
+        if self.failures and self.uncut_inputs:
+            yield f"Each rank got all of {some_text(self.uncut_inputs)}, whose shape follows S."
         for last in self.cases.dropna(subset="bytes_sent").tail(1).itertuples():
             backward = "" if pd.isna(last.bytes_backward) else f" and {bytes_text(last.bytes_backward)} backward"
             yield f"At S = {last.seq_len} the ranks sent {bytes_text(last.bytes_sent)} forward{backward}."

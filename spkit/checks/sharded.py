@@ -98,16 +98,17 @@ class Sharded:
         if x.numel() and holds_whole_numbers(source):  # or a common fill, such as -100, would be all that is tried
             source = source.detach().unique(dim=dim)
         dirt = source.index_select(dim, torch.randint(source.size(dim), (layout.pad_len,), generator=chance))
-        if x.numel() and not x.is_complex() and x.dtype != torch.bool:
-            dirt = dirt.clamp(x.min(), x.max())  # an index must suit this draw's table
+        real = x[~x.isnan()]  # NaN marks a missing target, and pad rows of it alone would be ignored like one
+        if real.numel() and not x.is_complex() and x.dtype != torch.bool:
+            dirt = dirt.clamp(real.min(), real.max())  # an index must suit this draw's table
         if self.setting.pad_rows == "zeros":
             dirt = torch.zeros_like(dirt)
-        elif self.setting.pad_rows == "dirt" and x.requires_grad and x.is_floating_point() and x.numel():
-            largest = x.abs().where(x.abs() < torch.finfo(x.dtype).max / 2, 1).max()  # but for a mask's
+        elif self.setting.pad_rows == "dirt" and x.requires_grad and x.is_floating_point() and real.numel():
+            largest = real.abs().where(real.abs() < torch.finfo(x.dtype).max / 2, 1).max()  # but for a mask's
             above = largest * (1 + torch.rand(dirt.shape, generator=chance))
             if largest <= 1:  # as probabilities and cosines are, and must stay
                 above = above.minimum((largest + 1) / 2)
-            below = -above if x.min() < 0 else x.min() / 2
+            below = -above if real.min() < 0 else real.min() / 2
             turns = torch.arange(dirt.numel()).view(dirt.shape) + layout.shard_len  # so a lone one takes turns too
             dirt = above.where(turns % 2 == 0, below).to(x.dtype)
         return torch.cat([x, dirt], dim).index_select(dim, layout.positions(self.rank)).detach()
