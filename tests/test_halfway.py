@@ -63,8 +63,9 @@ def test_a_modules_lengths_are_rounded_up(gloo2):
 
     arguments = nn.Linear(2, 2), parallelize, lambda n: torch.randn(1, n, 2), gloo2
     verdict = spkit.check_module(*arguments, where=lambda case: case.seq_len % 64 == 0, strict=True)
-    assert verdict and list(verdict.cases.seq_len) == [64, 192] and "lengths that need padding" in verdict.not_tried
-    assert spkit.check_module(*arguments).longest == 192
+    assert verdict and list(verdict.cases.seq_len) == [64, 192, 256]
+    assert "lengths that need padding" in verdict.not_tried
+    assert spkit.check_module(*arguments).longest == 256
     assert not spkit.check_module(*arguments, seq_lens=[4, 64], strict=True)
 
 

@@ -23,6 +23,7 @@ from zoo.decode import decode
 import spkit
 from spkit import plots, studies
 from spkit.checks.cases import decode_cases, prefill_cases
+from spkit.checks.ties import Ties
 from spkit.cli.page import Section
 from spkit.cli.report import console_lines
 from spkit.errors import UnsupportedCollective
@@ -1752,3 +1753,56 @@ def test_targets_that_hold_nan_are_not_padded_with_nan_alone(gloo2):
 
     verdict = spkit.check_module(Regression(), lambda copy, *_: copy, inputs, gloo2, seq_lens=[16, 17])
     assert list(verdict.cases.status) == ["ok", "wrong"]
+
+
+def test_a_gradient_that_is_too_noisy_at_some_lengths_is_named(gloo2):
+    def doubled_frames(seq_len):
+        return states(seq_len).repeat_interleave(2, 1)[:, :seq_len]
+
+    module = Then(lambda y: y.amax(1))
+    verdict = spkit.check_module(module, lambda copy, *_: copy, doubled_frames, gloo2, order="whole", seq_lens=[1, 8])
+    assert any("input 0, in 1 of the cases, since the unsharded result is too noisy" in x for x in verdict.not_judged)
+
+
+@pytest.mark.parametrize("is_a_leaf", [True, False])
+def test_a_loss_that_one_rank_takes_out_of_the_graph_is_named(gloo2, is_a_leaf):
+    def from_the_last_token(y, layout, rank):
+        return y, y[:, -1].sum() if rank else torch.zeros((), requires_grad=is_a_leaf)
+
+    verdict = check(gloo2, lambda y: (y, y[:, -1].sum()), from_the_last_token)
+    assert "Passed, but" in verdict.headline and "a backward from the output [1] alone" in verdict.not_judged[0]
+
+
+def test_an_output_that_only_the_ranks_detach_is_the_cause(gloo2):
+    (failure,) = check(gloo2, lambda y: (y, y.tanh()), lambda y, **_: (y, y.tanh().detach())).failures
+    assert "If one is only logged, detach it unsharded too." in failure.cause
+
+
+@pytest.mark.parametrize("pool", [lambda y: y.amax(1), lambda y: y.min(1).values, torch.max])
+def test_a_maximum_meets_ties_only_among_equal_entries(pool):
+    x = torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(0))
+    for scores, has_ties in ((x, False), (x.repeat_interleave(2, 1), True)):
+        with Ties() as ties:
+            pool(scores)
+        assert ties.were_met == has_ties
+
+
+def test_a_fault_that_a_dull_submodule_hides_in_half_precision_is_still_located(gloo2):
+    class Faint(nn.Module):
+        def forward(self, h):
+            return 1 + h / 1000
+
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.early, self.gate = Then(torch.tanh), Faint()
+
+        def forward(self, x):
+            h = self.early(x)
+            return h * self.gate(h)
+
+    def parallelize(module, layout, group):
+        module.early.finish = torch.cos
+        return module
+
+    assert spkit.check_module(Gated(), parallelize, states, gloo2, seq_lens=8, dtype="bf16").first_divergence == "early"

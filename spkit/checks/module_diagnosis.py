@@ -11,7 +11,7 @@ from spkit.checks.divergence import Depths, follow, follow_backward
 from spkit.checks.module_runs import ModuleRuns
 from spkit.checks.module_trial import SEEM_REDUCED
 from spkit.checks.module_verdict import ModuleFailure
-from spkit.checks.sharded import Setting, Sharded
+from spkit.checks.sharded import DETACHED, Setting, Sharded
 from spkit.checks.unsharded import ModuleUnderTest
 from spkit.checks.verdict import factor_text
 from spkit.layout.chips import Chip
@@ -45,18 +45,18 @@ class Diagnosis:
         with runner.ranks.deadline(runner.timeout, extensions=100):
             return runner.ranks.run(_with_taps, function, under_test, setting, runner.chip, emulated, *more)[0]
 
-    def _follow(self, length: int) -> Depths:
+    def _follow(self, length: int, **changes: Any) -> Depths:
         """The verdict is in by now. If the module cannot be tapped, it is only the fault's place that is lost."""
         if not self.runs.results[length].samples:
             return Depths([], None)
         try:
-            return self._on_ranks(follow, self.runs.setting(length))
+            return self._on_ranks(follow, self.runs.setting(length)._replace(**changes))
         except RankError as error:
             note = f"With hooks on its submodules, rank {error.rank} {error.summary}"
             return Depths([{"name": "", "kind": "submodule", "status": "not lined up", "note": note}], None)
 
     def failure(self, length: int) -> ModuleFailure:
-        found, depths = self.runs.results[length], self.depths[length]
+        found = self.runs.results[length]
         bad, cause = found.first_bad, " ".join(self._causes(length))
         if not bad:
             site = found.crash.site if found.crash else None
@@ -68,7 +68,7 @@ class Diagnosis:
         elif bad.part.kind == "buffer":
             place = bad.part.name
         else:
-            place = depths.first_divergence or ""
+            place = self._place_in_forward(length)
         return ModuleFailure(length, "wrong", found.reason, place, cause, bad.part.kind, bad.row, bad.rank, bad.factor)
 
     def _submodule_of(self, site: Site, length: int) -> str | None:
@@ -82,6 +82,14 @@ class Diagnosis:
                 if error.kind == "raised" and error.raised[error.rank].type == site.exception:
                     self._crashed_in[site] = error.raised[error.rank].details
         return self._crashed_in.get(site)
+
+    def _place_in_forward(self, length: int) -> str:
+        """In half precision a fault may seem to be gone further on, only since the tolerance there is wide."""
+        depths = self.depths[length]
+        if depths.faded and self.runs.dtype.itemsize == 2 and length not in self.runs.right_in_float32:
+            sharper = self._follow(length, dtype="float32")
+            depths = depths if sharper.first_divergence is None else sharper
+        return depths.first_divergence or ""
 
     def _place_in_backward(self, length: int, bad: Comparison) -> str:
         """The submodule whose backward first goes wrong, or else the wrong gradient that backward reaches first."""
@@ -102,10 +110,13 @@ class Diagnosis:
         return bad.part.name if bad.part.name in trained and bad.flaw != "no gradient" else ""
 
     def _causes(self, length: int) -> Iterator[str]:
-        bad = self.runs.results[length].first_bad
+        found = self.runs.results[length]
+        bad = found.first_bad
+        if bad and bad.part.kind == "gradient" and any(DETACHED in words for words in found.errors.not_compared):
+            yield "spkit backpropagates from every output. If one is only logged, detach it unsharded too."
         if bad and not bad.flaw:
             yield from self._by_the_pass(length, bad)
-            yield from self._by_the_reading(self.runs.results[length], bad)
+            yield from self._by_the_reading(found, bad)
             yield from self._by_the_size(length, bad)
             if self.runs.under_test.meets_ties(self.runs.unsharded, self.runs.seen[length].arguments):
                 yield "Unsharded, it picks among equal values. See whether the ranks only break those ties another way."

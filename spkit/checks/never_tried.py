@@ -5,9 +5,10 @@ OF_ANY = (
     "libraries' global settings as they are in this process",
 )
 OF_SHARDS = ("shards that are strided, or hold NaN in pad rows",)
-OF_BACKWARD = ("forward under no_grad", "inputs that need no gradient")
+OF_BACKWARD = ("forward under no_grad", "inputs that need no gradient", "a strided gradient from above")
 OF_A_MODULE = (
     "a second call",
+    "backward from only some of the outputs",
     "an optimizer's step",
     "a subgroup",
     "other inputs or weights, which may overflow, take another branch, or carry a state further",

@@ -28,6 +28,8 @@ from spkit.oracle.widening import InFloat64
 from spkit.ranks.devices import on_first_rank
 from spkit.text.display import some_text
 
+DETACHED = "which is in the graph unsharded, and detached on some rank"
+
 
 class Setting(NamedTuple):
     """Of one run."""
@@ -230,6 +232,9 @@ class Sharded:
             is_known = part in self.structure.dtypes and part not in self.structure.left_out
             if x.requires_grad and is_known and part not in self.structure.differentiable:
                 yield f"a gradient through {part}, which has one on the ranks and none unsharded"
+            is_in_the_graph = x.grad_fn or isinstance(x, nn.Parameter)
+            if self.under_test.backward and part in self.structure.differentiable and not is_in_the_graph:
+                yield f"a backward from {part} alone, {DETACHED}"
 
 
 def _names_in(module: nn.Module) -> set[str]:

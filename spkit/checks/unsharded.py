@@ -240,7 +240,8 @@ class ModuleUnderTest:
             arrays = [path for path, leaf in leaves(argument, f"input {key}") if isinstance(leaf, np.ndarray)]
             not_tried += [f"cutting {path}, which is no tensor and goes to each rank whole" for path in arrays]
         if self.backward:
-            constant = [part for part, x in inputs.items() if x.is_floating_point() and not x.requires_grad]
+            floats = {part: x for part, x in inputs.items() if x.is_floating_point() and x.numel()}
+            constant = [part for part, x in floats.items() if not x.requires_grad]
             not_tried += [f"{part}, which is taken for a constant, as a mask is" for part in constant]
         dtypes = {part: x.dtype for part, x in outputs.items()}
         return Seen(shapes, dtypes, list_lengths(result), differentiable, left_out, not_tried, arguments)

@@ -114,6 +114,8 @@ class Verdict(ABC):
         if self.ok and (widest := self.cases.row_tolerance.max()) > 0:
             advice = " In float32, smaller ones show." if widest > 1e-3 and "float16" in self.setting else ""
             yield f"An error of up to {widest:.2g} of a row's size may have passed as rounding.{advice}"
+        if any(found.likely_cause for found in self._faults()):
+            yield "A likely cause comes from a few experiments, and need not hold at other inputs."
         gaps = [self._other_lengths()] if self.longest else []
         gaps += [words for words in self.not_tried if words not in self.not_judged and words not in never_tried.ALL]
         always = [words for words in self.not_tried if words in never_tried.ALL]

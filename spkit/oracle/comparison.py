@@ -347,7 +347,7 @@ _COLUMNS_OF = {
 
 
 def not_judged(cases: Sequence[Errors]) -> list[str]:
-    """In words, what came back and was not compared, or was in no case compared in a way that could tell."""
+    """In words, what came back and was not compared, or was compared in a way that could not tell."""
     by_part = defaultdict(list)
     for errors in cases:
         for found in errors.comparisons:
@@ -355,8 +355,11 @@ def not_judged(cases: Sequence[Errors]) -> list[str]:
     parts_by_reason = defaultdict(list)
     for part, comparisons in by_part.items():
         blind_spots = [found.blind_spot for found in comparisons if found.blind_spot]
+        noisy = [found for found in comparisons if found.blunt and not found.all_zeros]
         if all(found.why_unjudged for found in comparisons):
             parts_by_reason[f"since {comparisons[-1].why_unjudged}"].append(str(part))
+        elif noisy:
+            parts_by_reason[f"in {len(noisy)} of the cases, since {noisy[-1].why_unjudged}"].append(str(part))
         elif len(blind_spots) > len(comparisons) / 2:
             parts_by_reason[blind_spots[-1]].append(str(part))
         elif any(found.flips for found in comparisons):
