@@ -1,6 +1,7 @@
 """No false "ok" and no false alarm: all that comes back is judged or named, and a place or a cause is true."""
 
 import sys
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -1806,3 +1807,48 @@ def test_a_fault_that_a_dull_submodule_hides_in_half_precision_is_still_located(
         return module
 
     assert spkit.check_module(Gated(), parallelize, states, gloo2, seq_lens=8, dtype="bf16").first_divergence == "early"
+
+
+def test_tensors_in_an_inputs_attributes_are_named(gloo2):
+    class Prompt:
+        def __init__(self):
+            self.text = torch.randn(4, requires_grad=True)
+
+    class Conditioned(nn.Module):
+        def forward(self, x, prompt):
+            return x * prompt.text.to(x.dtype)
+
+    def inputs(seq_len):
+        return states(seq_len), Prompt()
+
+    verdict = spkit.check_module(Conditioned(), lambda copy, *_: copy, inputs, gloo2, seq_lens=6)
+    assert verdict and "the tensors in the attributes of input 1" in verdict.not_judged[0]
+
+
+@pytest.mark.parametrize("kind", [Counter, set])
+def test_numbers_that_forward_keeps_in_a_container_are_named(gloo2, kind):
+    class Router(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.load = kind()
+
+        def forward(self, x):
+            self.load.update(x.argmax(-1).flatten().tolist())
+            return x.softmax(-1)
+
+    verdict = spkit.check_module(Router(), lambda copy, *_: copy, states, gloo2, seq_lens=6)
+    assert verdict.not_judged == ["the attribute load, which forward changes and which is no buffer"]
+
+
+def test_a_mask_that_overflows_only_in_the_float64_copy_is_judged(gloo2):
+    def attend(y):
+        scores = y.masked_fill(y[..., :1] > 0, torch.finfo(y.dtype).min)
+        return scores.softmax(-1, dtype=torch.float32).to(y.dtype) * y
+
+    assert check(gloo2, attend).cases.status.tolist() == ["ok"]
+    assert check(gloo2, attend, lambda y, layout, rank: attend(y + rank / 100)).cases.status.tolist() == ["wrong"]
+
+
+def test_an_algorithm_that_rounds_worse_is_called_so_in_half_precision_too(gloo2):
+    (failure,) = check(gloo2, torch.tanh, lambda y, **_: y.tanh() + 200 - 200, dtype="bf16").failures
+    assert "In float64 the error all but goes" in failure.cause

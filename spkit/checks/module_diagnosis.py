@@ -172,12 +172,13 @@ class Diagnosis:
     def _by_the_size(self, length: int, bad: Comparison) -> Iterator[str]:
         dtype, error = self.runs.dtype, _worst_error(self.runs.results[length])
         in_float32_steps = error / torch.finfo(torch.float32).eps
+        may_be_rounding = (bad.row_error < 0.1 or dtype.itemsize == 2) and length not in self.runs.right_in_float32
         if dtype == torch.float64 and error < _FLOAT64_ROUNDING:
             yield "The error is so small that it may be the rounding of another algorithm, such as an FFT."
         elif dtype == torch.float64 and 1 / 32 < in_float32_steps < 32:
             yield "The error is as small as float32's rounding, as when some step computes in float32."
-        elif dtype == torch.float32 and bad.row_error < 0.1 and self._is_right_in_float64(length):
-            yield "In float64 the error all but goes, so it rounds worse than unsharded, or has a float32 fault."
+        elif dtype != torch.float64 and may_be_rounding and self._is_right_in_float64(length):
+            yield "In float64 the error all but goes, so it rounds worse than unsharded, or has a fault in this dtype."
         elif dtype == torch.float32 and in_float32_steps < 128:
             yield "The error is small. Look for a slight fault, or the rounding of a step that is always float32."
 

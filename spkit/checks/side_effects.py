@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spkit.oracle.leaves import tensors_in
+from spkit.oracle.leaves import tensors_in, values_in
 
 _REGISTERED = ("_parameters", "_buffers", "_modules")
 
@@ -35,7 +35,7 @@ def _watched(module: nn.Module, inputs: Mapping[Any, Any]) -> dict[str, list[Ten
     }
     places |= {writes_to(f"input {key}"): value for key, value in inputs.items()}
     seen = _submodules_by_id(module)
-    return {words: list(tensors_in(_as_tensor(value), seen)) for words, value in places.items()}
+    return {words: _as_tensors(list(values_in(value, seen))) for words, value in places.items()}
 
 
 def _submodules_by_id(module: nn.Module) -> dict[int, Any]:
@@ -55,11 +55,12 @@ def _of_its_class(holder: object) -> dict[str, Any]:
     return {name: x for name, x in vars(type(holder)).items() if not (callable(x) or name.startswith("__"))}
 
 
-def _as_tensor(value: Any) -> Any:
-    """A counter may be a number or an array."""
-    if isinstance(value, int | float | np.ndarray | np.number) and np.asarray(value).dtype.kind in "iuf":
-        return torch.from_numpy(np.array(value, dtype=np.float64))
-    return value
+def _as_tensors(values: list[Any]) -> list[Tensor]:
+    """A counter may be a number or an array. Those are joined into one more tensor."""
+    arrays = [np.ravel(x) for x in values if not isinstance(x, Tensor)]
+    numbers = [x.astype(np.float64) for x in arrays if x.dtype.kind in "iuf"]
+    tensors = [x for x in values if isinstance(x, Tensor)]
+    return [*tensors, torch.from_numpy(np.concatenate(numbers))] if numbers else tensors
 
 
 class SideEffects:

@@ -33,14 +33,21 @@ def _nodes(tree: Any, path: str = "") -> Iterator[tuple[str, Any, Mapping[Any, A
 
 
 def tensors_in(node: Any, seen: dict[int, Any]) -> Iterator[Tensor]:
-    """In containers, and in the attributes of any other object. What it enters is added to `seen`, by id."""
-    if isinstance(node, Tensor):
+    return (x for x in values_in(node, seen) if isinstance(x, Tensor))
+
+
+def values_in(node: Any, seen: dict[int, Any]) -> Iterator[Any]:
+    """The tensors, arrays and numbers in containers and in any object's attributes. What it enters goes in `seen`."""
+    if isinstance(node, Tensor | np.ndarray | Number):
         yield node
+    elif isinstance(node, set):
+        for member in node:
+            yield from values_in(member, seen)
     elif id(node) not in seen and not isinstance(node, type | ModuleType):
         seen[id(node)] = node
         slots = {name: getattr(node, name, None) for name in getattr(type(node), "__slots__", ())}
         for child in (_children(node) or getattr(node, "__dict__", slots)).values():
-            yield from tensors_in(child, seen)
+            yield from values_in(child, seen)
 
 
 def _children(node: Any) -> Mapping[Any, Any] | None:
@@ -94,3 +101,12 @@ def _added_attributes(result: Any) -> Iterator[str]:
         for name, value in getattr(node, "__dict__", {}).items():
             if name not in (children or {}) and any(id(x) not in known for x in tensors_in(value, {})):
                 yield f"the attribute {name} of {Part('output', path)}, which is no key or field"
+
+
+def hiding_tensors(tree: Any, path: str) -> Iterator[str]:
+    """The path of each object in it that holds tensors which are no leaves, as a cache does in its attributes."""
+    known = {id(leaf): leaf for _, leaf in leaves(tree)}
+    for its_path, node, children in _nodes(tree, path):
+        inside = node if children is None else getattr(node, "__dict__", {})
+        if any(id(x) not in known for x in tensors_in(inside, {})):
+            yield its_path

@@ -4,6 +4,7 @@ Results are laid out [rows, ...]. A row is one token's values, or the whole of a
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import ceil
@@ -67,16 +68,22 @@ def expect(
         least_draws: How often the error is measured, even for a large result.
         is_unknown: It is a user's code, which may test a mask for equality, or compute in float32 whatever it is given.
     """
-    reference = {part: as_real(x) for part, x in solve(widened).items()}
+    kernels, precisely = kernels or [solve], solve
+    results = solve(widened)
+    if is_unknown and any(x.isnan().any() for x in results.values()):  # as where a mask of float64's least is cast down
+        with suppress(Exception):  # it needs its own dtypes
+            results = _in_float64_throughout(solve, widened)
+            precisely = partial(_in_float64_throughout, solve)
+    reference = {part: as_real(x) for part, x in results.items()}
     floats = {part: in_float64(x) for part, x in reference.items() if x.is_floating_point() and x.numel()}
     exact = [part for part in reference if part not in floats]
     runs = _Runs(dtype, device, keeps_whole_numbers=is_unknown)
-    noise = _measure(floats, solve, kernels or [solve], runs, least_draws) if floats else {}
+    noise = _measure(floats, precisely, kernels, runs, least_draws) if floats else {}
     if is_unknown:
         if (error := _typical_error(noise)) > _NARROWER * torch.finfo(dtype).eps and dtype == torch.float32:
             # As under autocast, where a nudge of the last bits makes nothing round anew.
             runs = replace(runs, least_step=min(error, torch.finfo(torch.bfloat16).eps))
-            noise = _measure(floats, solve, kernels or [solve], runs, least_draws)
+            noise = _measure(floats, precisely, kernels, runs, least_draws)
         noise |= _where_the_reference_rounds_alike(noise, solve, replace(runs, least_step=0))
         noise |= _with_the_references_own_rounding(noise, solve) if dtype.itemsize >= 4 else {}
     expected: dict[Part, Expected] = {}
@@ -103,6 +110,11 @@ def expect(
 
     expected |= {part: Exact.of(part, reference[part], partial(roundings, part)) for part in exact}
     return {part: expected[part] for part in reference}
+
+
+def _in_float64_throughout(solve: Solve, convert: Convert) -> Results:
+    with InFloat64():
+        return solve(convert)
 
 
 def _allow(
