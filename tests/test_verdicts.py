@@ -1852,3 +1852,45 @@ def test_a_mask_that_overflows_only_in_the_float64_copy_is_judged(gloo2):
 def test_an_algorithm_that_rounds_worse_is_called_so_in_half_precision_too(gloo2):
     (failure,) = check(gloo2, torch.tanh, lambda y, **_: y.tanh() + 200 - 200, dtype="bf16").failures
     assert "In float64 the error all but goes" in failure.cause
+
+
+class KeepsItsLoss(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("aux_loss", torch.zeros(()))
+
+    def forward(self, x):
+        self.aux_loss = x.square().sum()
+        return x.tanh()
+
+
+def test_a_backward_from_a_buffer_is_named(gloo2):
+    verdict = spkit.check_module(KeepsItsLoss(), lambda copy, *_: copy, states, gloo2, seq_lens=6, order="whole")
+    assert verdict and verdict.not_judged == ["a backward from the value of aux_loss, which is no output"]
+
+
+def test_a_buffer_that_no_rank_holds_whole_fails_with_that_reason(gloo2):
+    (failure,) = spkit.check_module(KeepsItsLoss(), lambda copy, *_: copy, states, gloo2, seq_lens=6).failures
+    assert "A buffer is read as whole on each rank" in failure.cause
+
+
+def test_a_list_that_follows_the_length_and_is_not_cut_is_named(gloo2):
+    class Weighted(nn.Module):
+        def forward(self, x, weights):
+            return x * x.new_tensor(weights)[:, None]
+
+    def inputs(seq_len):
+        return states(seq_len), [0.5] * seq_len
+
+    verdict = spkit.check_module(Weighted(), lambda copy, *_: copy, inputs, gloo2, seq_lens=[4, 6])
+    assert "Each rank got all of input 1," in verdict.headline
+
+
+def test_a_fault_of_any_longer_shard_is_not_blamed_on_a_subgroup(gloo3, only):
+    def right_for_one_row(q, k, v, *, seq_len, group, causal):
+        out = spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal)
+        return out if q.size(1) == 1 else 2 * out
+
+    only("a subgroup, padded")
+    (failure,) = spkit.check(right_for_one_row, gloo3, backward=False).failures
+    assert "subgroup" not in failure.cause

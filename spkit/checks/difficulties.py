@@ -260,7 +260,9 @@ def _on_all_ranks(case: Case) -> list[Case]:
     if isinstance(moved, Decode):
         return [replace(moved, heads=2 * ranks, kv_heads=1, cache_lens=(4 * ranks,))]
     assert isinstance(case, Prefill) and isinstance(moved, Prefill)
-    return [moved if case.padded else replace(moved, seq_len=moved.padding.padded_len)]
+    if case.padded:  # with shards as long, or the fault might go only since each rank has a single token
+        return [replace(moved, seq_len=case.padding.shard_len * ranks - case.padding.pad_len)]
+    return [replace(moved, seq_len=moved.padding.padded_len)]
 
 
 def _with_small_scores(case: Case) -> list[Case]:
@@ -312,8 +314,8 @@ DIFFICULTIES = (
     ),
     Difficulty(
         Case, "a subgroup", _on_all_ranks,
-        "Only in a subgroup. Look for the default group or a global rank in place of the group's, or for code that "
-        "does not suit that many ranks",
+        "Only in a subgroup, or on that many ranks. Look for the default group, or a global rank in place of the "
+        "group's",
         label="subgroup without rank 0",
     ),
     Difficulty(

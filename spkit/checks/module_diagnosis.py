@@ -127,9 +127,11 @@ class Diagnosis:
             yield from self._by_the_pad_rows
 
     def _by_the_pass(self, length: int, bad: Comparison) -> Iterator[str]:
-        faded = self.depths[length].faded
+        faded, comparisons = self.depths[length].faded, self.runs.results[length].errors.comparisons
         if length in self.runs.right_in_float32:
             yield "It passes in float32, so it either rounds worse than unsharded, or has a fault in this dtype."
+        elif bad.part.kind == "gradient" and any(each.blunt for each in comparisons if each.part.kind == "output"):
+            yield "The output is too noisy in this dtype to judge, so the fault may be in forward."
         elif bad.part.kind == "gradient" and not faded:
             yield (
                 "The output is right. See whether the fault is in backward, in how gradients are reduced, or in a "
@@ -154,6 +156,8 @@ class Diagnosis:
         if bad.right_on and bad.part.kind != "gradient":
             ranks = some_text([str(rank) for rank in bad.right_on])
             yield f"At this length it is right only on rank {ranks}, and is read as whole on each."
+        elif bad.part.kind == "buffer" and bad.part.name not in self.runs.under_test.split:
+            yield "A buffer is read as whole on each rank, unless split names it."
         if bad.part.kind == "gradient" and (whole := self._backpropagated_by_all(found)):
             yield (
                 f"Every rank backpropagates all of {whole[0]}. See whether a step that they all repeat is counted "

@@ -25,6 +25,7 @@ from spkit.ops.groups import Group
 from spkit.oracle import conventions
 from spkit.oracle.conventions import Settled
 from spkit.oracle.harness import Attempt, Trial
+from spkit.oracle.leaves import list_lengths
 from spkit.oracle.tolerance import MOST_DRAWS, holds_whole_numbers
 from spkit.oracle.widening import widened
 from spkit.text.display import some_text
@@ -83,9 +84,16 @@ class ModuleRuns:
     @property
     def uncut_inputs(self) -> list[str]:
         """Those that each rank gets whole although their shape follows S, as a mask of [B, 1, S, S] does."""
-        shortest, longest = (self.seen[length].arguments.tensors for length in (min(self.seen), max(self.seen)))
-        follow_s = [part for part, x in longest.items() if part in shortest and shortest[part].shape != x.shape]
-        return [part.name for part in follow_s if part not in self.structure.with_tokens]
+        shortest, longest = (self._sizes_of_uncut_inputs(length) for length in (min(self.seen), max(self.seen)))
+        return [name for name, size in longest.items() if shortest.get(name, size) != size]
+
+    def _sizes_of_uncut_inputs(self, length: int) -> dict[str, Any]:
+        arguments = self.seen[length].arguments
+        sizes: dict[str, Any] = {}
+        for key, argument in arguments.by_key.items():
+            sizes |= {f"input {key}{path}": size for path, size in list_lengths(argument).items()}
+        uncut = {part.name: x.shape for part, x in arguments.tensors.items() if part not in self.structure.with_tokens}
+        return sizes | uncut
 
     # Lengths
 

@@ -83,6 +83,8 @@ class ModuleCheck(Verdict):
             where = "" if place is None else f"It first diverges at {place_text(place)}. "
             if place and place in set(self.table["name"][self.table.kind == "submodule"]):
                 where += "The fault is there, in what it is given, or further on if its caller completes its result. "
+            elif place and first.part == "gradient":
+                where += "The fault may be in a later layer, as in one that lets pad rows into backward. "
             yield Finding(first.status, 1 + len(others), f"S={first.seq_len}", where + first.message, first.cause)
 
 

@@ -233,6 +233,7 @@ class ModuleUnderTest:
         }
         shapes = {part: x.shape for part, x in (inputs | outputs | changed).items()}
         left_out = [*not_compared(result, outputs), *side_effects]
+        left_out += [f"a backward from {part}, which is no output" for part, x in changed.items() if x.grad_fn]
         others = [leaf for path, leaf in leaves(result) if Part("output", path) not in outputs]
         left_out += [NO_BACKWARD] if any(x.requires_grad for x in tensors_in(others, {})) else []
         not_tried = list(self.unset_parameters(arguments))
