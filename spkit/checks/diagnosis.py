@@ -141,6 +141,8 @@ def _cause(case: Any, smallest: Any, experiments: _Experiments, dtype: str) -> s
         return _decode_cause(smallest, experiments)
     if cause := _prefill_cause(smallest, experiments, dtype):
         return cause
+    if case.subgroup and not smallest.subgroup:  # it fails on all the ranks too, so the subgroup is no cause
+        return ""
     # The smallest input usually has pad rows, and a fault with those may hide the evidence.
     cause = _prefill_cause(case, experiments, dtype)
     return cause and f"{cause} That was seen on a larger input than the smallest."
