@@ -536,7 +536,8 @@ def test_the_pad_rows_with_which_a_module_passes_are_named(gloo2):
     assert "pad rows hold zeros" in cause(lambda x: x.square().sum(), states)
     up_to_five = torch.distributions.Uniform(0, 5, validate_args=True)
     assert "other tokens' values" in cause(up_to_five.cdf, lambda seq_len: 4 + torch.rand(2, seq_len, 4))
-    assert "It passes where" not in cause(lambda x: x.exp().sum(), states)
+    with_any_pad_rows = cause(lambda x: x.exp().sum(), states)
+    assert "It passes where" not in with_any_pad_rows and "It passes with" not in with_any_pad_rows
 
 
 def test_code_that_counts_on_padded_labels_is_told_what_they_hold(gloo2):

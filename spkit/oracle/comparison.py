@@ -193,8 +193,9 @@ class Expected:
             return self.flawed("shape", f"{self.part} is {list(got.shape)}, and should be {list(self.values.shape)}.")
         if not self.masked:
             return self._compare(got)
-        found = self._compare(self.masked.levelled(in_float64(got)))
-        if found.factor and not self.masked.are_times(found.factor, in_float64(got)):
+        got = in_float64(got)
+        found = self._compare(self.masked.levelled(got))
+        if found.factor and not self.masked.are_times(found.factor, got):
             return replace(found, factor=None)
         return found
 

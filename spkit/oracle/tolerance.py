@@ -235,8 +235,7 @@ def _where_the_reference_rounds_alike(noise: dict[Part, _Noise], solve: Solve, r
 def _with_the_references_own_rounding(noise: dict[Part, _Noise], solve: Solve) -> dict[Part, _Noise]:
     """A step that is always in float32, as a rotary angle is, errs alike in all these runs, but not on ranks."""
     try:
-        with InFloat64():
-            exact = solve(widened)
+        exact = _in_float64_throughout(solve, widened)
     except Exception:  # it needs its own dtypes, as for tricks with bits
         return {}
     wider = {}
