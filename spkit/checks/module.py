@@ -95,9 +95,10 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     readings = conventions.readings_of(runs.results.values())
     if runs.averages:
         readings["the shards' gradient from above"] = conventions.SHARD_TIMES_P.name
-    cut = sorted(part.name for part in runs.structure.with_tokens if part.kind == "gradient")
-    inputs = ([], []) if runs.under_test.cuts_itself else (cut, runs.uncut_inputs)
-    return ModuleCheck(table, failures, str(runs.runner), cases_table(cases), not_tried, unjudged, readings, *inputs)
+    return ModuleCheck(
+        table, failures, str(runs.runner), cases_table(cases), not_tried, unjudged, readings,
+        cut_inputs=runs.cut_inputs, uncut_inputs=runs.uncut_inputs,
+    )  # fmt: skip
 
 
 def _rows_beside_outputs(found: Attempt) -> Iterator[dict[str, Any]]:

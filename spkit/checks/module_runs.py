@@ -82,8 +82,16 @@ class ModuleRuns:
         return [part.name for part, x in inputs.items() if part in with_tokens and holds_whole_numbers(x)]
 
     @property
+    def cut_inputs(self) -> list[str]:
+        if self.under_test.cuts_itself:
+            return []
+        return sorted(part.name for part in self.structure.with_tokens if part.kind == "gradient")
+
+    @property
     def uncut_inputs(self) -> list[str]:
         """Those that each rank gets whole although their shape follows S, as a mask of [B, 1, S, S] does."""
+        if self.under_test.cuts_itself:
+            return []
         shortest, longest = (self._sizes_of_uncut_inputs(length) for length in (min(self.seen), max(self.seen)))
         return [name for name, size in longest.items() if shortest.get(name, size) != size]
 

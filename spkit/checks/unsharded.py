@@ -24,7 +24,7 @@ from spkit.layout.padding import Layout
 from spkit.ops.groups import Group
 from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.conventions import OF_A_LOSS
-from spkit.oracle.leaves import hiding_tensors, leaves, list_lengths, not_compared, outputs_of, tensors_in
+from spkit.oracle.leaves import hidden_tensors, leaves, list_lengths, not_compared, outputs_of, tensors_in
 from spkit.oracle.tolerance import Convert, Results, holds_whole_numbers
 from spkit.text.display import some_text
 
@@ -240,7 +240,7 @@ class ModuleUnderTest:
         for key, argument in arguments.by_key.items():
             arrays = [path for path, leaf in leaves(argument, f"input {key}") if isinstance(leaf, np.ndarray)]
             not_tried += [f"cutting {path}, which is no tensor and goes to each rank whole" for path in arrays]
-            for path in hiding_tensors(argument, f"input {key}"):
+            for path in dict(hidden_tensors(argument, f"input {key}")):
                 left_out.append(f"the tensors in the attributes of {path}, which are not cut and get no gradient here")
         if self.backward:
             floats = {part: x for part, x in inputs.items() if x.is_floating_point() and x.numel()}

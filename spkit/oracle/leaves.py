@@ -40,14 +40,20 @@ def values_in(node: Any, seen: dict[int, Any]) -> Iterator[Any]:
     """The tensors, arrays and numbers in containers and in any object's attributes. What it enters goes in `seen`."""
     if isinstance(node, Tensor | np.ndarray | Number):
         yield node
-    elif isinstance(node, set):
-        for member in node:
-            yield from values_in(member, seen)
-    elif id(node) not in seen and not isinstance(node, type | ModuleType):
+    elif id(node) not in seen:
         seen[id(node)] = node
-        slots = {name: getattr(node, name, None) for name in getattr(type(node), "__slots__", ())}
-        for child in (_children(node) or getattr(node, "__dict__", slots)).values():
+        for child in (_children(node) or _attributes(node)).values():
             yield from values_in(child, seen)
+
+
+def _attributes(node: Any) -> Mapping[Any, Any]:
+    """What it holds under no key. A set's members count."""
+    if isinstance(node, type | ModuleType):
+        return {}
+    if isinstance(node, set):
+        return dict(enumerate(node))
+    slots = {name: getattr(node, name, None) for name in getattr(type(node), "__slots__", ())}
+    return getattr(node, "__dict__", slots)
 
 
 def _children(node: Any) -> Mapping[Any, Any] | None:
@@ -80,7 +86,10 @@ def outputs_of(result: Any) -> dict[Part, Tensor]:
 def not_compared(result: Any, known: Collection[Part]) -> Iterator[str]:
     """In words, all that it holds beside the `known` outputs."""
     comparable = outputs_of(result)
-    yield from _added_attributes(result)
+    named_whole = {path for path, leaf in leaves(result) if type(leaf) is not Tensor}
+    for path, name in hidden_tensors(result):
+        if path not in named_whole:
+            yield f"the attribute {name} of {Part('output', path)}, which is no key or field"
     for path, leaf in leaves(result):
         part = Part("output", path)
         if leaf is None or part in known:
@@ -92,21 +101,10 @@ def not_compared(result: Any, known: Collection[Part]) -> Iterator[str]:
             yield f"{part}, since a {kind} cannot be compared"
 
 
-def _added_attributes(result: Any) -> Iterator[str]:
-    """Those with tensors, that are set on a container or a tensor and are none of its keys."""
-    known = {id(leaf): leaf for _, leaf in leaves(result)}
-    for path, node, children in _nodes(result):
-        if children is None and type(node) is not Tensor:
-            continue
-        for name, value in getattr(node, "__dict__", {}).items():
-            if name not in (children or {}) and any(id(x) not in known for x in tensors_in(value, {})):
-                yield f"the attribute {name} of {Part('output', path)}, which is no key or field"
-
-
-def hiding_tensors(tree: Any, path: str) -> Iterator[str]:
-    """The path of each object in it that holds tensors which are no leaves, as a cache does in its attributes."""
+def hidden_tensors(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """Each attribute with tensors that are no leaves, as a cache has: its owner's path, and its name."""
     known = {id(leaf): leaf for _, leaf in leaves(tree)}
     for its_path, node, children in _nodes(tree, path):
-        inside = node if children is None else getattr(node, "__dict__", {})
-        if any(id(x) not in known for x in tensors_in(inside, {})):
-            yield its_path
+        for name, value in _attributes(node).items():
+            if name not in (children or {}) and any(id(x) not in known for x in tensors_in(value, {})):
+                yield its_path, name
