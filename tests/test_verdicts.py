@@ -1895,3 +1895,60 @@ def test_a_fault_of_any_longer_shard_is_not_blamed_on_a_subgroup(gloo3, only):
     only("a subgroup, padded")
     (failure,) = spkit.check(right_for_one_row, gloo3, backward=False).failures
     assert "subgroup" not in failure.cause
+
+
+def test_no_difficulty_is_blamed_that_the_smallest_input_lacks(gloo2, only):
+    def wrong_in_two_ways(q, k, v, *, seq_len, group, causal):
+        out = spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal)
+        return 2 * out if q.size(0) > 1 or q.size(1) == 1 else out
+
+    only("a batch")
+    (failure,) = spkit.check(wrong_in_two_ways, gloo2, backward=False).failures
+    assert failure.smallest.batch == 1 and "B > 1" not in failure.cause
+
+
+def test_a_wrong_gradient_beside_a_noisy_output_does_not_clear_forward(gloo2):
+    def noisy(y):
+        return y + 2000 - 2000
+
+    def doubled_in_backward(y, **_):
+        return noisy(y + (y - y.detach()))
+
+    (failure,) = check(gloo2, noisy, doubled_in_backward, dtype="bf16").failures
+    assert "too noisy in this dtype to judge, so the fault may be in forward" in failure.cause
+
+
+def test_an_empty_input_is_not_called_a_constant(gloo2):
+    class Prefixed(nn.Module):
+        def forward(self, x, prefix):
+            return x.tanh() + prefix.sum()
+
+    def words(prefix):
+        return repr(spkit.check_module(Prefixed(), lambda m, *_: m, lambda n: (states(n), prefix), gloo2, seq_lens=6))
+
+    assert "taken for a constant" in words(torch.ones(3)) and "taken for a constant" not in words(torch.empty(0))
+
+
+class Centred(nn.Module):
+    def forward(self, x):
+        return (x - x.mean(1, keepdim=True)).tanh()
+
+
+@pytest.mark.parametrize("leaking", ["1", "3"])
+def test_a_gradient_that_leaks_into_pad_rows_is_placed_where_it_began(gloo2, leaking):
+    def parallelize(module, layout, group):
+        is_real = ~layout.is_padding(dist.get_rank(group))[:, None]
+
+        def centre(x, leaks):
+            real = x + (x * is_real - x).detach() if leaks else x * is_real
+            return (x - all_reduce(real.sum(1, keepdim=True), group=group) / layout.seq_len).tanh()
+
+        for name in ("1", "3"):
+            module.get_submodule(name).forward = partial(centre, leaks=name == leaking)
+        return module
+
+    def build():
+        return nn.Sequential(nn.Linear(4, 4), Centred(), nn.Linear(4, 4), Centred())
+
+    verdict = spkit.check_module(modules.seeded(build), parallelize, states, gloo2, seq_lens=[6, 7])
+    assert [(failure.seq_len, failure.first_divergence) for failure in verdict.failures] == [(7, leaking)]

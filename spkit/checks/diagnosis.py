@@ -141,7 +141,7 @@ def _cause(case: Any, smallest: Any, experiments: _Experiments, dtype: str) -> s
         return _decode_cause(smallest, experiments)
     if cause := _prefill_cause(smallest, experiments, dtype):
         return cause
-    if case.subgroup and not smallest.subgroup:  # it fails on all the ranks too, so the subgroup is no cause
+    if _cause_among_difficulties(case, experiments):  # which is no cause, since the smallest fails without it
         return ""
     # The smallest input usually has pad rows, and a fault with those may hide the evidence.
     cause = _prefill_cause(case, experiments, dtype)
@@ -275,7 +275,7 @@ def _prefill_cause(case: Prefill, experiments: _Experiments, dtype: str) -> str:
 
     if symptom.part == "no gradient":
         return "It is not differentiable. Look for a detach, or a torch.distributed call, which autograd does not see."
-    opening = "The output is right, and a gradient is not. " if symptom.part == "gradient" else ""
+    opening = "The output is within tolerance, and a gradient is not. " if symptom.part == "gradient" else ""
     if cause := _cause_among_difficulties(case, experiments):
         return opening + cause
     if cured_by(replace(case, seq_len=case.padding.padded_len)):

@@ -25,7 +25,7 @@ from spkit.oracle.leaves import outputs_of
 from spkit.oracle.tolerance import Convert, Results, expect, kernels_for
 from spkit.ranks.devices import on_first_rank
 
-_FEATURES = "a slice of the features"
+_TOKENS, _FEATURES = "a shard of the tokens", "a slice of the features"
 _REORDERED, _ON_OTHER_RANKS = "in another order", "on other ranks"
 
 
@@ -38,6 +38,7 @@ class Depths(NamedTuple):
 class _LinedUp(NamedTuple):
     comparison: Comparison
     how: tuple[str, ...]
+    fills_pad_rows: bool = False  # with other values than 0, if it is a shard
 
 
 class _Unsharded(NamedTuple):
@@ -59,8 +60,13 @@ def follow(sharded: Sharded, chip: AbstractContextManager[None]) -> Depths:
     return on_first_rank(partial(_depths, sharded, right), (mine.values, mine.bytes_sent), sharded.group)
 
 
-def follow_backward(sharded: Sharded, chip: AbstractContextManager[None], inputs_agree: bool | None) -> str | None:
-    """The submodule whose backward first goes wrong, if any does. `inputs_agree` is None where none has a gradient."""
+def follow_backward(
+    sharded: Sharded, chip: AbstractContextManager[None], inputs_agree: bool | None = None, owner: str | None = None
+) -> str | None:
+    """The submodule whose backward first goes wrong, if any does.
+
+    `inputs_agree` is None where none has a gradient. `owner` has a parameter whose gradient pad rows may have spoilt.
+    """
     right = _Unsharded.of(sharded, of_backward=True) if sharded.rank == 0 else None
 
     def locate(by_rank: list[dict[Tap, Tensor]]) -> str | None:
@@ -73,12 +79,27 @@ def follow_backward(sharded: Sharded, chip: AbstractContextManager[None], inputs
             for by in scales
         ]
         lined_up = max(options, key=lambda taps: sum(found.comparison.ok for found in taps.values()))
+        if (source := _source_of_leak(owner, lined_up, unsharded)) is not None:
+            return source
         last_agrees = not lined_up or list(lined_up.values())[-1].comparison.ok
         if last_agrees if inputs_agree is None else inputs_agree:
             return None
         return next(_blamed(lined_up, unsharded, set(lined_up) - _harmless(lined_up, unsharded)), None)
 
     return on_first_rank(locate, _record_shards(sharded, chip, of_backward=True).values, sharded.group)
+
+
+def _source_of_leak(owner: str | None, lined_up: dict[Tap, _LinedUp], unsharded: Recording) -> str | None:
+    """Where the gradient that `owner` is given in pad rows began. One that a mask took out again is harmless."""
+    source = None
+    for tap, found in lined_up.items():
+        if not found.comparison.ok:
+            return None
+        if found.how == (_TOKENS,):
+            source = (source or tap) if found.fills_pad_rows else None
+        if source and tap.call.module == owner and not tap.is_result:
+            return source.call.module if source.is_result else unsharded.around(source.call)
+    return None
 
 
 def _record_shards(sharded: Sharded, chip: AbstractContextManager[None], of_backward: bool) -> Recording:
@@ -128,7 +149,7 @@ def _depths(sharded: Sharded, right: _Unsharded | None, by_rank: list[Any]) -> D
         own = {tap: found for tap, found in lined_up.items() if tap.call.module == name and tap.is_result}
         row = {"name": name, "kind": "submodule", "bytes_sent": sum(sent[name] for _, sent in by_rank)}
         if judged := [found for tap, found in own.items() if tap not in harmless]:
-            comparison, how = max(judged, key=lambda found: found.comparison.excess)
+            comparison, how, _ = max(judged, key=lambda found: found.comparison.excess)
             rows.append(row | error_columns(comparison) | {"note": ", ".join(how)})
         elif any(name in sent for _, sent in by_rank):
             note = "its output differs, or is laid out in a way that spkit does not know"
@@ -189,10 +210,10 @@ def _line_up(
         right = expected.get(str(tap))
         if not right or not like.numel() or not all(tap in values for values in by_rank):
             continue
-        options = [
-            _LinedUp(max((right.compare(_by_row(sharded, x)) for x in wholes), key=lambda found: found.excess), words)
-            for words, wholes in arrangements([values[tap] for values in by_rank], like, sharded.layout)
-        ]
+        pieces, options = [values[tap] for values in by_rank], []
+        for words, wholes in arrangements(pieces, like, sharded.layout):
+            worst = max((right.compare(_by_row(sharded, x)) for x in wholes), key=lambda found: found.excess)
+            options.append(_LinedUp(worst, words, _count_nonzero(pieces) > _count_nonzero(wholes)))
         # A rank that holds another's slice has the right numbers too, in another order.
         misplaced = [each.how for each in options if _ON_OTHER_RANKS in each.how and each.comparison.ok]
         unfit = {_ON_OTHER_RANKS, _REORDERED} if misplaced or tap.call.module in in_rank_order else {_ON_OTHER_RANKS}
@@ -203,6 +224,10 @@ def _line_up(
             nearest = min((each.comparison for each in options), key=lambda found: found.excess)
             lined_up[tap] = _LinedUp(nearest, misplaced[0] if misplaced else ())
     return lined_up
+
+
+def _count_nonzero(tensors: list[Tensor]) -> int:
+    return sum(int(x.count_nonzero()) for x in tensors)
 
 
 class Arrangement(NamedTuple):
@@ -257,6 +282,6 @@ def _along(dim: int, arrangement: Arrangement, right: Tensor, layout: Layout) ->
     if len(pieces) > 1 and len(others) == 1:
         joined = torch.cat(pieces, dim)
         if size == layout.seq_len and sizes == {layout.shard_len}:
-            yield Arrangement((*words, "a shard of the tokens"), [layout.from_rank_order(joined, dim)])
+            yield Arrangement((*words, _TOKENS), [layout.from_rank_order(joined, dim)])
         if joined.size(dim) == size:
             yield Arrangement((*words, _FEATURES), [joined])

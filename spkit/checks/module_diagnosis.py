@@ -76,8 +76,7 @@ class Diagnosis:
         if site not in self._crashed_in and site.phase in ("forward", "backward"):
             self._crashed_in[site] = None
             try:
-                function, *more = (follow,) if site.phase == "forward" else (follow_backward, None)
-                self._on_ranks(function, self.runs.setting(length), *more)
+                self._on_ranks(follow if site.phase == "forward" else follow_backward, self.runs.setting(length))
             except RankError as error:
                 if error.kind == "raised" and error.raised[error.rank].type == site.exception:
                     self._crashed_in[site] = error.raised[error.rank].details
@@ -101,8 +100,11 @@ class Diagnosis:
             ]
             readings = [conventions.READINGS[each.reading] for each in comparisons if each.reading and each.ok]
             setting = self.runs.setting(length)._replace(averages=any(reading.times_p for reading in readings))
+            inputs_agree = all(of_inputs) if of_inputs else None
+            needs_pad_rows = all(self.runs.layout(other).pad_len for other in self.runs.failing)
+            owner = bad.part.name.rpartition(".")[0] if needs_pad_rows and bad.part.name in trained else None
             try:
-                place = self._on_ranks(follow_backward, setting, all(of_inputs) if of_inputs else None)
+                place = self._on_ranks(follow_backward, setting, inputs_agree, owner)
             except RankError:
                 place = None
             if place is not None:
@@ -134,8 +136,8 @@ class Diagnosis:
             yield "The output is too noisy in this dtype to judge, so the fault may be in forward."
         elif bad.part.kind == "gradient" and not faded:
             yield (
-                "The output is right. See whether the fault is in backward, in how gradients are reduced, or in a "
-                "branch that a weight of 0 hides."
+                "The output is within tolerance. See whether the fault is in backward, in how gradients are reduced, "
+                "in a branch that a weight of 0 hides, or is too slight in forward to show."
             )
         elif bad.part.kind == "gradient":
             yield (
@@ -205,7 +207,8 @@ class Diagnosis:
             return ["It passes with other values there. Look for a division by a pad row, or its logarithm."]
         others = [found.status for length, found in runs.results.items() if length not in padded]
         is_most = len(runs.failing) > len(padded) / 2
-        if {*others} == {"ok"} and is_most and not any(map(self._is_wrong_when_full, runs.failing)):
+        full = {runs.layout(length).padded_len for length in runs.failing}
+        if {*others} == {"ok"} and is_most and not any(map(self._is_wrong_at, sorted(full))):
             causes.append("Of the lengths tried, it fails only at those that need pad rows.")
         if not can_repeat:
             return causes
@@ -219,13 +222,13 @@ class Diagnosis:
             )
         return causes
 
-    def _is_wrong_when_full(self, length: int) -> bool:
-        """With shards as long, and real tokens in the place of the pad rows."""
-        runs, full = self.runs, self.runs.layout(length).padded_len
+    def _is_wrong_at(self, full: int) -> bool:
+        """With shards as long as a failing length's, and real tokens in the place of the pad rows."""
+        runs = self.runs
         has_one_length = runs.mask or isinstance(runs.runner.order, Layout)
         if has_one_length or not runs.can_run(full):
             return False
-        found = runs.run_with(full)
+        found = runs.results.get(full) or runs.run_with(full)
         return bool(found and found.status == "wrong")
 
     def _passes(self, length: int, **changes: Any) -> bool:
