@@ -1952,3 +1952,38 @@ def test_a_gradient_that_leaks_into_pad_rows_is_placed_where_it_began(gloo2, lea
 
     verdict = spkit.check_module(modules.seeded(build), parallelize, states, gloo2, seq_lens=[6, 7])
     assert [(failure.seq_len, failure.first_divergence) for failure in verdict.failures] == [(7, leaking)]
+
+
+def with_a_tie(seq_len):
+    """With the first seed alone, one value lies where rounding decides a ReLU."""
+    x = states(seq_len)
+    x[0, 0, 0] = 2**-27 if torch.initial_seed() == 0 else x[0, 0, 0]
+    return x
+
+
+def test_a_relu_that_rounding_flips_is_no_fault_and_is_named(gloo2):
+    def check_relu(sharded):
+        return spkit.check_module(nn.ReLU(), lambda *_: sharded, with_a_tie, gloo2, seq_lens=6)
+
+    flipped = check_relu(lambda x: (x + 1 - 1).relu())
+    assert flipped and "its rounding is past the tolerance" in flipped.headline and "3 other draws" in repr(flipped)
+    assert not check_relu(lambda x: (x + 1e7 - 1e7).relu())
+    assert not check_relu(lambda x: x.relu() * (x.abs() + 1 - 1) / (x.abs() + 1 - 1))
+
+
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_an_error_that_does_not_come_again_is_no_rounding(gloo2, dtype, tmp_path):
+    def wrong_once(y, layout, rank):
+        is_first = not (tmp_path / str(rank)).exists()
+        (tmp_path / str(rank)).touch()
+        return 2 * y if is_first else y
+
+    assert not check(gloo2, lambda y: y, wrong_once, dtype=dtype)
+
+
+def test_a_slip_in_parallelize_is_not_blamed_on_pad_rows(gloo2):
+    def ids(seq_len):
+        return torch.randint(4, (2, seq_len))
+
+    (failure,) = spkit.check_module(nn.Embedding(4, 4), lambda m, *_: m.missing, ids, gloo2).failures
+    assert failure.status == "crashed" and not failure.cause

@@ -85,7 +85,7 @@ class Diagnosis:
     def _place_in_forward(self, length: int) -> str:
         """In half precision a fault may seem to be gone further on, only since the tolerance there is wide."""
         depths = self.depths[length]
-        if depths.faded and self.runs.dtype.itemsize == 2 and length not in self.runs.right_in_float32:
+        if depths.faded and self.runs.dtype.itemsize == 2 and length not in self.runs.right_when_wider:
             sharper = self._follow(length, dtype="float32")
             depths = depths if sharper.first_divergence is None else sharper
         return depths.first_divergence or ""
@@ -125,13 +125,15 @@ class Diagnosis:
         structure = self.runs.structure
         if bad and bad.flaw == "shape" and bad.part in structure.with_tokens and structure.is_guessed:
             yield "The module takes one length only, so spkit took a size of S for tokens. If it is not, change it."
-        if self.runs.layout(length).pad_len:
+        is_before_any_input = found.crash and (found.crash.is_slip or found.crash.site.phase == "setting up")
+        if self.runs.layout(length).pad_len and not is_before_any_input:
             yield from self._by_the_pad_rows
 
     def _by_the_pass(self, length: int, bad: Comparison) -> Iterator[str]:
         faded, comparisons = self.depths[length].faded, self.runs.results[length].errors.comparisons
-        if length in self.runs.right_in_float32:
-            yield "It passes in float32, so it either rounds worse than unsharded, or has a fault in this dtype."
+        if length in self.runs.right_when_wider:
+            wider = self.runs.runner.wider_than(self.runs.runner.dtype)
+            yield f"It passes in {wider}, so it either rounds worse than unsharded, or has a fault in this dtype."
         elif bad.part.kind == "gradient" and any(each.blunt for each in comparisons if each.part.kind == "output"):
             yield "The output is too noisy in this dtype to judge, so the fault may be in forward."
         elif bad.part.kind == "gradient" and not faded:
@@ -178,7 +180,7 @@ class Diagnosis:
     def _by_the_size(self, length: int, bad: Comparison) -> Iterator[str]:
         dtype, error = self.runs.dtype, _worst_error(self.runs.results[length])
         in_float32_steps = error / torch.finfo(torch.float32).eps
-        may_be_rounding = (bad.row_error < 0.1 or dtype.itemsize == 2) and length not in self.runs.right_in_float32
+        may_be_rounding = (bad.row_error < 0.1 or dtype.itemsize == 2) and length not in self.runs.right_when_wider
         if dtype == torch.float64 and error < _FLOAT64_ROUNDING:
             yield "The error is so small that it may be the rounding of another algorithm, such as an FFT."
         elif dtype == torch.float64 and 1 / 32 < in_float32_steps < 32:

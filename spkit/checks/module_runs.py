@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from math import ceil
+from math import ceil, isclose, isfinite
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +30,8 @@ from spkit.oracle.tolerance import MOST_DRAWS, holds_whole_numbers
 from spkit.oracle.widening import widened
 from spkit.text.display import some_text
 
+_OTHER_INPUTS = 3  # draws that must all pass before an error counts as a flip
+
 
 class Length(NamedTuple):
     """A case, as `where` gets it."""
@@ -49,7 +51,7 @@ class ModuleRuns:
         self.errors: dict[int, Exception] = {}  # of the unsharded module
         self.results: dict[int, Attempt] = {}
         self.settled: Settled = {}
-        self.right_in_float32: set[int] = set()  # lengths that failed in a narrower dtype
+        self.right_when_wider: set[int] = set()  # lengths that were wrong, but not in the next wider dtype
         self.averages = False  # so that the shards' gradient from above is P times as large
         self._with_zeros: int | None = None  # the length that fails with zeros in the pad rows
 
@@ -228,26 +230,46 @@ class ModuleRuns:
         return setting._replace(averages=self.averages, pad_rows="zeros" if length == self._with_zeros else "dirt")
 
     def _run(self, length: int, settled: Settled) -> Attempt | None:
-        runner, setting, everyone = self.runner, self.setting(length)._replace(settled=settled), range(self.ranks)
+        runner, everyone = self.runner, range(self.ranks)
+        traits = {f"S={length}", "padded" if self.layout(length).pad_len else "whole"}
 
-        def prepare(dtype: str, least_draws: int = 1) -> Prepare:
-            return partial(_prepare, self.under_test, setting._replace(dtype=dtype, least_draws=least_draws))
+        def prepare(dtype: str, **changes: Any) -> Prepare:
+            setting = self.setting(length)._replace(settled=settled, dtype=dtype, **changes)
+            return partial(_prepare, self.under_test, setting)
 
-        traits = {f"S={length}", "padded" if setting.layout.pad_len else "whole"}
         found = runner.run(prepare, everyone, traits, runner.dtype)
-        if found and found.first_bad and not found.first_bad.flaw and self.dtype.itemsize == 2:
-            # A ReLU or a router that flips on the ranks may not in one unsharded run, but does in some of several.
-            forgiven = runner.unless_rounding(found, prepare, everyone, runner.dtype)
-            if forgiven.status == "ok":
-                self.right_in_float32.add(length)
-                again = runner.run(partial(prepare, least_draws=MOST_DRAWS), everyone, traits, runner.dtype)
-                return again or found
-        return found
+        if not (found and found.first_bad) or found.first_bad.flaw:
+            return found
+        forgiven = runner.unless_rounding(found, prepare, everyone, runner.dtype)
+        if forgiven.status != "ok":
+            return found
+        self.right_when_wider.add(length)
+
+        # Rounding may have flipped a ReLU or a router on the ranks. Unlike a race, that happens again. Unlike a fault
+        # in this dtype, it also happens in some of several unsharded runs, or else only with these inputs.
+        again = runner.run(partial(prepare, least_draws=MOST_DRAWS), everyone, traits, runner.dtype)
+        if not (again and _errs_alike(found, again)):
+            return found
+        if again.status == "ok":
+            return again
+        seeds = range(runner.seed + 1, runner.seed + 1 + _OTHER_INPUTS)
+        others = (runner.run(partial(prepare, seed=seed), everyone, traits, runner.dtype) for seed in seeds)
+        if not all(other and other.status == "ok" for other in others):
+            return again
+        words = f"It also passes with {_OTHER_INPUTS} other draws of the inputs, as when a ReLU or a router flipped."
+        return replace(forgiven, reason=f"{forgiven.reason} {words}")
 
     def run_with(self, length: int, **changes: Any) -> Attempt | None:
         """An experiment, with those changes to the length's `Setting`."""
         prepare = partial(_prepare, self.under_test, self.setting(length)._replace(**changes))
         return self.runner.run_once(prepare, range(self.ranks), set())
+
+
+def _errs_alike(found: Attempt, again: Attempt) -> bool:
+    """By a finite amount, since an overflow is no flip."""
+    errors = {each.part: each.error for each in again.errors.comparisons} if again.samples else {}
+    wrong = [each for each in found.errors.comparisons if not each.ok]
+    return all(isfinite(each.error) and isclose(each.error, errors.get(each.part, 0), rel_tol=0.1) for each in wrong)
 
 
 def _hidden_by_weights(module: nn.Module) -> Iterator[str]:
