@@ -1987,3 +1987,38 @@ def test_a_slip_in_parallelize_is_not_blamed_on_pad_rows(gloo2):
 
     (failure,) = spkit.check_module(nn.Embedding(4, 4), lambda m, *_: m.missing, ids, gloo2).failures
     assert failure.status == "crashed" and not failure.cause
+
+
+def test_memory_that_is_read_before_it_is_written_shows(gloo2):
+    verdict = check(gloo2, lambda y: y, lambda y, **_: y + 0 * torch.empty_like(y))
+    assert not verdict and "fills what torch.empty gives with NaN" in repr(verdict)
+    assert check(gloo2, lambda y: y, lambda y, **_: y + torch.empty_like(y).zero_())
+
+
+@pytest.mark.parametrize(("before", "after"), [(False, True), ("prefill", "decode"), ([], [False])])
+def test_a_flag_that_forward_sets_is_named(gloo2, before, after):
+    class Flagged(nn.Module):
+        state = before
+
+        def forward(self, x):
+            self.state = after
+            return x.tanh()
+
+    verdict = spkit.check_module(Flagged(), lambda copy, *_: copy, states, gloo2, seq_lens=6)
+    assert verdict.not_judged == ["the attribute state, which forward changes and which is no buffer"]
+
+
+def test_tiny_rows_that_differ_are_named(gloo2):
+    def decaying(y, positions):
+        return y * 1e-3 ** positions.to(y)[:, None]
+
+    def check_with(last):
+        def sharded(y, layout, rank):
+            return decaying(y, layout.positions(rank)) * torch.where(layout.positions(rank) == 5, last, 1)[:, None]
+
+        return check(gloo2, lambda y: decaying(y, torch.arange(y.size(1))), sharded, backward=False)
+
+    assert check_with(1).not_judged == []
+    assert check_with(0).not_judged == [
+        "the output, in rows that differ, and are too small beside the largest to count"
+    ]

@@ -18,11 +18,11 @@ from spkit.checks.copies import converted
 from spkit.checks.recording import Invocation, Recording, Tap
 from spkit.checks.sharded import Sharded
 from spkit.layout.padding import Layout
-from spkit.meter.meter import Meter
 from spkit.ops.groups import current_device
 from spkit.oracle.comparison import Comparison, Expected, Part
 from spkit.oracle.leaves import outputs_of
 from spkit.oracle.tolerance import Convert, Results, expect, kernels_for
+from spkit.oracle.unwritten import MeterWithDirtyMemory
 from spkit.ranks.devices import on_first_rank
 
 _TOKENS, _FEATURES = "a shard of the tokens", "a slice of the features"
@@ -104,8 +104,9 @@ def _source_of_leak(owner: str | None, lined_up: dict[Tap, _LinedUp], unsharded:
 
 def _record_shards(sharded: Sharded, chip: AbstractContextManager[None], of_backward: bool) -> Recording:
     with chip:
-        sharded.set_up()
-        with Meter() as meter:
+        with MeterWithDirtyMemory():
+            sharded.set_up()
+        with MeterWithDirtyMemory() as meter:
             recording = Recording(sharded.submodules, of_backward, meter)
             try:
                 return recording.run(sharded.forward, sharded.backward, with_graph=sharded.under_test.backward)

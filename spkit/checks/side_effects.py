@@ -56,9 +56,10 @@ def _of_its_class(holder: object) -> dict[str, Any]:
 
 
 def _as_tensors(values: list[Any]) -> list[Tensor]:
-    """A counter may be a number or an array. Those are joined into one more tensor."""
+    """A counter or a flag may be a number, a string or an array. Those are joined into one more tensor."""
+    values = [hash(x) if isinstance(x, str) else x for x in values]
     arrays = [np.ravel(x) for x in values if not isinstance(x, Tensor)]
-    numbers = [x.astype(np.float64) for x in arrays if x.dtype.kind in "iuf"]
+    numbers = [x.astype(np.float64) for x in arrays if x.dtype.kind in "biuf"]
     tensors = [x for x in values if isinstance(x, Tensor)]
     return [*tensors, torch.from_numpy(np.concatenate(numbers))] if numbers else tensors
 

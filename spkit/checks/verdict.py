@@ -13,6 +13,7 @@ import pandas as pd
 
 from spkit.checks import never_tried
 from spkit.oracle import conventions
+from spkit.oracle.comparison import NOT_FINITE
 from spkit.oracle.harness import Attempt
 from spkit.text.display import count_text, html_table
 
@@ -114,6 +115,8 @@ class Verdict(ABC):
         if self.ok and (widest := self.cases.row_tolerance.max()) > 0:
             advice = " In float32, smaller ones show." if widest > 1e-3 and "float16" in self.setting else ""
             yield f"An error of up to {widest:.2g} of a row's size may have passed as rounding.{advice}"
+        if self.cases.message.str.contains(NOT_FINITE).any():
+            yield "spkit fills what torch.empty gives with NaN, so that a read of unwritten memory shows."
         if any(found.likely_cause for found in self._faults()):
             yield "A likely cause comes from a few experiments, and need not hold at other inputs."
         gaps = [self._other_lengths()] if self.longest else []

@@ -14,6 +14,7 @@ from spkit.layout.problem import FLOATS
 from spkit.oracle.masked import Masked
 from spkit.text.display import some_text
 
+NOT_FINITE = "is not finite"
 _ROWS_AT_ONCE = 1024  # bounds the float64 copies of a long result
 _LEAST_FACTOR = 0.005  # one that is nearer to 1 than this explains nothing
 _SHOWN = 8  # rows whose values a failure quotes
@@ -71,6 +72,7 @@ class Comparison:
     all_zeros: bool = False  # the right value is, so that leaving its computation out would pass
     blind_spot: str = ""  # in words, where something much larger could hide a fault
     flips: int = 0  # integer entries that differ, and are let off since they change with rounding even unsharded
+    faint_rows: int = 0  # that differ, and are let off since they are within the largest row's rounding
     reading: str = ""  # how the ranks' values were put together, where there are several ways
     right_readings: tuple[str, ...] = ()  # those by which it passes
     # The rest describe what is wrong, if anything is.
@@ -129,7 +131,7 @@ class Comparison:
         if self.flaw:
             return self.note
         if self.error == inf:
-            how = "is not finite"
+            how = NOT_FINITE
         elif self.is_exact:
             how = f"is off by up to {self.error:.6g}, and must be exact"
         elif self.row_ok:
@@ -159,6 +161,7 @@ class Expected:
     masked: Masked | None = None  # where there are such entries, `values` are levelled
     all_zeros: bool = False
     is_faint: bool = False  # a gradient so far below the others that its branch hardly moves the result
+    faint_limits: Tensor | float = inf  # by row, for those that are tiny and no noise: what their own size would allow
 
     @property
     def blunt(self) -> bool:
@@ -205,6 +208,7 @@ class Expected:
         errors, limit = max(measures, key=lambda measure: float(measure[0].max()) / measure[1])
         found = Comparison(self.part, float(gaps.largest.max()), self.tolerance, float(errors.max()), limit)
         if found.ok:
+            found = replace(found, faint_rows=int((gaps.rms > self.faint_limits).sum()))
             return replace(found, blunt=self.blunt, all_zeros=self.all_zeros, blind_spot=self.blind_spot)
 
         is_bad = gaps.largest > (inf if self.tolerance is None else self.tolerance)
@@ -365,5 +369,7 @@ def not_judged(cases: Sequence[Errors]) -> list[str]:
             parts_by_reason[blind_spots[-1]].append(str(part))
         elif any(found.flips for found in comparisons):
             parts_by_reason["in the entries that change with rounding even unsharded"].append(str(part))
+        elif any(found.faint_rows for found in comparisons):
+            parts_by_reason["in rows that differ, and are too small beside the largest to count"].append(str(part))
     uncompared = dict.fromkeys(words for errors in cases for words in errors.not_compared)
     return [*uncompared, *(f"{some_text(parts, 8)}, {reason}" for reason, parts in parts_by_reason.items())]

@@ -21,6 +21,7 @@ from spkit.meter.replay import Recording
 from spkit.ops.groups import Group
 from spkit.oracle.comparison import Comparison, Errors
 from spkit.oracle.crash import Crash, examined
+from spkit.oracle.unwritten import MeterWithDirtyMemory
 from spkit.ranks import devices
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
@@ -210,10 +211,10 @@ def _phases(job: Job, emulated: bool) -> Iterator[Sample | None]:
         trial = job.prepare(group)
     yield None
 
-    recording, meter, backward_meter, grads = Recording(), Meter(), None, None
+    recording, meter, backward_meter, grads = Recording(), MeterWithDirtyMemory(), None, None
     is_timed = job.timing is not None and not emulated  # emulation slows every operator, and models no speed
     with on_chip(job.chip, emulated), torch.set_grad_enabled(trial.backward is not None):  # also the laps' warm-up
-        with examined("setting up", job.refusals, setup_meter := Meter()), setup_meter:
+        with examined("setting up", job.refusals, setup_meter := MeterWithDirtyMemory()), setup_meter:
             trial.setup()
         devices.take_peak_memory()
         with examined("forward", job.refusals, meter), meter, recording if is_timed else nullcontext():
@@ -225,7 +226,7 @@ def _phases(job: Job, emulated: bool) -> Iterator[Sample | None]:
     yield None
 
     if trial.backward and all_can:
-        with examined("backward"), on_chip(job.chip, emulated), Meter() as backward_meter:
+        with examined("backward"), on_chip(job.chip, emulated), MeterWithDirtyMemory() as backward_meter:
             grads = trial.backward(out)
     peak_memory_bytes = devices.take_peak_memory()
     yield None

@@ -37,8 +37,8 @@ def tensors_in(node: Any, seen: dict[int, Any]) -> Iterator[Tensor]:
 
 
 def values_in(node: Any, seen: dict[int, Any]) -> Iterator[Any]:
-    """The tensors, arrays and numbers in containers and in any object's attributes. What it enters goes in `seen`."""
-    if isinstance(node, Tensor | np.ndarray | Number):
+    """Tensors, arrays, numbers and strings, in containers and in objects' attributes. What it enters goes in `seen`."""
+    if isinstance(node, Tensor | np.ndarray | Number | str):
         yield node
     elif id(node) not in seen:
         seen[id(node)] = node

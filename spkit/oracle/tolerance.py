@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from math import ceil
+from math import ceil, inf
 from statistics import median_high
 from typing import Any
 
@@ -99,6 +99,8 @@ def expect(
                 expected |= _allow({part: found}, torch.finfo(dtype), least_sizes or {})
     if is_unknown:
         expected |= {part: replace(expected[part], is_faint=True) for part in _faint(noise, dtype)}
+    else:  # attention's tiny rows are products of weights that underflow, which kernels may do at any point
+        expected = {part: replace(right, faint_limits=inf) for part, right in expected.items()}
 
     @cache
     def rounded_anew(draw: int) -> Results:
@@ -132,8 +134,8 @@ def _allow(
         if found.values[0].numel() < FEW_VALUES and found.values.min() < 0 < found.values.max():
             size = size.clamp(min=size.median())  # such a row is near 0 by chance, and its terms are no smaller
         has_size = size > no_size
+        is_no_noise = found.gaps.rms < size / SLACK**2
         if has_outliers and len(size) > 1:
-            is_no_noise = found.gaps.rms < size / SLACK**2
             has_size |= is_no_noise & (size > _NO_SIZE * size[is_no_noise].median())
         size = size.clamp(min=info.tiny)  # below that, the dtype's steps stop getting smaller
         limits = []
@@ -141,9 +143,12 @@ def _allow(
             rounding = info.eps * max(float((value / size).where(has_size, 0).max()), 1)
             measured = float((gap / size).where(has_size, 0).max())
             limits.append(SLACK * max(measured, rounding / 2) + rounding)
+        faint_limits = (SLACK * (found.gaps.rms + max(limits) * size)).where(is_no_noise & ~has_size, inf)
         size = size.where(has_size, max(tolerance / min(limits), info.tiny))  # held to the absolute tolerance
-        all_zeros = not has_size.any()
-        expected[part] = Expected(part, found.values, size, tuple(limits), tolerance, None, found.masked, all_zeros)
+        expected[part] = Expected(
+            part, found.values, size, tuple(limits), tolerance, masked=found.masked, all_zeros=not has_size.any(),
+            faint_limits=faint_limits,
+        )  # fmt: skip
     return expected
 
 
