@@ -15,6 +15,7 @@ from support import on
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.nn.functional import all_gather, all_reduce
+from torch.nn.attention.flex_attention import flex_attention
 from zoo import attention as zoo
 from zoo import modules
 from zoo.blind_attention import FUNCTIONS
@@ -2022,3 +2023,45 @@ def test_tiny_rows_that_differ_are_named(gloo2):
     assert check_with(0).not_judged == [
         "the output, in rows that differ, and are too small beside the largest to count"
     ]
+
+
+def by_flex_attention(y):
+    heads = y.reshape(-1, 1, 2, 2)
+    return flex_attention(heads, heads, heads).reshape_as(y)
+
+
+def by_cond(y):
+    return torch.cond(y.isfinite().all(), torch.sin, torch.cos, (y,))
+
+
+@pytest.mark.parametrize("finish", [by_flex_attention, by_cond])
+def test_operators_that_take_functions_are_judged(gloo2, finish):
+    assert check(gloo2, finish, backward=False).cases.status.tolist() == ["ok"]
+    assert check(gloo2, finish, lambda y, **_: finish(2 * y), backward=False).cases.status.tolist() == ["wrong"]
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_experts_that_a_rank_renumbers_are_judged(gloo2, factor):
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts = nn.ModuleList(nn.Linear(4, 4) for _ in range(4))
+
+        def forward(self, x):
+            return sum(expert(x).tanh() for expert in self.experts)
+
+    def parallelize(module, layout, group):
+        module.experts = module.experts[dist.get_rank(group) :: 2]
+        module.experts[1].bias.register_hook(lambda gradient: factor * gradient)
+        return lambda x: spkit.reduce_scatter(module(spkit.all_gather(x, 6, group=group, dim=1)), group=group, dim=1)
+
+    verdict = spkit.check_module(modules.seeded(Experts), parallelize, states, gloo2, seq_lens=6)
+    assert verdict.first_divergence == (None if factor == 1 else "experts.3.bias") and not verdict.not_judged
+
+
+def test_a_module_that_a_closure_hides_is_named(gloo2):
+    def parallelize(module, layout, group):
+        return partial(Then(torch.tanh))
+
+    verdict = spkit.check_module(Then(torch.tanh), parallelize, states, gloo2, seq_lens=6)
+    assert not verdict and verdict.not_judged[0].endswith("since parallelize returned a function")

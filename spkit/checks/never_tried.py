@@ -14,7 +14,10 @@ OF_A_MODULE = (
     "other inputs or weights, which may overflow, take another branch, or carry a state further",
     "what forward keeps outside the module, as in a global tracker of losses",
 )
-OF_ATTENTION = ("some pairs of difficulties, such as long sequences with awkward heads, and most sets of three",)
+OF_ATTENTION = (
+    "some pairs of difficulties, such as long sequences with awkward heads, and most sets of three",
+    "sizes and options that no case has, such as a window of 1",
+)
 OF_PREFILL = ("a query whose scores are all far below 0",)
 OF_DECODE = ("requests with unequal numbers of new tokens",)
 

@@ -130,7 +130,8 @@ class Sharded:
         self._in_use = set(root.modules())
         names = _names_in(self.unsharded)
         base = copy if copy in self._in_use else max(root.modules(), key=lambda each: len(names & _names_in(each)))
-        by_name = dict(base.named_modules(remove_duplicate=False))
+        originals = set(self._before.values())  # each is known under any name, as when a rank renumbers its experts
+        by_name = {name: each for name, each in base.named_modules(remove_duplicate=False) if each not in originals}
         self.submodules = {name: by_name.get(name, module) for name, module in self._before.items()}
         self.parameters = self._held(Part("gradient", name) for name, _ in self.unsharded.named_parameters())
         known = {id(x) for x in self.parameters.values()}
@@ -220,6 +221,9 @@ class Sharded:
         uncompared += [WRITES_ABOVE] if ran_backward and self._wrote_above else []
         if ran_backward and self._added:
             uncompared.append(f"the gradient of {some_text(self._added)}, which only the sharded module trains")
+        is_unused = self.parameters and all(x.grad is None for x in self.parameters.values())
+        if ran_backward and is_unused and not isinstance(self.call, nn.Module):
+            uncompared.append("the gradients of any module but the copy, since parallelize returned a function")
         unsharded = state_of(self.unsharded)
         own_weights = {part.name: x for part, x in before.items() if not is_same(x, unsharded[part])}
         return Returned(values, set(distributed), changed, uncompared, own_weights)

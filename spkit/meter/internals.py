@@ -9,6 +9,16 @@ from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
+class OperatorMode(TorchDispatchMode):
+    """One under which users' code runs as it does without: compiled, or with flex_attention, cond and the like."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
 def collectives_entered(group: dist.ProcessGroup) -> int | None:
     """The backends' own count of the group's calls, from every thread. None where they keep none."""
     counts = []

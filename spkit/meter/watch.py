@@ -19,12 +19,11 @@ from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch._subclasses import FakeTensor
 from torch.distributed import ProcessGroup
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from spkit.meter import hccl
 from spkit.meter.collective import Collective
-from spkit.meter.internals import group_of, modes_of_this_thread, pushed
+from spkit.meter.internals import OperatorMode, group_of, modes_of_this_thread, pushed
 from spkit.ops.groups import load_dynamo
 
 _COLLECTIVES = {
@@ -60,20 +59,14 @@ class UnknownCollective(RuntimeError):
     """An operator communicates in a way that spkit cannot see into. Counting it as zero would be a false number."""
 
 
-class Watch(TorchDispatchMode):
+class Watch(OperatorMode):
     """Opens `around` for each collective that this process makes within the block."""
-
-    supports_higher_order_operators = True
 
     def around(self, collective: Collective) -> AbstractContextManager[None]:
         return nullcontext()
 
     def unknown(self, reason: str) -> None:
         raise UnknownCollective(reason)
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True  # or the mode would turn torch.compile off
 
     def __enter__(self) -> Any:
         load_dynamo()

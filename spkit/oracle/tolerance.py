@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from spkit.errors import Unsupported
 from spkit.layout.padding import Layout
+from spkit.meter.internals import OperatorMode
 from spkit.oracle.comparison import Exact, Expected, Gaps, Part, as_real, in_float64, row_gaps
 from spkit.oracle.masked import Masked
 from spkit.oracle.widening import InFloat64, widened
@@ -172,7 +172,7 @@ def kernels_for(solve: Solve, layout: Layout) -> list[Solve]:
     return [solve, in_pieces] if layout.shard_len <= _SHORT_SHARD else [solve]
 
 
-class _MatmulsInPieces(TorchDispatchMode):
+class _MatmulsInPieces(OperatorMode):
     def __init__(self, pieces: int) -> None:
         super().__init__()
         self.pieces = pieces

@@ -6,9 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch._ops import HigherOrderOperator
 from torch.utils._pytree import tree_map, tree_map_only
 
+from spkit.meter.internals import OperatorMode
 from spkit.oracle.comparison import in_float64
 
 _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
@@ -18,11 +19,13 @@ def widened(x: Tensor) -> Tensor:
     return in_float64(x) if x.is_floating_point() or x.is_complex() else x.cpu()
 
 
-class InFloat64(TorchDispatchMode):
+class InFloat64(OperatorMode):
     """A cast to half precision still rounds, since that may be the code's purpose."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if isinstance(func, HigherOrderOperator):
+            return func(*args, **kwargs)
         # `deepcopy` gives the result of new_empty a copy of the original's bytes.
         if func._schema.is_mutable or func is torch.ops.aten.new_empty.default:
             return func(*args, **kwargs)
