@@ -2065,3 +2065,38 @@ def test_a_module_that_a_closure_hides_is_named(gloo2):
 
     verdict = spkit.check_module(Then(torch.tanh), parallelize, states, gloo2, seq_lens=6)
     assert not verdict and verdict.not_judged[0].endswith("since parallelize returned a function")
+
+
+def halved_when_compiled(y):
+    return y / 2 if torch.compiler.is_compiling() else y
+
+
+def test_compiled_code_stays_compiled_whatever_ran_before(gloo2):
+    def compiled(y, **_):
+        return torch.compile(halved_when_compiled, backend="eager", dynamic=False)(y)
+
+    verdict = check(gloo2, lambda y: y, compiled, seq_lens=range(2, 24, 2), backward=False)
+    assert set(verdict.cases.status) == {"wrong"} and len(verdict.cases) == 11
+
+
+def test_a_compiled_function_that_the_unsharded_module_shares_is_eager_only_there(gloo2):
+    def compiled(y):
+        return torch.compile(halved_when_compiled, backend="eager")(y)
+
+    (failure,) = check(gloo2, compiled, backward=False).failures
+    assert (failure.factor, failure.row) == (pytest.approx(0.5), 0)
+
+
+def test_no_reading_is_named_for_the_gradients_of_a_wrong_forward_pass(gloo2):
+    def sharded(y, layout, rank):
+        return 2 * y.sum(), y.detach() + 1
+
+    assert list(check(gloo2, lambda y: (y.sum(), y.detach()), sharded).readings) == ["the output [0]"]
+
+
+def test_a_buffer_that_is_wrong_alike_on_all_ranks_is_not_called_split(gloo2):
+    def doubled(module, layout, group):
+        return lambda x: module(2 * x)
+
+    verdict = spkit.check_module(KeepsItsLoss(), doubled, lambda n: 100 + states(n), gloo2, seq_lens=6, order="whole")
+    assert verdict.first_divergence == "aux_loss" and "read as whole" not in verdict.failures[0].cause

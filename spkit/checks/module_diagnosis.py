@@ -160,7 +160,7 @@ class Diagnosis:
         if bad.right_on and bad.part.kind != "gradient":
             ranks = some_text([str(rank) for rank in bad.right_on])
             yield f"At this length it is right only on rank {ranks}, and is read as whole on each."
-        elif bad.part.kind == "buffer" and bad.part.name not in self.runs.under_test.split:
+        elif bad.part.kind == "buffer" and bad.ranks_differ:
             yield "A buffer is read as whole on each rank, unless split names it."
         if bad.part.kind == "gradient" and (whole := self._backpropagated_by_all(found)):
             yield (

@@ -1,12 +1,16 @@
 """What spkit reads from torch's private API to watch ranks. Each has a test that fails when torch changes it."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from spkit.ops.groups import load_dynamo
 
 
 class OperatorMode(TorchDispatchMode):
@@ -17,6 +21,13 @@ class OperatorMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+
+def always_compiled() -> AbstractContextManager[Any]:
+    """After eight shapes or dtypes, torch.compile would run a function eagerly for the rest of the process."""
+    load_dynamo()
+    limits = {"recompile_limit": sys.maxsize, "accumulated_recompile_limit": sys.maxsize}
+    return torch._dynamo.config.patch(limits)
 
 
 def collectives_entered(group: dist.ProcessGroup) -> int | None:

@@ -85,6 +85,7 @@ class Comparison:
     got: tuple[float, ...] = ()
     factor: float | None = None  # where the whole result is one multiple of the right one
     would_pass_as: str = ""  # a reading that was not allowed
+    ranks_differ: bool = False  # in what they hold
     right_on: tuple[int, ...] = ()  # the other ranks, where each holds the whole and theirs is right
     fits: tuple[str, ...] = ()  # the dtypes that hold all its values exactly
 

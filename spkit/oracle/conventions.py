@@ -46,7 +46,7 @@ def compare(
     chosen = next((reading for reading in in_order if found[reading].ok), nearest)
 
     passing = tuple(reading.name for reading in allowed if found[reading].ok)
-    comparison = replace(found[chosen], right_readings=passing)
+    comparison = replace(found[chosen], right_readings=passing, ranks_differ=not are_copies)
     if len(allowed) > 1 or chosen.times_p:
         comparison = replace(comparison, reading=chosen.name)
     if not comparison.ok and len(pieces) > 1:
@@ -90,9 +90,11 @@ def _commonest(comparisons: list[Comparison]) -> str:
 
 def readings_of(attempts: Iterable[Attempt]) -> dict[str, str]:
     """By part, in words, the name of the reading by which it passed. One that mostly fails has passed by chance."""
-    readings = {}
+    attempts, readings = list(attempts), {}
+    right_forward = _by_part(each for each in attempts if not each.first_bad or each.first_bad.part.kind == "gradient")
     for part, comparisons in _by_part(attempts).items():
-        passes = [found for found in comparisons if found.ok and not found.all_zeros]
+        telling = right_forward[part] if part.kind == "gradient" else comparisons  # its reading follows the loss's
+        passes = [found for found in telling if found.ok and not found.all_zeros]
         if passes and len(passes) >= sum(not found.ok for found in comparisons):
             readings[str(part)] = passes[-1].reading
     return readings

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from spkit.errors import Unsupported
 from spkit.layout.chips import Chip
 from spkit.meter.emulation import on_chip
+from spkit.meter.internals import always_compiled
 from spkit.meter.meter import Meter
 from spkit.meter.replay import Recording
 from spkit.ops.groups import Group
@@ -195,7 +196,7 @@ def _begin(job: Job, emulated: bool) -> None:
 
 
 def _next_phase(is_large: bool) -> Sample | None:
-    with devices.returning_memory() if is_large else nullcontext():
+    with always_compiled(), devices.returning_memory() if is_large else nullcontext():
         sample = next(_running[0], None)
         if sample:
             _running.clear()

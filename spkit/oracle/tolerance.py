@@ -68,7 +68,8 @@ def expect(
         least_draws: How often the error is measured, even for a large result.
         is_unknown: It is a user's code, which may test a mask for equality, or compute in float32 whatever it is given.
     """
-    kernels, precisely = kernels or [solve], solve
+    solve = _eagerly(solve)
+    kernels, precisely = [_eagerly(kernel) for kernel in kernels] or [solve], solve
     results = solve(widened)
     if is_unknown and any(x.isnan().any() for x in results.values()):  # as where a mask of float64's least is cast down
         with suppress(Exception):  # it needs its own dtypes
@@ -112,6 +113,16 @@ def expect(
 
     expected |= {part: Exact.of(part, reference[part], partial(roundings, part)) for part in exact}
     return {part: expected[part] for part in reference}
+
+
+def _eagerly(solve: Solve) -> Solve:
+    """A compiled graph is no reference, and hides its operators from the modes that widen or cut them."""
+
+    def eager(convert: Convert) -> Results:
+        with torch.compiler.set_stance("force_eager"):
+            return solve(convert)
+
+    return eager
 
 
 def _in_float64_throughout(solve: Solve, convert: Convert) -> Results:
