@@ -2036,7 +2036,7 @@ def by_cond(y):
 
 @pytest.mark.parametrize("finish", [by_flex_attention, by_cond])
 def test_operators_that_take_functions_are_judged(gloo2, finish):
-    assert check(gloo2, finish, backward=False).cases.status.tolist() == ["ok"]
+    assert check(gloo2, finish, backward=finish is by_cond).cases.status.tolist() == ["ok"]  # flex has none on a CPU
     assert check(gloo2, finish, lambda y, **_: finish(2 * y), backward=False).cases.status.tolist() == ["wrong"]
 
 
@@ -2079,9 +2079,12 @@ def test_compiled_code_stays_compiled_whatever_ran_before(gloo2):
     assert set(verdict.cases.status) == {"wrong"} and len(verdict.cases) == 11
 
 
-def test_a_compiled_function_that_the_unsharded_module_shares_is_eager_only_there(gloo2):
+def test_a_compiled_function_that_the_unsharded_module_shares_stays_compiled_on_the_first_rank(gloo2):
+    def halving(graph, inputs):
+        return lambda *given: [x / 2 for x in graph(*given)]
+
     def compiled(y):
-        return torch.compile(halved_when_compiled, backend="eager")(y)
+        return torch.compile(lambda y: y.tanh(), backend=halving)(y)
 
     (failure,) = check(gloo2, compiled, backward=False).failures
     assert (failure.factor, failure.row) == (pytest.approx(0.5), 0)

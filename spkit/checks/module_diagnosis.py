@@ -24,6 +24,7 @@ from spkit.oracle.harness import Attempt, is_emulated
 from spkit.ranks.blame import RankError
 from spkit.text.display import some_text
 
+_BEFORE_FORWARD = ("preparing", "setting up")
 _FEWEST_RUNS = 4  # that must agree before pad rows are blamed, since a race may go either way
 _FLOAT64_ROUNDING = 1e-10  # of a row's size, even where terms cancel badly
 _OTHER_PAD_ROWS = {
@@ -125,8 +126,8 @@ class Diagnosis:
         structure = self.runs.structure
         if bad and bad.flaw == "shape" and bad.part in structure.with_tokens and structure.is_guessed:
             yield "The module takes one length only, so spkit took a size of S for tokens. If it is not, change it."
-        is_before_any_input = found.crash and (found.crash.is_slip or found.crash.site.phase == "setting up")
-        if self.runs.layout(length).pad_len and not is_before_any_input:
+        is_about_no_input = found.crash and (found.crash.is_slip or found.crash.site.phase in _BEFORE_FORWARD)
+        if self.runs.layout(length).pad_len and not is_about_no_input:
             yield from self._by_the_pad_rows
 
     def _by_the_pass(self, length: int, bad: Comparison) -> Iterator[str]:

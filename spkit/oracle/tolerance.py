@@ -116,10 +116,10 @@ def expect(
 
 
 def _eagerly(solve: Solve) -> Solve:
-    """A compiled graph is no reference, and hides its operators from the modes that widen or cut them."""
+    """Fused kernels hide their operators from the modes that widen or cut them. But torch.cond must be traced."""
 
     def eager(convert: Convert) -> Results:
-        with torch.compiler.set_stance("force_eager"):
+        with torch.compiler.set_stance(force_backend="eager"):
             return solve(convert)
 
     return eager
