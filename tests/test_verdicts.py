@@ -2103,3 +2103,25 @@ def test_a_buffer_that_is_wrong_alike_on_all_ranks_is_not_called_split(gloo2):
 
     verdict = spkit.check_module(KeepsItsLoss(), doubled, lambda n: 100 + states(n), gloo2, seq_lens=6, order="whole")
     assert verdict.first_divergence == "aux_loss" and "read as whole" not in verdict.failures[0].cause
+
+
+@pytest.mark.parametrize("is_made_inside", [False, True])
+def test_a_fault_at_a_tie_is_no_rounding(gloo2, is_made_inside):
+    class Largest(nn.Module):
+        def forward(self, x):
+            return (x + is_made_inside).amax(-1)
+
+    def inputs(seq_len):
+        x = states(seq_len)
+        if torch.initial_seed() == 0:
+            x[0, 0] = torch.tensor([0.001, 0.002, -1, -1] if is_made_inside else [1.001, 1.002, -1, -1])
+        return x
+
+    def counts_a_tie_twice(x):
+        y = x + is_made_inside
+        return y.amax(-1) * (y == y.amax(-1, keepdim=True)).sum(-1)
+
+    (failure,) = spkit.check_module(
+        Largest(), lambda *_: counts_a_tie_twice, inputs, gloo2, seq_lens=2, dtype="bf16"
+    ).failures
+    assert ("It passes in float32" in failure.cause) == is_made_inside

@@ -31,6 +31,10 @@ from spkit.oracle.widening import widened
 from spkit.text.display import some_text
 
 _OTHER_INPUTS = 3  # draws that must all pass before an error counts as a flip
+_FLIPPED = (
+    f"So do {_OTHER_INPUTS} other draws of the inputs, as when a ReLU or a router has flipped. They would also hide a "
+    "fault that needs rare values in this dtype."
+)
 
 
 class Length(NamedTuple):
@@ -227,7 +231,8 @@ class ModuleRuns:
 
     def setting(self, length: int) -> Setting:
         setting = Setting(self.layout(length), self.runner.dtype, self.runner.seed, self.structure, self.settled)
-        return setting._replace(averages=self.averages, pad_rows="zeros" if length == self._with_zeros else "dirt")
+        pad_rows = "zeros" if length == self._with_zeros else "dirt"
+        return setting._replace(averages=self.averages, pad_rows=pad_rows, rounded_to=self.runner.dtype)
 
     def _run(self, length: int, settled: Settled) -> Attempt | None:
         runner, everyone = self.runner, range(self.ranks)
@@ -250,14 +255,16 @@ class ModuleRuns:
         again = runner.run(partial(prepare, least_draws=MOST_DRAWS), everyone, traits, runner.dtype)
         if not (again and _errs_alike(found, again)):
             return found
-        if again.status == "ok":
+        if again.status == "ok" or self.meets_ties(length):
             return again
         seeds = range(runner.seed + 1, runner.seed + 1 + _OTHER_INPUTS)
         others = (runner.run(partial(prepare, seed=seed), everyone, traits, runner.dtype) for seed in seeds)
         if not all(other and other.status == "ok" for other in others):
             return again
-        words = f"It also passes with {_OTHER_INPUTS} other draws of the inputs, as when a ReLU or a router flipped."
-        return replace(forgiven, reason=f"{forgiven.reason} {words}")
+        return replace(forgiven, reason=f"{forgiven.reason} {_FLIPPED}")
+
+    def meets_ties(self, length: int) -> bool:
+        return self.under_test.meets_ties(self.unsharded, self.seen[length].arguments)
 
     def run_with(self, length: int, **changes: Any) -> Attempt | None:
         """An experiment, with those changes to the length's `Setting`."""

@@ -75,7 +75,7 @@ class Runner:
         again = self.run_once(prepare(wider), members, set()) if wider else None
         if not again or again.status != "ok":
             return found
-        return replace(found, status="ok", reason=f"{found.reason} That is rounding, since it passes in {wider}.")
+        return replace(found, status="ok", reason=f"{found.reason} It counts as rounding, since {wider} passes.")
 
     def wider_than(self, dtype: str) -> str | None:
         if dtype in ("float16", "bfloat16"):

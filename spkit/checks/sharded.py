@@ -43,6 +43,7 @@ class Setting(NamedTuple):
     averages: bool = False  # as an earlier run found
     pad_rows: str = "dirt"  # or, to see whether that is why a length fails, "zeros" or "tokens"
     forces_float64: bool = False  # on steps that name another dtype, to see whether it is their rounding that fails
+    rounded_to: str | None = None  # so that a run in a wider dtype has the same weights and inputs, and their ties
 
 
 class Returned(NamedTuple):
@@ -69,7 +70,8 @@ class Sharded:
         self.under_test, self.setting, self.layout = under_test, setting, setting.layout
         self.group, self.rank = group, rank_and_size(group)[0]
         self.dtype: torch.dtype = getattr(torch, setting.dtype)
-        self.unsharded = under_test.in_dtype(self.dtype)
+        self._rounded_to: torch.dtype = getattr(torch, setting.rounded_to or setting.dtype)
+        self.unsharded = under_test.in_dtype(self.dtype, self._rounded_to)
         # Drawn once, since the user's function may not give every rank the same.
         self.arguments, others, self.structure = cloudpickle.loads(on_first_rank(lambda _: self._draw(), None, group))
         self.shards = frozenset() if under_test.cuts_itself else self.structure.with_tokens  # the parts that are cut
@@ -83,11 +85,11 @@ class Sharded:
 
     def _draw(self) -> bytes:
         under_test, seq_len, seed = self.under_test, self.layout.seq_len, self.setting.seed
-        arguments, structure = under_test.draw(seq_len, self.dtype, seed), self.setting.structure
+        arguments, structure = under_test.draw(seq_len, self.dtype, seed, self._rounded_to), self.setting.structure
         if not structure:
             seen = {seq_len: under_test.observe(self.unsharded, arguments)}
             structure = find_structure(under_test, seen, self.dtype, seed)
-        others = under_test.draw(seq_len, self.dtype, seed + 1).tensors if self.layout.pad_len else {}
+        others = under_test.draw(seq_len, self.dtype, seed + 1, self._rounded_to).tensors if self.layout.pad_len else {}
         return cloudpickle.dumps((arguments, others, structure))
 
     def _dirty_shard(self, x: Tensor, other_draw: Tensor) -> Tensor:

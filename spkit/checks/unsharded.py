@@ -51,7 +51,9 @@ def with_key(outputs: list[Part], key: object) -> list[Part]:
     return at_the_top or [part for part in outputs if part.name.endswith(f"[{key!r}]")]
 
 
-def in_dtype(x: Tensor, dtype: torch.dtype) -> Tensor:
+def in_dtype(x: Tensor, dtype: torch.dtype, rounded_to: torch.dtype | None = None) -> Tensor:
+    if rounded_to:
+        x = in_dtype(x, rounded_to)
     return x.detach().to("cpu", dtype if x.is_floating_point() else x.dtype, copy=x.is_inference())
 
 
@@ -177,7 +179,7 @@ class ModuleUnderTest:
         """As the oracle takes it: [seq, ...], or one row."""
         return as_real(x.detach().movedim(self.dim, 0) if has_tokens else x.detach()[None])
 
-    def draw(self, seq_len: int, dtype: torch.dtype, seed: int) -> Arguments:
+    def draw(self, seq_len: int, dtype: torch.dtype, seed: int, rounded_to: torch.dtype | None = None) -> Arguments:
         """The whole inputs, on the CPU. Those that are to get a gradient require one.
 
         That is those which do so already or, if none does, all floats but such as a mask, which hold whole numbers.
@@ -191,12 +193,14 @@ class ModuleUnderTest:
         _require_sendable(tensors)
         trained = [part for part, x in tensors.items() if x.requires_grad]
         trained = trained or [part for part, x in tensors.items() if not holds_whole_numbers(x)]
-        given = given.with_tensors({p: in_dtype(x, dtype).requires_grad_(p in trained) for p, x in tensors.items()})
+        given = given.with_tensors(
+            {part: in_dtype(x, dtype, rounded_to).requires_grad_(part in trained) for part, x in tensors.items()}
+        )
         return given if self.sharded_inputs is None else given.apart(self.sharded_inputs)
 
-    def in_dtype(self, dtype: torch.dtype) -> nn.Module:
+    def in_dtype(self, dtype: torch.dtype, rounded_to: torch.dtype | None = None) -> nn.Module:
         try:
-            return converted(self.module, lambda x: in_dtype(x, dtype))
+            return converted(self.module, lambda x: in_dtype(x, dtype, rounded_to))
         except (TypeError, RuntimeError) as error:
             raise ValueError(f"spkit works on CPU copies of the module, and cannot make one: {error}") from error
 
