@@ -2125,3 +2125,11 @@ def test_a_fault_at_a_tie_is_no_rounding(gloo2, is_made_inside):
         Largest(), lambda *_: counts_a_tie_twice, inputs, gloo2, seq_lens=2, dtype="bf16"
     ).failures
     assert ("It passes in float32" in failure.cause) == is_made_inside
+
+
+@pytest.mark.parametrize(
+    "convert", [torch.Tensor.to_sparse, partial(torch.nested.as_nested_tensor, layout=torch.jagged)]
+)
+def test_a_judge_refuses_inputs_that_are_not_dense(convert):
+    with pytest.raises(ValueError, match="must be dense"):
+        spkit.judge(torch.sin, convert(torch.eye(3)))

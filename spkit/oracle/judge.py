@@ -27,6 +27,8 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     """
     if not all(isinstance(x, Tensor) for x in inputs):
         raise ValueError("The inputs must be tensors. Give the function its other arguments by functools.partial.")
+    if any(x.layout != torch.strided or x.is_nested for x in inputs):
+        raise ValueError("The inputs must be dense tensors. The function may make them sparse or nested.")
     has_floats = any(x.is_floating_point() for x in inputs)
 
     def as_they_are() -> tuple[Any, bool]:
