@@ -40,6 +40,7 @@ class Recording:
         self._submodules, self._of_backward, self._meter = submodules, of_backward, meter
         self._open: list[tuple[Invocation, int]] = []  # each with the bytes that had been sent when it began
         self._calls: Counter[str] = Counter()
+        self._turns: list[tuple[int, str]] = []  # autograd's number for its next node, whenever `running` changed
 
     def run(self, forward: Callable[[], Any], backward: Callable[[Any], Any], with_graph: bool = False) -> "Recording":
         # Hooks would change a compiled graph, or never run.
@@ -48,8 +49,28 @@ class Recording:
                 self._enter("", None, (), {})
                 out = self._leave(forward())
             if self._of_backward:
+                self._follow_nodes(out)
                 backward(out)
         return self
+
+    def _turn_to(self, name: str) -> None:
+        self.running = name
+        self._turns.append((torch.autograd._get_sequence_nr(), name))
+
+    def _follow_nodes(self, out: Any) -> None:
+        """While a node runs in backward, so does the submodule whose forward made it. Tensors' hooks run in between."""
+        nodes = _nodes_before([x.grad_fn for x in _floats(out).values()], set())
+        steps = sorted((node for node in nodes if node.next_functions), key=lambda node: -node._sequence_nr())
+        makers = [self._maker_of(node) for node in steps]
+        for node, maker, next_maker in zip(steps, makers, [*makers[1:], ""]):
+            node.register_prehook(partial(self._now_running, maker))
+            node.register_hook(partial(self._now_running, maker if maker == next_maker else ""))
+
+    def _maker_of(self, node: Any) -> str:
+        return next((name for first, name in reversed(self._turns) if first <= node._sequence_nr()), "")
+
+    def _now_running(self, name: str, *gradients: Any) -> None:
+        self.running = name
 
     @contextmanager
     def _hooked(self) -> Iterator[None]:
@@ -69,7 +90,8 @@ class Recording:
         call = Invocation(name, self._calls[name])
         self._calls[name] += 1
         self._open.append((call, self._sent))
-        self.stacks[call], self.running = tuple(call for call, _ in self._open), name
+        self.stacks[call] = tuple(call for call, _ in self._open)
+        self._turn_to(name)
         if self._of_backward:
             args, kwargs = _aliased((args, kwargs))
             for index, x in enumerate(_floats((args, kwargs)).values()):
@@ -98,7 +120,7 @@ class Recording:
                 self._keep(Tap(call, True, path), x)
             elif x.requires_grad and call.module:
                 x.register_hook(partial(self._keep, Tap(call, False, path)))
-        self.running = self.around(call)
+        self._turn_to(self.around(call))
         return out
 
     def _keep(self, tap: Tap, x: Tensor | None) -> None:
@@ -106,24 +128,31 @@ class Recording:
             # A write to a view, as `h += x` is to a Linear's output, cuts the view's own node out of the graph.
             base = x._base if tap.is_result and x._base is not None else x
             self.values[tap], self.nodes[tap] = as_real(plain_copy(x)), base.grad_fn
-        self.running = self.around(tap.call) if tap.is_result else tap.call.module
 
     def feeding(self, taps: Collection[Tap]) -> set[Tap]:
         """The earlier ones from which any of these were computed, as far as autograd knows."""
-        reached, found = set(), set()
+        reached: set[Any] = set()
+        found = set()
         for tap, its_node in reversed(self.nodes.items()):
             if its_node in reached:
                 found.add(tap)
-            to_visit = [its_node] if tap in taps else []
-            while to_visit:
-                if (node := to_visit.pop()) is not None and node not in reached:
-                    reached.add(node)
-                    to_visit += [earlier for earlier, _ in node.next_functions]
+            if tap in taps:
+                reached |= _nodes_before([its_node], reached)
         return found
 
     def around(self, call: Invocation) -> str:
         """The submodule that made the call."""
         return self.stacks[call][-2].module if call.module else ""
+
+
+def _nodes_before(last: list[Any], known: set[Any]) -> set[Any]:
+    """These of autograd's nodes and all that they were computed from, as far as the `known` ones."""
+    found, to_visit = set(), list(last)
+    while to_visit:
+        if (node := to_visit.pop()) is not None and node not in found and node not in known:
+            found.add(node)
+            to_visit += [earlier for earlier, _ in node.next_functions]
+    return found
 
 
 def _floats(tree: Any) -> dict[str, Tensor]:
