@@ -2133,3 +2133,64 @@ def test_a_fault_at_a_tie_is_no_rounding(gloo2, is_made_inside):
 def test_a_judge_refuses_inputs_that_are_not_dense(convert):
     with pytest.raises(ValueError, match="must be dense"):
         spkit.judge(torch.sin, convert(torch.eye(3)))
+
+
+class RaisesInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        raise RuntimeError("no backward")
+
+
+def test_a_crash_in_backward_is_inside_the_submodule_that_made_the_step(gloo2):
+    class Mixer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gather, self.table, self.act = torch.clone, nn.Embedding(1, 4), nn.ReLU(inplace=True)
+
+        def forward(self, x):
+            return self.act(self.gather(x)) + self.table(torch.tensor(0))
+
+    def parallelize(module, layout, group):
+        module.finish.gather = RaisesInBackward.apply
+        return module
+
+    (failure,) = spkit.check_module(Then(Mixer()), parallelize, states, gloo2, seq_lens=6).failures
+    assert (failure.site.phase, failure.inside) == ("backward", "finish")
+
+
+@pytest.mark.parametrize("before", [None, nn.Parameter(torch.zeros(4))])
+def test_a_parameter_that_forward_makes_is_judged(gloo2, before):
+    class StartsLate(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.shift, self.factor = before, 1
+
+        def forward(self, x):
+            self.shift = nn.Parameter(torch.linspace(1, 2, 4).round().to(x))
+            return x + self.factor * self.shift - (self.factor - 1) * self.shift.detach()
+
+    def check_with(factor):
+        def parallelize(module, *_):
+            module.factor = factor
+            return module
+
+        return spkit.check_module(StartsLate(), parallelize, states, gloo2, seq_lens=6)
+
+    assert check_with(1) and check_with(2).failures[0].factor == pytest.approx(2)
+
+
+@pytest.mark.parametrize("register", ["register_forward_pre_hook", "register_forward_hook"])
+def test_the_parameter_that_the_ranks_hold_after_the_step_is_the_one_that_is_judged(gloo2, register):
+    def replace_weight(linear, *_):
+        linear.weight = nn.Parameter(linear.weight.detach())
+
+    def parallelize(module, *_):
+        getattr(module.linear, register)(replace_weight)
+        return module
+
+    verdict = spkit.check_module(Then(torch.tanh), parallelize, states, gloo2, seq_lens=6)
+    assert verdict.ok == ("pre" in register) and verdict.not_judged[0].startswith("how linear.weight trains")

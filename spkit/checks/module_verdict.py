@@ -82,7 +82,10 @@ class ModuleCheck(Verdict):
             place = first.first_divergence
             where = "" if place is None else f"It first diverges at {place_text(place)}. "
             if place and place in set(self.table["name"][self.table.kind == "submodule"]):
-                where += "The fault is there, in what it is given, or further on if its caller completes its result. "
+                where += (
+                    "The fault is there, in what it is given, or further on if its caller reorders the tokens or "
+                    "completes its result. "
+                )
             elif place and first.part == "gradient":
                 where += "The fault may be in a later layer, as in one that lets pad rows into backward. "
             yield Finding(first.status, 1 + len(others), f"S={first.seq_len}", where + first.message, first.cause)

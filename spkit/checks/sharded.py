@@ -213,22 +213,38 @@ class Sharded:
         reshaped = [part for part, x in now.items() if x.shape != before[part].shape and not self._is_fsdp]
         changed = [part for part, x in now.items() if x.shape == before[part].shape and not is_same(x, before[part])]
         values = {part: x for part, x in held.items() if part in self.structure.changed}
+        replaced = self._replaced_parameters() if ran_backward else {}
         if ran_backward:
+            self.parameters |= replaced
             values |= {part: gradient_of(x) for part, x in (self.parameters | self.inputs).items()}
         distributed = {part: x.full_tensor() for part, x in values.items() if hasattr(x, "full_tensor")}
         values = {part: plain_copy(x) for part, x in (outputs_of(out) | values | distributed).items()}
         uncompared = [*not_compared(out, values), *self._unlike(outputs_of(out))]
         uncompared += [writes_to(part.name) for part, x in self.inputs.items() if not is_same(self._given[part], x)]
         uncompared += [writes_to(part.name) for part in reshaped if part not in self.structure.changed]
-        uncompared += [WRITES_ABOVE] if ran_backward and self._wrote_above else []
-        if ran_backward and self._added:
-            uncompared.append(f"the gradient of {some_text(self._added)}, which only the sharded module trains")
-        is_unused = self.parameters and all(x.grad is None for x in self.parameters.values())
-        if ran_backward and is_unused and not isinstance(self.call, nn.Module):
-            uncompared.append("the gradients of any module but the copy, since parallelize returned a function")
+        uncompared += self._unjudged_in_backward(replaced) if ran_backward else []
         unsharded = state_of(self.unsharded)
         own_weights = {part.name: x for part, x in before.items() if not is_same(x, unsharded[part])}
         return Returned(values, set(distributed), changed, uncompared, own_weights)
+
+    def _replaced_parameters(self) -> dict[Part, Tensor]:
+        """Those that the step made anew, as one does that starts from its first batch. FSDP swaps its own."""
+        parts = [*self.parameters, *(Part("gradient", part.name) for part in self.structure.changed)]
+        now = {} if self._is_fsdp else self._held(parts)
+        return {
+            part: x for part, x in now.items() if isinstance(x, nn.Parameter) and x is not self.parameters.get(part)
+        }
+
+    def _unjudged_in_backward(self, replaced: Iterable[Part]) -> Iterator[str]:
+        if self._wrote_above:
+            yield WRITES_ABOVE
+        if self._added:
+            yield f"the gradient of {some_text(self._added)}, which only the sharded module trains"
+        if names := [part.name for part in replaced if Part("buffer", part.name) not in self.structure.changed]:
+            yield f"how {some_text(names)} trains, since a step on the ranks replaces the parameter"
+        is_unused = self.parameters and all(x.grad is None for x in self.parameters.values())
+        if is_unused and not isinstance(self.call, nn.Module):
+            yield "the gradients of any module but the copy, since parallelize returned a function"
 
     def _unlike(self, outputs: dict[Part, Tensor]) -> Iterator[str]:
         """In words, how outputs differ from the unsharded ones in more than their values."""
