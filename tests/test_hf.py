@@ -401,3 +401,17 @@ def test_check_says_that_its_reference_unpacks_documents(gloo2):
     batch = {"input_ids": torch.arange(6)[None], "position_ids": torch.tensor([[0, 1, 0, 1, 2, 3]])}
     verdict = hf.check(tiny("llama", num_hidden_layers=1), batch, gloo2)
     assert verdict and any("gives each document a row" in words for words in verdict.not_tried)
+
+
+def test_check_says_where_the_models_own_loss_differs_only_in_its_gradient(gloo2):
+    model, ids = tiny("llama", num_hidden_layers=1), tokens()
+    plain = model.loss_function
+
+    def with_a_penalty(logits, **more):
+        penalty = 1e-3 * logits.square().sum()
+        return plain(logits, **more) + (penalty - penalty.detach())
+
+    assert not hf.check(model, {"input_ids": ids, "labels": ids}, gloo2).not_judged
+    model.loss_function = with_a_penalty
+    [words] = hf.check(model, {"input_ids": ids, "labels": ids}, gloo2).not_judged
+    assert words.startswith("the loss that the model itself gives")

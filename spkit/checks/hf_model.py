@@ -18,7 +18,7 @@ from spkit.checks.module import verdict_on
 from spkit.checks.module_runs import ModuleRuns
 from spkit.checks.module_verdict import COLUMNS, ModuleCheck
 from spkit.checks.runner import Runner
-from spkit.checks.unsharded import ModuleUnderTest, Seen
+from spkit.checks.unsharded import ModuleUnderTest, Seen, gradient_of
 from spkit.checks.verdict import case_row, cases_table
 from spkit.errors import Unsupported
 from spkit.hf.batch import IGNORE, Packing, shard_batch
@@ -34,6 +34,7 @@ from spkit.oracle.crash import LIMITS
 from spkit.oracle.harness import Attempt
 from spkit.ranks.ranks import Ranks
 
+_SAME_LOSS = 1e-5  # of its size, in float32
 _MODEL_INPUTS = ("input_ids", "position_ids", "token_type_ids")
 
 
@@ -143,7 +144,10 @@ class UnshardedBatch:
         return {name: out, "loss": (losses * weights).sum() / (float(weights.sum()) or 1)}
 
     def has_the_models_loss(self, model: Any) -> bool:
-        """A model may shift its labels where the batch does not, or the reverse, or add terms of its own."""
+        """A model may shift its labels where the batch does not, or the reverse, or add terms of its own.
+
+        Such a term may show only in the gradients, as label smoothing does on a random model.
+        """
         assert self.targets
         real, (labels, _) = self.rows["attention_mask"].bool(), self.targets
         in_rows = torch.full(real.shape, IGNORE).masked_scatter(real, labels)
@@ -152,7 +156,14 @@ class UnshardedBatch:
         except Exception:  # it has no loss, or none for a label on each token
             return False
         unweighted = replace(self, targets=(labels, labels != IGNORE)).outputs_of(model)["loss"]
-        return bool(own.nan_to_num().isclose(unweighted, rtol=1e-5).all())
+        if not own.nan_to_num().isclose(unweighted, rtol=_SAME_LOSS).all():
+            return False
+        if not own.requires_grad:
+            return True
+        own.backward()
+        largest = _largest_gradient(model)
+        (-unweighted).backward()  # which leaves the difference
+        return _largest_gradient(model) <= _SAME_LOSS * largest
 
     def packed(self, x: Tensor) -> Tensor:
         real = self.rows["attention_mask"].to(x.device, torch.bool)
@@ -173,7 +184,8 @@ class _Model(ModuleUnderTest):
         seen = super().observe(unsharded, arguments)
         with torch.no_grad():
             _, *others = self.batch.all_outputs_of(converted(unsharded))
-            left_out = [f"the model's {name}" for name in others]
+        left_out = [f"the model's {name}" for name in others]
+        with torch.set_grad_enabled(self.backward):
             if self.batch.targets and not self.batch.has_the_models_loss(converted(unsharded).float()):
                 left_out.append("the loss that the model itself gives for labels, which is not what batch.loss gives")
         return seen._replace(not_compared=[*seen.not_compared, *left_out])
@@ -202,6 +214,10 @@ class _Model(ModuleUnderTest):
 
     def as_sharded(self, x: Tensor) -> Tensor:
         return self.batch.packed(x)
+
+
+def _largest_gradient(model: nn.Module) -> float:
+    return max((float(gradient_of(x).nan_to_num().abs().max()) for x in model.parameters() if x.numel()), default=0)
 
 
 def _is_packed(packing: Packing) -> bool:
