@@ -1968,6 +1968,7 @@ def test_a_relu_that_rounding_flips_is_no_fault_and_is_named(gloo2):
 
     flipped = check_relu(lambda x: (x + 1 - 1).relu())
     assert flipped and "its rounding is past the tolerance" in flipped.headline and "3 other draws" in repr(flipped)
+    assert not check_relu(lambda x: x.relu() + ((x > 0) & (x + 1 == 1)))  # a wrong output is never let off so
     assert not check_relu(lambda x: (x + 1e7 - 1e7).relu())
     assert not check_relu(lambda x: x.relu() * (x.abs() + 1 - 1) / (x.abs() + 1 - 1))
 

@@ -121,7 +121,7 @@ class Diagnosis:
             yield from self._by_the_pass(length, bad)
             yield from self._by_the_reading(found, bad)
             yield from self._by_the_size(length, bad)
-            if self.runs.meets_ties(length):
+            if self.runs.under_test.meets_ties(self.runs.unsharded, self.runs.seen[length].arguments):
                 yield "Unsharded, it picks among equal values. See whether the ranks only break those ties another way."
         structure = self.runs.structure
         if bad and bad.flaw == "shape" and bad.part in structure.with_tokens and structure.is_guessed:

@@ -32,7 +32,7 @@ from spkit.text.display import some_text
 
 _OTHER_INPUTS = 3  # draws that must all pass before an error counts as a flip
 _FLIPPED = (
-    f"So do {_OTHER_INPUTS} other draws of the inputs, as when a ReLU or a router has flipped. They would also hide a "
+    f"So do {_OTHER_INPUTS} other draws of the inputs, as when a ReLU's gradient has flipped. They would also hide a "
     "fault that needs rare values in this dtype."
 )
 
@@ -255,16 +255,13 @@ class ModuleRuns:
         again = runner.run(partial(prepare, least_draws=MOST_DRAWS), everyone, traits, runner.dtype)
         if not (again and _errs_alike(found, again)):
             return found
-        if again.status == "ok" or self.meets_ties(length):
-            return again
+        if again.status == "ok" or found.first_bad.part.kind != "gradient":
+            return again  # a wrong output may come from a tie, and is never put down to its inputs
         seeds = range(runner.seed + 1, runner.seed + 1 + _OTHER_INPUTS)
         others = (runner.run(partial(prepare, seed=seed), everyone, traits, runner.dtype) for seed in seeds)
         if not all(other and other.status == "ok" for other in others):
             return again
         return replace(forgiven, reason=f"{forgiven.reason} {_FLIPPED}")
-
-    def meets_ties(self, length: int) -> bool:
-        return self.under_test.meets_ties(self.unsharded, self.seen[length].arguments)
 
     def run_with(self, length: int, **changes: Any) -> Attempt | None:
         """An experiment, with those changes to the length's `Setting`."""
