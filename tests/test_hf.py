@@ -368,10 +368,13 @@ def test_check_names_the_outputs_and_batches_that_it_leaves_out(gloo2):
 
 def test_check_says_where_the_models_own_loss_is_another(gloo2):
     model, ids = tiny("llama", num_hidden_layers=1), tokens()
-    batch = {"input_ids": ids, "labels": ids, "attention_mask": torch.ones(ids.shape).tril(9).flip(1)}
+    real = torch.ones(ids.shape).tril(9).bool()
+    batch = {"input_ids": ids, "labels": ids.where(real, -100), "attention_mask": real.long()}
     assert not hf.check(model, batch, gloo2, backward=False).not_judged
-    [words] = hf.check(model, batch | {"shift_labels": False}, gloo2, backward=False).not_judged
-    assert words.startswith("the loss that the model itself gives")
+    left_padded = {name: x.flip(1) for name, x in batch.items()}  # the model predicts a first label from a pad position
+    for change in ({"shift_labels": False}, {"labels": ids}, left_padded):
+        [words] = hf.check(model, batch | change, gloo2, backward=False).not_judged
+        assert words.startswith("the loss that the model itself gives")
 
 
 def test_a_model_that_is_sent_to_the_ranks_keeps_its_routers_loss(gloo2):

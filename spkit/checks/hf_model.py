@@ -116,12 +116,14 @@ class UnshardedBatch:
     targets: tuple[Tensor, Tensor] | None  # each real token's label, and that label's weight
     are_shifted: bool
     was_packed: bool
+    given_labels: Tensor | None  # where the model can take them as they came, those of pad positions too
 
     @classmethod
     def of(cls, whole: dict[str, Any], packing: Packing) -> "UnshardedBatch":
         has_loss = "labels" in whole or "loss_weights" in whole
         targets = _targets(whole, packing) if has_loss else None
-        return cls(_rows(whole, packing), targets, whole.get("shift_labels", True), _is_packed(packing))
+        labels = None if _is_packed(packing) else whole.get("labels")
+        return cls(_rows(whole, packing), targets, whole.get("shift_labels", True), _is_packed(packing), labels)
 
     def all_outputs_of(self, model: Any, **more: Tensor) -> Mapping[str, Any]:
         """The model may be a float64 copy."""
@@ -151,8 +153,10 @@ class UnshardedBatch:
         assert self.targets
         real, (labels, _) = self.rows["attention_mask"].bool(), self.targets
         in_rows = torch.full(real.shape, IGNORE).masked_scatter(real, labels)
+        in_rows = in_rows.roll(1, 1) if self.are_shifted else in_rows
+        given = in_rows if self.given_labels is None else self.given_labels.long()
         try:
-            own = self.all_outputs_of(model, labels=in_rows.roll(1, 1) if self.are_shifted else in_rows)["loss"]
+            own = self.all_outputs_of(model, labels=given)["loss"]
         except Exception:  # it has no loss, or none for a label on each token
             return False
         unweighted = replace(self, targets=(labels, labels != IGNORE)).outputs_of(model)["loss"]
@@ -209,8 +213,6 @@ class _Model(ModuleUnderTest):
             yield "the model's own result on packed rows, since the reference gives each document a row"
         if not self.batch.targets:
             yield "a loss, since the batch has no labels"
-        elif self.batch.are_shifted and not real[:, 0].all():
-            yield "a left-padded row's first label, which the model's own loss would predict from a pad position"
 
     def as_sharded(self, x: Tensor) -> Tensor:
         return self.batch.packed(x)
