@@ -16,6 +16,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.nn.functional import all_gather, all_reduce
 from torch.nn.attention.flex_attention import flex_attention
+from torch.utils.checkpoint import checkpoint
 from zoo import attention as zoo
 from zoo import modules
 from zoo.blind_attention import FUNCTIONS
@@ -2195,3 +2196,36 @@ def test_the_parameter_that_the_ranks_hold_after_the_step_is_the_one_that_is_jud
 
     verdict = spkit.check_module(Then(torch.tanh), parallelize, states, gloo2, seq_lens=6)
     assert verdict.ok == ("pre" in register) and verdict.not_judged[0].startswith("how linear.weight trains")
+
+
+def test_a_crash_in_recomputing_is_not_placed_at_the_step_that_asked_for_it(gloo2):
+    def parallelize(module, *_):
+        once = [1]
+        module[0].register_forward_hook(lambda _, given, out: out * once.pop())
+        return partial(checkpoint, module, use_reentrant=False)
+
+    module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    (failure,) = spkit.check_module(module, parallelize, states, gloo2, seq_lens=6).failures
+    assert failure.site.phase == "backward" and not failure.inside
+
+
+def test_a_crash_in_ddps_hook_is_placed_in_no_layer(gloo2):
+    def parallelize(module, layout, group):
+        wrapped = nn.parallel.DistributedDataParallel(module, process_group=group)
+        wrapped.register_comm_hook(None, lambda state, bucket: 1 / 0)
+        return wrapped
+
+    (failure,) = spkit.check_module(Then(torch.tanh), parallelize, states, gloo2, seq_lens=6).failures
+    assert failure.site.phase == "backward" and not failure.inside
+
+
+def test_a_new_child_of_a_renumbered_submodule_is_lined_up_with_its_own_parent(gloo2):
+    def parallelize(module, *_):
+        first, second = module
+        first[1], second[1] = nn.Tanh(), nn.Tanh()
+        module[0], module[1] = second, first
+        return lambda x: second(first(x)) / 2
+
+    module = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
+    verdict = spkit.check_module(module, parallelize, states, gloo2, seq_lens=6)
+    assert verdict.first_divergence == "" and set(verdict.table.query("name == '0.1'").status) == {"agrees"}

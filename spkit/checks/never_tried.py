@@ -2,6 +2,7 @@
 
 OF_ANY = (
     "a slow link, on which a collective that nothing waits for ends late",
+    "unwritten memory that torch.empty did not give, as after resize_",
     "libraries' global settings as they are in this process",
 )
 OF_SHARDS = ("shards that are strided, or hold NaN in pad rows",)

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import torch
@@ -65,6 +66,8 @@ class Recording:
         for node, maker, next_maker in zip(steps, makers, [*makers[1:], ""]):
             node.register_prehook(partial(self._now_running, maker))
             node.register_hook(partial(self._now_running, maker if maker == next_maker else ""))
+        for leaf in nodes.difference(steps):  # where DDP reduces a whole bucket
+            leaf.register_prehook(partial(self._now_running, ""))
 
     def _maker_of(self, node: Any) -> str:
         return next((name for first, name in reversed(self._turns) if first <= node._sequence_nr()), "")
@@ -109,7 +112,9 @@ class Recording:
 
     def blame(self, error: BaseException) -> None:
         """An exception takes the name of the innermost submodule to the driver."""
-        vars(error).setdefault("spkit_details", self.running)
+        modules = {frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)}
+        is_recomputing = not self._open and "torch.utils.checkpoint" in modules  # for whichever step first needed it
+        vars(error).setdefault("spkit_details", "" if is_recomputing else self.running)
 
     def _leave(self, out: Any) -> Any:
         call, sent_before = self._open.pop()

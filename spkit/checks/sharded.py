@@ -132,9 +132,7 @@ class Sharded:
         self._in_use = set(root.modules())
         names = _names_in(self.unsharded)
         base = copy if copy in self._in_use else max(root.modules(), key=lambda each: len(names & _names_in(each)))
-        originals = set(self._before.values())  # each is known under any name, as when a rank renumbers its experts
-        by_name = {name: each for name, each in base.named_modules(remove_duplicate=False) if each not in originals}
-        self.submodules = {name: by_name.get(name, module) for name, module in self._before.items()}
+        self.submodules = _counterparts(self._before, base)
         self.parameters = self._held(Part("gradient", name) for name, _ in self.unsharded.named_parameters())
         known = {id(x) for x in self.parameters.values()}
         self._added = [name for name, x in root.named_parameters() if x.requires_grad and id(x) not in known]
@@ -257,6 +255,16 @@ class Sharded:
             is_in_the_graph = x.grad_fn or isinstance(x, nn.Parameter)
             if self.under_test.backward and part in self.structure.differentiable and not is_in_the_graph:
                 yield f"a backward from {part} alone, {DETACHED}"
+
+
+def _counterparts(before: dict[str, nn.Module], root: nn.Module) -> dict[str, nn.Module]:
+    """Of each submodule: a new one in its place, or else itself under any name, as when a rank renumbers experts."""
+    found, originals = {"": root}, set(before.values())
+    for name in filter(None, before):
+        parent, _, key = name.rpartition(".")
+        in_its_place = found[parent]._modules.get(key)
+        found[name] = before[name] if in_its_place is None or in_its_place in originals else in_its_place
+    return found
 
 
 def _names_in(module: nn.Module) -> set[str]:

@@ -47,7 +47,7 @@ def _attributes(module: nn.Module) -> dict[str, Any]:
         f"{owner}.{name}".lstrip("."): value
         for owner, holder in chain(module.named_modules(), module.named_parameters())
         for name, value in (_of_its_class(holder) | vars(holder)).items()
-        if name not in _REGISTERED and not name.startswith("_dynamo")
+        if name not in _REGISTERED and not name.startswith(("_dynamo", "dynamo_ctx"))
     }
 
 
