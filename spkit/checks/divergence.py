@@ -111,7 +111,7 @@ def _record_shards(sharded: Sharded, chip: AbstractContextManager[None], of_back
             try:
                 return recording.run(sharded.forward, sharded.backward, with_graph=sharded.under_test.backward)
             except Exception as error:
-                recording.blame(error)
+                recording.running.blame(error)
                 raise
 
 
@@ -214,7 +214,8 @@ def _line_up(
         pieces, options = [values[tap] for values in by_rank], []
         for words, wholes in arrangements(pieces, like, sharded.layout):
             worst = max((right.compare(_by_row(sharded, x)) for x in wholes), key=lambda found: found.excess)
-            options.append(_LinedUp(worst, words, _count_nonzero(pieces) > _count_nonzero(wholes)))
+            fills_pad_rows = words == (_TOKENS,) and _count_nonzero(pieces) > _count_nonzero(wholes)
+            options.append(_LinedUp(worst, words, fills_pad_rows))
         # A rank that holds another's slice has the right numbers too, in another order.
         misplaced = [each.how for each in options if _ON_OTHER_RANKS in each.how and each.comparison.ok]
         unfit = {_ON_OTHER_RANKS, _REORDERED} if misplaced or tap.call.module in in_rank_order else {_ON_OTHER_RANKS}

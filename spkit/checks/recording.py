@@ -5,13 +5,13 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from traceback import walk_tb
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from spkit.checks.running import Running, nodes_before
 from spkit.checks.sharded import plain_copy
 from spkit.meter.meter import Meter
 from spkit.oracle.comparison import as_real
@@ -37,11 +37,10 @@ class Recording:
         self.stacks: dict[Invocation, tuple[Invocation, ...]] = {}  # the calls around each, from the root to itself
         self.nodes: dict[Tap, Any] = {}  # of autograd's graph, where one is built
         self.bytes_sent: Counter[str] = Counter()
-        self.running = ""  # the submodule whose own code is running
+        self.running = Running()
         self._submodules, self._of_backward, self._meter = submodules, of_backward, meter
         self._open: list[tuple[Invocation, int]] = []  # each with the bytes that had been sent when it began
         self._calls: Counter[str] = Counter()
-        self._turns: list[tuple[int, str]] = []  # autograd's number for its next node, whenever `running` changed
 
     def run(self, forward: Callable[[], Any], backward: Callable[[Any], Any], with_graph: bool = False) -> "Recording":
         # Hooks would change a compiled graph, or never run.
@@ -50,30 +49,9 @@ class Recording:
                 self._enter("", None, (), {})
                 out = self._leave(forward())
             if self._of_backward:
-                self._follow_nodes(out)
+                self.running.follow_backward(_floats(out).values())
                 backward(out)
         return self
-
-    def _turn_to(self, name: str) -> None:
-        self.running = name
-        self._turns.append((torch.autograd._get_sequence_nr(), name))
-
-    def _follow_nodes(self, out: Any) -> None:
-        """While a node runs in backward, so does the submodule whose forward made it. Tensors' hooks run in between."""
-        nodes = _nodes_before([x.grad_fn for x in _floats(out).values()], set())
-        steps = sorted((node for node in nodes if node.next_functions), key=lambda node: -node._sequence_nr())
-        makers = [self._maker_of(node) for node in steps]
-        for node, maker, next_maker in zip(steps, makers, [*makers[1:], ""]):
-            node.register_prehook(partial(self._now_running, maker))
-            node.register_hook(partial(self._now_running, maker if maker == next_maker else ""))
-        for leaf in nodes.difference(steps):  # where DDP reduces a whole bucket
-            leaf.register_prehook(partial(self._now_running, ""))
-
-    def _maker_of(self, node: Any) -> str:
-        return next((name for first, name in reversed(self._turns) if first <= node._sequence_nr()), "")
-
-    def _now_running(self, name: str, *gradients: Any) -> None:
-        self.running = name
 
     @contextmanager
     def _hooked(self) -> Iterator[None]:
@@ -94,7 +72,7 @@ class Recording:
         self._calls[name] += 1
         self._open.append((call, self._sent))
         self.stacks[call] = tuple(call for call, _ in self._open)
-        self._turn_to(name)
+        self.running.turn_to(name)
         if self._of_backward:
             args, kwargs = _aliased((args, kwargs))
             for index, x in enumerate(_floats((args, kwargs)).values()):
@@ -107,14 +85,8 @@ class Recording:
 
     def _returns_or_raises(self, module: object, args: object, out: Any) -> Any:
         if error := sys.exc_info()[1]:  # which a module further out may catch
-            self.blame(error)
+            self.running.blame(error)
         return self._leave(out)
-
-    def blame(self, error: BaseException) -> None:
-        """An exception takes the name of the innermost submodule to the driver."""
-        modules = {frame.f_globals.get("__name__") for frame, _ in walk_tb(error.__traceback__)}
-        is_recomputing = not self._open and "torch.utils.checkpoint" in modules  # for whichever step first needed it
-        vars(error).setdefault("spkit_details", "" if is_recomputing else self.running)
 
     def _leave(self, out: Any) -> Any:
         call, sent_before = self._open.pop()
@@ -125,7 +97,7 @@ class Recording:
                 self._keep(Tap(call, True, path), x)
             elif x.requires_grad and call.module:
                 x.register_hook(partial(self._keep, Tap(call, False, path)))
-        self._turn_to(self.around(call))
+        self.running.turn_to(self.around(call))
         return out
 
     def _keep(self, tap: Tap, x: Tensor | None) -> None:
@@ -142,22 +114,12 @@ class Recording:
             if its_node in reached:
                 found.add(tap)
             if tap in taps:
-                reached |= _nodes_before([its_node], reached)
+                reached |= nodes_before([its_node], reached)
         return found
 
     def around(self, call: Invocation) -> str:
         """The submodule that made the call."""
         return self.stacks[call][-2].module if call.module else ""
-
-
-def _nodes_before(last: list[Any], known: set[Any]) -> set[Any]:
-    """These of autograd's nodes and all that they were computed from, as far as the `known` ones."""
-    found, to_visit = set(), list(last)
-    while to_visit:
-        if (node := to_visit.pop()) is not None and node not in found and node not in known:
-            found.add(node)
-            to_visit += [earlier for earlier, _ in node.next_functions]
-    return found
 
 
 def _floats(tree: Any) -> dict[str, Tensor]:
