@@ -68,8 +68,9 @@ def expect(
         least_draws: How often the error is measured, even for a large result.
         is_unknown: It is a user's code, which may test a mask for equality, or compute in float32 whatever it is given.
     """
-    solve = _eagerly(solve)
-    kernels, precisely = [_eagerly(kernel) for kernel in kernels] or [solve], solve
+    # Fused kernels hide their operators from the modes that widen or cut them. But torch.cond must be traced.
+    solve, *kernels = (torch.compiler.set_stance(force_backend="eager")(each) for each in (solve, *kernels))
+    kernels, precisely = kernels or [solve], solve
     results = solve(widened)
     if is_unknown and any(x.isnan().any() for x in results.values()):  # as where a mask of float64's least is cast down
         with suppress(Exception):  # it needs its own dtypes
@@ -87,21 +88,21 @@ def expect(
             noise = _measure(floats, precisely, kernels, runs, least_draws)
         noise |= _where_the_reference_rounds_alike(noise, solve, replace(runs, least_step=0))
         noise |= _with_the_references_own_rounding(noise, solve) if dtype.itemsize >= 4 else {}
+    # Attention's tiny rows are products of weights that underflow, which kernels may do at any point.
+    allow = partial(_allow, info=torch.finfo(dtype), least_sizes=least_sizes or {}, notes_faint_rows=is_unknown)
     expected: dict[Part, Expected] = {}
     for kind in dict.fromkeys(part.kind for part in noise):
         of_kind = {part: found for part, found in noise.items() if part.kind == kind}
         # Gradients come from one backward pass, so one that should be 0 is noise beside the others. Outputs have
         # no common scale.
         if kind == "gradient":
-            expected |= _allow(of_kind, torch.finfo(dtype), least_sizes or {}, has_outliers=is_unknown)
+            expected |= allow(of_kind, has_outliers=is_unknown)
         for part, found in of_kind.items():
             is_no_noise = found.gaps.largest.max() < found.values.abs().max() / SLACK**2  # however small it is
             if part not in expected or (expected[part].all_zeros and is_no_noise):
-                expected |= _allow({part: found}, torch.finfo(dtype), least_sizes or {})
+                expected |= allow({part: found})
     if is_unknown:
         expected |= {part: replace(expected[part], is_faint=True) for part in _faint(noise, dtype)}
-    else:  # attention's tiny rows are products of weights that underflow, which kernels may do at any point
-        expected = {part: replace(right, faint_limits=inf) for part, right in expected.items()}
 
     @cache
     def rounded_anew(draw: int) -> Results:
@@ -115,23 +116,17 @@ def expect(
     return {part: expected[part] for part in reference}
 
 
-def _eagerly(solve: Solve) -> Solve:
-    """Fused kernels hide their operators from the modes that widen or cut them. But torch.cond must be traced."""
-
-    def eager(convert: Convert) -> Results:
-        with torch.compiler.set_stance(force_backend="eager"):
-            return solve(convert)
-
-    return eager
-
-
 def _in_float64_throughout(solve: Solve, convert: Convert) -> Results:
     with InFloat64():
         return solve(convert)
 
 
 def _allow(
-    noise: dict[Part, _Noise], info: torch.finfo, least_sizes: Mapping[Part, Tensor], has_outliers: bool = False
+    noise: dict[Part, _Noise],
+    info: torch.finfo,
+    least_sizes: Mapping[Part, Tensor],
+    notes_faint_rows: bool,
+    has_outliers: bool = False,
 ) -> dict[Part, Expected]:
     """These parts share an absolute tolerance. An outlier is a huge row, such as a normalised zero's gradient."""
     values = {part: row_gaps(found.values) for part, found in noise.items()}  # their distance from 0
@@ -158,7 +153,7 @@ def _allow(
         size = size.where(has_size, max(tolerance / min(limits), info.tiny))  # held to the absolute tolerance
         expected[part] = Expected(
             part, found.values, size, tuple(limits), tolerance, masked=found.masked, all_zeros=not has_size.any(),
-            faint_limits=faint_limits,
+            faint_limits=faint_limits if notes_faint_rows else inf,
         )  # fmt: skip
     return expected
 
