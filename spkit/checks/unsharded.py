@@ -24,7 +24,7 @@ from spkit.layout.padding import Layout
 from spkit.ops.groups import Group
 from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.conventions import OF_A_LOSS
-from spkit.oracle.leaves import hidden_tensors, leaves, list_lengths, not_compared, outputs_of, tensors_in
+from spkit.oracle.leaves import hidden_tensors, is_dense, leaves, list_lengths, not_compared, outputs_of, tensors_in
 from spkit.oracle.tolerance import Convert, Results, holds_whole_numbers
 from spkit.text.display import some_text
 
@@ -136,7 +136,11 @@ class ModuleUnderTest:
                 f"split must give each cut parameter's dimension, as in {{'up.weight': 0}}, not {self.split!r}."
             )
         state = {part.name: x for part, x in state_of(self.module).items()}
+        by_every_name = dict(self.module.named_parameters(remove_duplicate=False))
         for name, dim in self.split.items():
+            if name not in state and name in by_every_name:
+                first = next(first for first, x in state.items() if x is by_every_name[name])
+                raise ValueError(f"split: {name} is tied to {first}. Give only that name.")
             if name not in state:
                 raise ValueError(f"split: the module has no parameter or buffer {name!r}.{suggestion(name, state)}")
             if type(dim) is not int or not -state[name].ndim <= dim < state[name].ndim:
@@ -188,8 +192,8 @@ class ModuleUnderTest:
             torch.default_generator.manual_seed(seed)
             given = Arguments.of(self.inputs(seq_len))
         tensors = given.tensors
-        if sparse := [part.name for part, x in tensors.items() if x.layout != torch.strided]:
-            raise ValueError(f"{sparse[0]} must be a dense tensor. The module may make it sparse.")
+        if not_dense := [part.name for part, x in tensors.items() if not is_dense(x)]:
+            raise ValueError(f"{not_dense[0]} must be a dense tensor. The module may make it sparse or nested.")
         _require_sendable(tensors)
         trained = [part for part, x in tensors.items() if x.requires_grad]
         trained = trained or [part for part, x in tensors.items() if not holds_whole_numbers(x)]

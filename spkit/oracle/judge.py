@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from spkit.ops.groups import current_device
 from spkit.oracle.comparison import Comparison, Errors, Part
-from spkit.oracle.leaves import not_compared, outputs_of
+from spkit.oracle.leaves import is_dense, not_compared, outputs_of
 from spkit.oracle.tolerance import Convert, Results, expect
 from spkit.oracle.widening import InFloat64, widened
 
@@ -27,7 +27,7 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     """
     if not all(isinstance(x, Tensor) for x in inputs):
         raise ValueError("The inputs must be tensors. Give the function its other arguments by functools.partial.")
-    if any(x.layout != torch.strided or x.is_nested for x in inputs):
+    if not all(map(is_dense, inputs)):
         raise ValueError("The inputs must be dense tensors. The function may make them sparse or nested.")
     has_floats = any(x.is_floating_point() for x in inputs)
 

@@ -71,6 +71,10 @@ def _children(node: Any) -> Mapping[Any, Any] | None:
     return {astuple(keys[0])[0]: child for keys, child in registered}  # type: ignore[call-overload]
 
 
+def is_dense(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested
+
+
 def outputs_of(result: Any) -> dict[Part, Tensor]:
     """Every tensor, array and number in it, as a tensor."""
     outputs = {}
