@@ -11,7 +11,7 @@ from types import ModuleType
 import pytest
 import torch
 import torch.distributed as dist
-from support import on
+from support import needs_compile_under_a_mode, on
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.nn.functional import all_gather, all_reduce
@@ -27,6 +27,7 @@ import spkit
 from spkit import plots, studies
 from spkit.checks.cases import decode_cases, prefill_cases
 from spkit.checks.ties import Ties
+from spkit.checks.unsharded import ModuleUnderTest
 from spkit.cli.page import Section
 from spkit.cli.report import console_lines
 from spkit.errors import UnsupportedCollective
@@ -326,9 +327,10 @@ def test_autocast_is_no_fault_where_the_unsharded_sum_is_exact(gloo3, finish, se
         (lambda: nn.Sequential(torch.jit.script(nn.Linear(4, 4))), states, "cannot send TorchScript"),
         (lambda: nn.LazyLinear(4), states, "lazy parameters"),
         (lambda: nn.Linear(4, 4), lambda n: states(n).to_sparse(), "input 0 must be a dense tensor"),
+        (lambda: nn.Linear(4, 4), lambda n: torch.nested.as_nested_tensor(states(n)), "input 0 must be a dense tensor"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.filterwarnings("ignore:.*torch.jit", "ignore:.*nested tensors")
 def test_what_cannot_be_checked_is_refused_in_words(gloo2, module, inputs, words):
     with pytest.raises(ValueError, match=words):
         spkit.check_module(module(), lambda m, *_: m, inputs, gloo2)
@@ -1369,13 +1371,15 @@ def test_outputs_that_pickle_cannot_carry_are_judged(gloo2):
     assert not check(gloo2, torch.tanh, lambda y, layout, rank: y.tanh().to(torch.float8_e4m3fn), backward=False)
 
 
-def test_a_failure_that_comes_once_is_not_blamed_on_pad_rows(gloo2, tmp_path):
+@pytest.mark.parametrize(("seq_len", "dtype"), [(5, "fp64"), (5, "fp32"), (6, "fp32")])
+def test_a_failure_that_comes_once_is_blamed_on_neither_pad_rows_nor_the_dtype(gloo2, tmp_path, seq_len, dtype):
     def wrong_once(y, layout, rank):
         is_first = not (mark := tmp_path / str(rank)).exists()
         mark.touch()
         return y + is_first
 
-    assert check(gloo2, lambda y: y, wrong_once, seq_lens=5).failures[0].cause.endswith("that nothing waits for.")
+    (failure,) = check(gloo2, lambda y: y, wrong_once, seq_lens=seq_len, dtype=dtype).failures
+    assert failure.cause.startswith("Run again on the same inputs") and failure.cause.endswith("before it is written.")
 
 
 def test_a_write_to_a_submodules_output_does_not_draw_the_blame_to_it(gloo2):
@@ -2036,6 +2040,7 @@ def by_cond(y):
     return torch.cond(y.isfinite().all(), torch.sin, torch.cos, (y,))
 
 
+@needs_compile_under_a_mode
 @pytest.mark.parametrize("finish", [by_flex_attention, by_cond])
 def test_operators_that_take_functions_are_judged(gloo2, finish):
     assert check(gloo2, finish, backward=finish is by_cond).cases.status.tolist() == ["ok"]  # flex has none on a CPU
@@ -2073,6 +2078,7 @@ def halved_when_compiled(y):
     return y / 2 if torch.compiler.is_compiling() else y
 
 
+@needs_compile_under_a_mode
 def test_compiled_code_stays_compiled_whatever_ran_before(gloo2):
     def compiled(y, **_):
         return torch.compile(halved_when_compiled, backend="eager", dynamic=False)(y)
@@ -2081,6 +2087,7 @@ def test_compiled_code_stays_compiled_whatever_ran_before(gloo2):
     assert set(verdict.cases.status) == {"wrong"} and len(verdict.cases) == 11
 
 
+@needs_compile_under_a_mode
 def test_a_compiled_function_that_the_unsharded_module_shares_stays_compiled_on_the_first_rank(gloo2):
     def halving(graph, inputs):
         return lambda *given: [x / 2 for x in graph(*given)]
@@ -2229,3 +2236,10 @@ def test_a_new_child_of_a_renumbered_submodule_is_lined_up_with_its_own_parent(g
     module = nn.Sequential(*(nn.Sequential(nn.Linear(4, 4), nn.Tanh()) for _ in range(2)))
     verdict = spkit.check_module(module, parallelize, states, gloo2, seq_lens=6)
     assert verdict.first_divergence == "" and set(verdict.table.query("name == '0.1'").status) == {"agrees"}
+
+
+def test_split_is_told_the_name_of_a_tied_weight():
+    module = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    module[1].weight = module[0].weight
+    with pytest.raises(ValueError, match=r"1\.weight is tied to 0\.weight"):
+        ModuleUnderTest(module, print, states, 1, {"1.weight": 0}, None, True)

@@ -1,7 +1,7 @@
 """The place and the cause of a module's failure, from running it again."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from math import ceil, isclose
 from typing import Any
 
@@ -27,6 +27,10 @@ from spkit.text.display import some_text
 _BEFORE_FORWARD = ("preparing", "setting up")
 _FEWEST_RUNS = 4  # that must agree before pad rows are blamed, since a race may go either way
 _FLOAT64_ROUNDING = 1e-10  # of a row's size, even where terms cancel badly
+_UNSTEADY = (
+    "Run again on the same inputs, a failing length gives another result. Look for a collective that nothing waits "
+    "for, or for memory that is read before it is written."
+)
 _OTHER_PAD_ROWS = {
     "tokens": "It passes with other tokens' values in the pad rows. See whether larger ones leak, or are out of range.",
     "zeros": "It passes where pad rows hold zeros, so it is their contents that matter.",
@@ -86,7 +90,7 @@ class Diagnosis:
     def _place_in_forward(self, length: int) -> str:
         """In half precision a fault may seem to be gone further on, only since the tolerance there is wide."""
         depths = self.depths[length]
-        if depths.faded and self.runs.dtype.itemsize == 2 and length not in self.runs.right_when_wider:
+        if depths.faded and self.runs.dtype.itemsize == 2 and not self.runs.results[length].is_right_when_wider:
             sharper = self._follow(length, dtype="float32")
             depths = depths if sharper.first_divergence is None else sharper
         return depths.first_divergence or ""
@@ -115,6 +119,9 @@ class Diagnosis:
     def _causes(self, length: int) -> Iterator[str]:
         found = self.runs.results[length]
         bad = found.first_bad
+        if length in self.runs.unsteady:  # so no experiment tells anything
+            yield _UNSTEADY
+            return
         if bad and bad.part.kind == "gradient" and any(DETACHED in words for words in found.errors.not_compared):
             yield "spkit backpropagates from every output. If one is only logged, detach it unsharded too."
         if bad and not bad.flaw:
@@ -132,7 +139,7 @@ class Diagnosis:
 
     def _by_the_pass(self, length: int, bad: Comparison) -> Iterator[str]:
         faded, comparisons = self.depths[length].faded, self.runs.results[length].errors.comparisons
-        if length in self.runs.right_when_wider:
+        if self.runs.results[length].is_right_when_wider:
             wider = self.runs.runner.wider_than(self.runs.runner.dtype)
             yield f"It passes in {wider}, so it either rounds worse than unsharded, or has a fault in this dtype."
         elif bad.part.kind == "gradient" and any(each.blunt for each in comparisons if each.part.kind == "output"):
@@ -179,9 +186,10 @@ class Diagnosis:
             yield "If the ranks average, as DDP does, check the module together with the loss that makes up for it."
 
     def _by_the_size(self, length: int, bad: Comparison) -> Iterator[str]:
-        dtype, error = self.runs.dtype, _worst_error(self.runs.results[length])
+        found = self.runs.results[length]
+        dtype, error = self.runs.dtype, _worst_error(found)
         in_float32_steps = error / torch.finfo(torch.float32).eps
-        may_be_rounding = (bad.row_error < 0.1 or dtype.itemsize == 2) and length not in self.runs.right_when_wider
+        may_be_rounding = (bad.row_error < 0.1 or dtype.itemsize == 2) and not found.is_right_when_wider
         if dtype == torch.float64 and error < _FLOAT64_ROUNDING:
             yield "The error is so small that it may be the rounding of another algorithm, such as an FFT."
         elif dtype == torch.float64 and 1 / 32 < in_float32_steps < 32:
@@ -195,8 +203,9 @@ class Diagnosis:
         """As the code is or, since it may call .float(), with every step forced to float64."""
         if not self.runs.runner.wider_than("float32"):
             return False
-        runs = (self.runs.run_with(length, dtype="float64", forces_float64=forces) for forces in (False, True))
-        return any(found and found.samples and _worst_error(found) < _FLOAT64_ROUNDING for found in runs)
+        run = partial(self.runs.run_with, length, dtype="float64")
+        as_it_is = self.runs.results[length].when_wider if self.runs.dtype == torch.float32 else run()
+        return _is_all_but_exact(as_it_is) or _is_all_but_exact(run(forces_float64=True))
 
     @cached_property
     def _by_the_pad_rows(self) -> list[str]:
@@ -205,7 +214,7 @@ class Diagnosis:
         can_repeat = all(length in padded and runs.results[length].status != "hung" for length in runs.failing)
         lengths = runs.failing * ceil(_FEWEST_RUNS / len(runs.failing))
         if can_repeat and any(map(self._passes, lengths)):
-            return ["A failing length passes when it is run again. Look for a collective that nothing waits for."]
+            return [_UNSTEADY]
         if runs.setting(runs.failing[0]).pad_rows == "zeros":
             return ["It passes with other values there. Look for a division by a pad row, or its logarithm."]
         others = [found.status for length, found in runs.results.items() if length not in padded]
@@ -257,6 +266,10 @@ class Diagnosis:
 def _worst_error(found: Attempt) -> float:
     """Of the parts that fail, as a share of a row's size."""
     return max((each.row_error for each in found.errors.comparisons if not each.ok), default=0)
+
+
+def _is_all_but_exact(found: Attempt | None) -> bool:
+    return bool(found and found.samples and _worst_error(found) < _FLOAT64_ROUNDING)
 
 
 def _with_taps(

@@ -14,7 +14,7 @@ from spkit.checks import never_tried
 from spkit.checks.leftovers import Leftovers
 from spkit.checks.module_trial import ModuleTrial
 from spkit.checks.neighbours import rounded_up
-from spkit.checks.runner import Prepare, Runner
+from spkit.checks.runner import Prepare, Runner, is_just_past
 from spkit.checks.sharded import Setting, Sharded
 from spkit.checks.structure import find_structure
 from spkit.checks.unsharded import ModuleUnderTest, Seen, state_of
@@ -55,7 +55,7 @@ class ModuleRuns:
         self.errors: dict[int, Exception] = {}  # of the unsharded module
         self.results: dict[int, Attempt] = {}
         self.settled: Settled = {}
-        self.right_when_wider: set[int] = set()  # lengths that were wrong, but not in the next wider dtype
+        self.unsteady: set[int] = set()  # lengths at which two runs of the same inputs erred differently
         self.averages = False  # so that the shards' gradient from above is P times as large
         self._with_zeros: int | None = None  # the length that fails with zeros in the pad rows
 
@@ -243,25 +243,33 @@ class ModuleRuns:
             return partial(_prepare, self.under_test, setting)
 
         found = runner.run(prepare, everyone, traits, runner.dtype)
-        if not (found and found.first_bad) or found.first_bad.flaw:
+        if not found or not (bad := found.first_bad) or bad.flaw:
             return found
-        forgiven = runner.unless_rounding(found, prepare, everyone, runner.dtype)
-        if forgiven.status != "ok":
+        found = runner.with_wider_run(found, prepare, everyone, runner.dtype)
+        if not found.is_right_when_wider:
             return found
-        self.right_when_wider.add(length)
 
         # Rounding may have flipped a ReLU or a router on the ranks. Unlike a race, that happens again. Unlike a fault
         # in this dtype, it also happens in some of several unsharded runs, or else only with these inputs.
-        again = runner.run(partial(prepare, least_draws=MOST_DRAWS), everyone, traits, runner.dtype)
-        if not (again and _errs_alike(found, again)):
+        again = runner.run_once(prepare(runner.dtype, least_draws=MOST_DRAWS), everyone, traits)
+        if again and not _errs_alike(found, again):
+            self.unsteady.add(length)
             return found
-        if again.status == "ok" or found.first_bad.part.kind != "gradient":
+        if not again or not all(isfinite(each.error) for each in found.errors.comparisons):  # an overflow is no flip
+            return found
+        if again.status != "wrong":
+            return again
+        again = replace(again, when_wider=found.when_wider)
+        rounding = runner.as_rounding(again, runner.dtype)
+        if is_just_past(again):
+            return rounding
+        if bad.part.kind != "gradient":
             return again  # a wrong output may come from a tie, and is never put down to its inputs
         seeds = range(runner.seed + 1, runner.seed + 1 + _OTHER_INPUTS)
         others = (runner.run(partial(prepare, seed=seed), everyone, traits, runner.dtype) for seed in seeds)
         if not all(other and other.status == "ok" for other in others):
             return again
-        return replace(forgiven, reason=f"{forgiven.reason} {_FLIPPED}")
+        return replace(rounding, reason=f"{rounding.reason} {_FLIPPED}")
 
     def run_with(self, length: int, **changes: Any) -> Attempt | None:
         """An experiment, with those changes to the length's `Setting`."""
@@ -270,10 +278,9 @@ class ModuleRuns:
 
 
 def _errs_alike(found: Attempt, again: Attempt) -> bool:
-    """By a finite amount, since an overflow is no flip."""
     errors = {each.part: each.error for each in again.errors.comparisons} if again.samples else {}
     wrong = [each for each in found.errors.comparisons if not each.ok]
-    return all(isfinite(each.error) and isclose(each.error, errors.get(each.part, 0), rel_tol=0.1) for each in wrong)
+    return all(isclose(each.error, errors.get(each.part, 0), rel_tol=0.1) for each in wrong)
 
 
 def _hidden_by_weights(module: nn.Module) -> Iterator[str]:

@@ -27,6 +27,10 @@ Prepare = Callable[[Group], Trial]
 Where = Callable[[Any], Any] | None
 
 
+def is_just_past(found: Attempt) -> bool:
+    return found.status == "wrong" and (found.excess or 0) <= _JUST_PAST
+
+
 class Runner:
     def __init__(
         self,
@@ -66,16 +70,20 @@ class Runner:
     def run(self, prepare: Callable[[str], Prepare], members: range, traits: set[str], dtype: str) -> Attempt | None:
         """`prepare` takes a dtype. An error just past the tolerance that is gone in a wider one is rounding."""
         found = self.run_once(prepare(dtype), members, traits)
-        if found and found.status == "wrong" and (found.excess or 0) <= _JUST_PAST:
-            return self.unless_rounding(found, prepare, members, dtype)
-        return found
-
-    def unless_rounding(self, found: Attempt, prepare: Callable[[str], Prepare], members: range, dtype: str) -> Attempt:
-        wider = self.wider_than(dtype)
-        again = self.run_once(prepare(wider), members, set()) if wider else None
-        if not again or again.status != "ok":
+        if not found or not is_just_past(found):
             return found
-        return replace(found, status="ok", reason=f"{found.reason} It counts as rounding, since {wider} passes.")
+        found = self.with_wider_run(found, prepare, members, dtype)
+        return self.as_rounding(found, dtype) if found.is_right_when_wider else found
+
+    def with_wider_run(self, found: Attempt, prepare: Callable[[str], Prepare], members: range, dtype: str) -> Attempt:
+        wider = self.wider_than(dtype)
+        if found.when_wider or not wider:
+            return found
+        return replace(found, when_wider=self.run_once(prepare(wider), members, set()))
+
+    def as_rounding(self, found: Attempt, dtype: str) -> Attempt:
+        reason = f"{found.reason} It counts as rounding, since {self.wider_than(dtype)} passes."
+        return replace(found, status="ok", reason=reason)
 
     def wider_than(self, dtype: str) -> str | None:
         if dtype in ("float16", "bfloat16"):

@@ -91,6 +91,11 @@ class Attempt:
     rank: int | None = None  # the one that hung or crashed
     crash: Crash | None = None  # where a rank raised, even to refuse
     samples: tuple[Sample, ...] = ()  # by member, where it ran to the end
+    when_wider: "Attempt | None" = None  # the same in the next wider dtype, where it was wrong and that was tried
+
+    @property
+    def is_right_when_wider(self) -> bool:
+        return self.when_wider is not None and self.when_wider.status == "ok"
 
     @property
     def was_refused(self) -> bool:
