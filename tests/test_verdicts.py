@@ -2243,3 +2243,47 @@ def test_split_is_told_the_name_of_a_tied_weight():
     module[1].weight = module[0].weight
     with pytest.raises(ValueError, match=r"1\.weight is tied to 0\.weight"):
         ModuleUnderTest(module, print, states, 1, {"1.weight": 0}, None, True)
+
+
+class Pooled(nn.Module):
+    """A loss, with a layer before it whose backward `parallelize` can spoil."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.middle, self.last = nn.Linear(4, 4), Then(torch.tanh), nn.Linear(4, 4)
+        self.head, self.loss, self.gather = nn.Linear(4, 1), nn.MSELoss(), torch.clone
+
+    def forward(self, x):
+        scores = self.head(self.gather(self.last(self.middle(self.first(x)))))
+        return self.loss(scores, torch.ones_like(scores))
+
+
+def with_more_gradient(y):
+    return 1.5 * y - 0.5 * y.detach()
+
+
+@pytest.mark.parametrize("averages", [False, True])
+@pytest.mark.parametrize("place", ["middle", ""])
+def test_a_loss_that_every_rank_repeats_is_not_blamed_for_an_earlier_layers_backward(gloo2, averages, place):
+    def parallelize(module, layout, group):
+        def gather(y):
+            return torch.cat(all_gather(y if place else with_more_gradient(y), group), 1)
+
+        module.gather = gather
+        if place:
+            module.middle.finish = lambda y: with_more_gradient(y.tanh())
+        if averages:
+            return nn.parallel.DistributedDataParallel(module, process_group=group)
+        return lambda x: module(x) / 2
+
+    verdict = spkit.check_module(modules.seeded(Pooled), parallelize, states, gloo2, seq_lens=6)
+    assert verdict.first_divergence == place
+
+
+def test_a_gradient_that_is_right_again_further_on_is_no_place(gloo2):
+    def parallelize(module, layout, group):
+        module[0].finish = lambda y: with_more_gradient(y.tanh())
+        return lambda x: module[2](module[1](module[0](x)).flip(1)).flip(1)
+
+    module = modules.seeded(lambda: nn.Sequential(Then(torch.tanh), nn.Linear(4, 4), nn.Linear(4, 4)))
+    assert spkit.check_module(module, parallelize, states, gloo2, seq_lens=6).first_divergence == "0"

@@ -126,6 +126,9 @@ def _harmless(lined_up: dict[Tap, _LinedUp], unsharded: Recording) -> set[Tap]:
     within_a_right_call = {tap for tap in differing if agreeing & {*unsharded.stacks[tap.call]}}
     # A small fault may fade too, and show again later.
     gross = {tap for tap in differing if lined_up[tap].comparison.row_error > 0.1}
+    if unsharded.of_backward:
+        telling = [tap for tap, found in lined_up.items() if found.comparison.ok and not found.comparison.why_unjudged]
+        return within_a_right_call | (gross & unsharded.ending_in(telling, differing - within_a_right_call))
     wrong_outputs = {tap for tap in differing if tap.is_result and not tap.call.module}
     beside_the_fault = differing - wrong_outputs - unsharded.feeding(wrong_outputs) if wrong_outputs else set()
     return within_a_right_call | ((gross | beside_the_fault) & unsharded.feeding(set(lined_up) - differing))
@@ -207,12 +210,14 @@ def _line_up(
 ) -> dict[Tap, _LinedUp]:
     """For each tap that the ranks have too, the arrangement of theirs that comes nearest."""
     lined_up, in_rank_order = {}, {name.rpartition(".")[0] for name in sharded.under_test.split}
+    is_repeated = unsharded.of_backward  # by every rank so far, as a loss on gathered logits is
     for tap, like in unsharded.values.items():
         right = expected.get(str(tap))
         if not right or not like.numel() or not all(tap in values for values in by_rank):
             continue
         pieces, options = [values[tap] for values in by_rank], []
-        for words, wholes in arrangements(pieces, like, sharded.layout):
+        is_repeated = is_repeated and all(x.equal(pieces[0]) for x in pieces)
+        for words, wholes in arrangements(pieces, like, sharded.layout, is_repeated):
             worst = max((right.compare(_by_row(sharded, x)) for x in wholes), key=lambda found: found.excess)
             fills_pad_rows = words == (_TOKENS,) and _count_nonzero(pieces) > _count_nonzero(wholes)
             options.append(_LinedUp(worst, words, fills_pad_rows))
@@ -237,8 +242,10 @@ class Arrangement(NamedTuple):
     wholes: list[Tensor]  # each must equal the unsharded tensor
 
 
-def arrangements(pieces: list[Tensor], right: Tensor, layout: Layout) -> Iterator[Arrangement]:
-    """`pieces` are by rank, and `right` is the unsharded tensor."""
+def arrangements(
+    pieces: list[Tensor], right: Tensor, layout: Layout, is_repeated: bool = False
+) -> Iterator[Arrangement]:
+    """`pieces` are by rank, and `right` is the unsharded tensor. A step that `is_repeated` may be shared equally."""
     if any(piece.ndim != right.ndim for piece in pieces):
         return
     found = [Arrangement((), pieces)]
@@ -250,7 +257,7 @@ def arrangements(pieces: list[Tensor], right: Tensor, layout: Layout) -> Iterato
         else:
             yield Arrangement((*words, "a copy on each rank"), wholes)
             # Copies that happen to be 1/P of the right value are no partial sums. But single numbers may round alike.
-            if right.ndim == 0 or not all(x.equal(wholes[0]) for x in wholes):
+            if is_repeated or right.ndim == 0 or not all(x.equal(wholes[0]) for x in wholes):
                 yield Arrangement((*words, "partial sums"), [torch.stack(wholes).double().sum(0)])
     for words, wholes in found:  # as a fused projection's are, when each rank takes its heads of q, k and v
         for dim in range(right.ndim):

@@ -38,17 +38,17 @@ class Recording:
         self.nodes: dict[Tap, Any] = {}  # of autograd's graph, where one is built
         self.bytes_sent: Counter[str] = Counter()
         self.running = Running()
-        self._submodules, self._of_backward, self._meter = submodules, of_backward, meter
+        self._submodules, self.of_backward, self._meter = submodules, of_backward, meter
         self._open: list[tuple[Invocation, int]] = []  # each with the bytes that had been sent when it began
         self._calls: Counter[str] = Counter()
 
     def run(self, forward: Callable[[], Any], backward: Callable[[Any], Any], with_graph: bool = False) -> "Recording":
         # Hooks would change a compiled graph, or never run.
-        with torch.set_grad_enabled(self._of_backward or with_graph), torch.compiler.set_stance("force_eager"):
+        with torch.set_grad_enabled(self.of_backward or with_graph), torch.compiler.set_stance("force_eager"):
             with self._hooked():
                 self._enter("", None, (), {})
                 out = self._leave(forward())
-            if self._of_backward:
+            if self.of_backward:
                 self.running.follow_backward(_floats(out).values())
                 backward(out)
         return self
@@ -73,11 +73,11 @@ class Recording:
         self._open.append((call, self._sent))
         self.stacks[call] = tuple(call for call, _ in self._open)
         self.running.turn_to(name)
-        if self._of_backward:
+        if self.of_backward:
             args, kwargs = _aliased((args, kwargs))
             for index, x in enumerate(_floats((args, kwargs)).values()):
                 if x.requires_grad:
-                    x.register_hook(partial(self._keep, Tap(call, True, index)))
+                    self._keep_gradient(Tap(call, True, index), x)
         else:  # the activations, and not a list of positions: given wrong ones, it is the output that is wrong
             for index, x in enumerate(x for x in _floats((args, kwargs)).values() if x.ndim > 1):
                 self._keep(Tap(call, False, index), x)
@@ -91,23 +91,30 @@ class Recording:
     def _leave(self, out: Any) -> Any:
         call, sent_before = self._open.pop()
         self.bytes_sent[call.module] += self._sent - sent_before
-        out = _aliased(out) if self._of_backward else out
+        out = _aliased(out) if self.of_backward else out
         for path, x in _floats(out).items():
-            if not self._of_backward:
+            if not self.of_backward:
                 self._keep(Tap(call, True, path), x)
             elif x.requires_grad and call.module:
-                x.register_hook(partial(self._keep, Tap(call, False, path)))
+                self._keep_gradient(Tap(call, False, path), x)
         self.running.turn_to(self.around(call))
         return out
 
-    def _keep(self, tap: Tap, x: Tensor | None) -> None:
-        if x is not None:
-            # A write to a view, as `h += x` is to a Linear's output, cuts the view's own node out of the graph.
-            base = x._base if tap.is_result and x._base is not None else x
-            self.values[tap], self.nodes[tap] = as_real(plain_copy(x)), base.grad_fn
+    def _keep(self, tap: Tap, x: Tensor) -> None:
+        # A write to a view, as `h += x` is to a Linear's output, cuts the view's own node out of the graph.
+        base = x._base if tap.is_result and x._base is not None else x
+        self.values[tap], self.nodes[tap] = as_real(plain_copy(x)), base.grad_fn
+
+    def _keep_gradient(self, tap: Tap, x: Tensor) -> None:
+        def keep(gradient: Tensor | None) -> None:
+            if gradient is not None:
+                self.values[tap] = as_real(plain_copy(gradient))
+
+        self.nodes[tap] = x.grad_fn
+        x.register_hook(keep)
 
     def feeding(self, taps: Collection[Tap]) -> set[Tap]:
-        """The earlier ones from which any of these were computed, as far as autograd knows."""
+        """In forward, the earlier ones from which any of these were computed, as far as autograd knows."""
         reached: set[Any] = set()
         found = set()
         for tap, its_node in reversed(self.nodes.items()):
@@ -115,6 +122,20 @@ class Recording:
                 found.add(tap)
             if tap in taps:
                 reached |= nodes_before([its_node], reached)
+        return found
+
+    def ending_in(self, agreeing: Collection[Tap], differing: Collection[Tap]) -> set[Tap]:
+        """In backward, those of `differing` that flow only into `agreeing` ones, at once or by way of each other."""
+        ends = {self.nodes[tap] for tap in agreeing}
+        found: set[Tap] = set()
+        lasting: set[Any] = set()  # the nodes of the others
+        for tap in (tap for tap in reversed(self.values) if tap in differing):
+            reached = nodes_before([self.nodes[tap]], ends)
+            meets_an_end = any(earlier in ends for node in reached for earlier, _ in node.next_functions)
+            if meets_an_end and reached.isdisjoint(lasting):
+                found.add(tap)
+            else:
+                lasting.add(self.nodes[tap])
         return found
 
     def around(self, call: Invocation) -> str:
