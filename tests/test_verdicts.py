@@ -2287,3 +2287,8 @@ def test_a_gradient_that_is_right_again_further_on_is_no_place(gloo2):
 
     module = modules.seeded(lambda: nn.Sequential(Then(torch.tanh), nn.Linear(4, 4), nn.Linear(4, 4)))
     assert spkit.check_module(module, parallelize, states, gloo2, seq_lens=6).first_divergence == "0"
+
+
+def test_a_crash_in_sync_is_not_simply_put_in_backward(gloo2):
+    (failure,) = check(gloo2, torch.tanh, sync=lambda module, group: 1 / 0).failures
+    assert failure.message.endswith("Your sync counts as part of backward.")
