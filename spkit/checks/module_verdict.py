@@ -83,8 +83,8 @@ class ModuleCheck(Verdict):
             where = "" if place is None else f"It first diverges at {place_text(place)}. "
             if place and place in set(self.table["name"][self.table.kind == "submodule"]):
                 where += (
-                    "The fault is there, in what it is given, or further on if its caller reorders the tokens or "
-                    "completes its result. "
+                    "The fault is there or in what it is given. It is further on only if that difference is meant, as "
+                    "where the caller reorders tokens, or completes or cancels it. "
                 )
             elif place and first.part == "gradient":
                 where += "The fault may be in a later layer, as in one that lets pad rows into backward. "
