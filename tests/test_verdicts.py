@@ -15,6 +15,7 @@ from support import needs_compile_under_a_mode, on
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.nn.functional import all_gather, all_reduce
+from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
 from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 from zoo import attention as zoo
@@ -2292,3 +2293,40 @@ def test_a_gradient_that_is_right_again_further_on_is_no_place(gloo2):
 def test_a_crash_in_sync_is_not_simply_put_in_backward(gloo2):
     (failure,) = check(gloo2, torch.tanh, sync=lambda module, group: 1 / 0).failures
     assert failure.message.endswith("Your sync counts as part of backward.")
+
+
+def spread(y, placement):
+    return DTensor.from_local(y, DeviceMesh.from_group(dist.group.WORLD, "cpu"), [placement])
+
+
+@pytest.mark.parametrize("placement", [Shard(1), Shard(-2), Shard(0), Replicate(), Partial()], ids=str)
+def test_a_shard_that_is_a_dtensor_must_be_placed_as_one(gloo2, placement):
+    verdict = check(gloo2, lambda y: y, lambda y, **_: spread(y, placement))
+    assert verdict.ok == (placement in (Shard(1), Shard(-2))) and not verdict.not_judged
+    assert verdict.ok or "is a DTensor placed as" in verdict.failures[0].message
+
+
+@pytest.mark.parametrize(
+    "finish", [torch.mean, torch.sum, lambda y: y.sum(1), lambda y: (y, y.detach().max())], ids=range(4)
+)
+def test_any_other_dtensor_stands_for_its_full_tensor(gloo2, finish):
+    verdict = check(gloo2, finish, lambda y, **_: finish(spread(y, Shard(1))))
+    assert verdict and not verdict.not_judged
+    assert verdict.cases.bytes_sent[0] == verdict.cases.bytes_backward[0] == 0
+
+
+def test_a_share_that_claims_to_be_replicated_fails(gloo2):
+    assert not check(gloo2, torch.sum, lambda y, **_: spread(y.sum(), Replicate()))
+
+
+def test_a_share_that_is_asked_for_is_a_dtensors_local_tensor(gloo2):
+    verdict = check(gloo2, torch.sum, lambda y, **_: spread(y.sum(), Partial()), loss="share")
+    assert verdict and verdict.not_judged[0].startswith("the placements of the output")
+
+
+def test_a_judge_names_placements_and_another_dtype(gloo2):
+    def uncompared():
+        return spkit.judge(torch.signbit, torch.ones(3))(spread(torch.zeros(3).long(), Partial()), None).not_compared
+
+    placements, dtype = gloo2.run(uncompared)[0]
+    assert placements.startswith("the placements of the output") and dtype.startswith("the dtype of the output")

@@ -17,7 +17,6 @@ from spkit.oracle import conventions
 from spkit.oracle.comparison import Comparison, Errors, Exact, Expected, Part, as_real, row_gaps
 from spkit.oracle.conventions import SHARD, SHARD_TIMES_P, SHARE, SHARE_TIMES_P, WHOLE, Reading
 from spkit.oracle.harness import Trial
-from spkit.oracle.leaves import outputs_of
 from spkit.oracle.tolerance import FEW_VALUES, MOST_DRAWS, Convert, Results, expect, kernels_for
 from spkit.oracle.widening import widened
 from spkit.ranks.devices import on_first_rank
@@ -66,7 +65,7 @@ class ModuleTrial:
         return {}
 
     def _can_backward(self, out: Any) -> bool:
-        outputs = {part: x for part, x in outputs_of(out).items() if part in self.structure.differentiable}
+        outputs = {part: x for part, x in self.sharded.outputs(out).items() if part in self.structure.differentiable}
         losses = {part: plain_copy(x) for part, x in outputs.items() if part not in self.structure.with_tokens}
         is_times_p = on_first_rank(self._is_times_p, losses, self.sharded.group)
         self.sharded.averages = is_times_p or (self.sharded.setting.averages and self.sharded.may_average)
@@ -139,7 +138,10 @@ class ModuleTrial:
             if part.kind == "gradient" and not ran_backward:
                 yield right.flawed("no gradient", "The output has no gradient, on some rank at least.")
                 return
-            if part not in lost:
+            if placements := by_rank[0].misplaced.get(part):
+                note = f"spkit expects the rank's shard of the tokens, and {part} is a DTensor placed as {placements}."
+                yield right.flawed("shape", note)
+            elif part not in lost:
                 yield self._compare_part(part, pieces, part in by_rank[0].distributed)
         unsharded = state_of(self.sharded.unsharded)
         for rank, returned in enumerate(by_rank):
@@ -209,7 +211,7 @@ class ModuleTrial:
         if part.kind != "gradient":
             if part in self._demanded:
                 return list(conventions.OF_A_LOSS.values())
-            if part.kind == "buffer" or not self._is_scalar(part):
+            if part.kind == "buffer" or is_distributed or not self._is_scalar(part):
                 return [WHOLE]
             return [WHOLE, SHARE] if isinstance(right, Exact) else [WHOLE, SHARE, SHARE_TIMES_P]
 

@@ -20,9 +20,9 @@ from spkit.checks.unsharded import ModuleUnderTest, Structure, gradient_of, stat
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle.comparison import Part
-from spkit.oracle.conventions import Settled
+from spkit.oracle.conventions import WHOLE, Settled
 from spkit.oracle.harness import WRITES_ABOVE
-from spkit.oracle.leaves import not_compared, outputs_of
+from spkit.oracle.leaves import dtensors_of, not_compared, other_dtypes, outputs_of
 from spkit.oracle.tolerance import Convert, Results, holds_whole_numbers
 from spkit.oracle.widening import InFloat64
 from spkit.ranks.devices import on_first_rank
@@ -51,6 +51,7 @@ class Returned(NamedTuple):
 
     values: dict[Part, Tensor]
     distributed: set[Part]  # the DTensors among them, which come whole
+    misplaced: dict[Part, str]  # the placements of each shard that is a DTensor, and claims to be something else
     changed: list[Part]  # the buffers and parameters that the step changed
     not_compared: list[str]
     own_weights: dict[str, Tensor]  # those that parallelize cut or changed
@@ -180,15 +181,28 @@ class Sharded:
 
     def forward(self) -> Any:
         self._given = writable(self.inputs)
+        self._gathered: dict[Part, Tensor] = {}
         with self._precision(), self._noting_wrappers():
             return self.arguments.pass_to(self.call, self._given)
+
+    def _spread(self, out: Any) -> dict[Part, Any]:
+        """The DTensors whose placements speak of all the ranks, unless `loss` asks what each rank holds."""
+        if any(name != WHOLE.name for name in self.under_test.demanded_readings):
+            return {}
+        return {part: x for part, x in dtensors_of(out).items() if x.device_mesh.size() == self.layout.world_size}
+
+    def outputs(self, out: Any) -> dict[Part, Tensor]:
+        """A DTensor that is no shard stands for its full tensor. The first call gathers it, so no meter may be open."""
+        if not self._gathered:
+            self._gathered = {part: x.full_tensor() for part, x in self._spread(out).items() if part not in self.shards}
+        return outputs_of(out) | self._gathered
 
     def is_shard(self, x: Tensor) -> bool:
         return self.under_test.has_tokens(x.shape, self.layout.shard_len)
 
     def backward(self, out: Any) -> bool:
         with self._precision():
-            self._wrote_above = run_backward(outputs_of(out), self.structure.differentiable, self._from_above)
+            self._wrote_above = run_backward(self.outputs(out), self.structure.differentiable, self._from_above)
             if self.under_test.sync:
                 self.under_test.sync(self.call, self.group or dist.group.WORLD)
         return True
@@ -216,14 +230,22 @@ class Sharded:
             self.parameters |= replaced
             values |= {part: gradient_of(x) for part, x in (self.parameters | self.inputs).items()}
         distributed = {part: x.full_tensor() for part, x in values.items() if hasattr(x, "full_tensor")}
-        values = {part: plain_copy(x) for part, x in (outputs_of(out) | values | distributed).items()}
-        uncompared = [*not_compared(out, values), *self._unlike(outputs_of(out))]
+        outputs, spread = self.outputs(out), self._spread(out)
+        values = {part: plain_copy(x) for part, x in (outputs | values | distributed).items()}
+        uncompared = [*not_compared(out, values, placed=spread), *self._unlike(outputs)]
         uncompared += [writes_to(part.name) for part, x in self.inputs.items() if not is_same(self._given[part], x)]
         uncompared += [writes_to(part.name) for part in reshaped if part not in self.structure.changed]
         uncompared += self._unjudged_in_backward(replaced) if ran_backward else []
         unsharded = state_of(self.unsharded)
         own_weights = {part.name: x for part, x in before.items() if not is_same(x, unsharded[part])}
-        return Returned(values, set(distributed), changed, uncompared, own_weights)
+        shards = {part: x for part, x in spread.items() if part in self.shards}
+        misplaced = {part: str(list(x.placements)) for part, x in shards.items() if not self._is_placed_as_shard(x)}
+        return Returned(values, {*distributed, *self._gathered}, misplaced, changed, uncompared, own_weights)
+
+    def _is_placed_as_shard(self, x: Any) -> bool:
+        dims = [self.under_test.dim % x.ndim, self.under_test.dim % x.ndim - x.ndim] if x.ndim else []
+        placements = [each for each, ranks in zip(x.placements, x.device_mesh.shape) if ranks > 1]
+        return all(getattr(each, "dim", None) in dims for each in placements)
 
     def _replaced_parameters(self) -> dict[Part, Tensor]:
         """Those that the step made anew, as one does that starts from its first batch. FSDP swaps its own."""
@@ -246,9 +268,8 @@ class Sharded:
 
     def _unlike(self, outputs: dict[Part, Tensor]) -> Iterator[str]:
         """In words, how outputs differ from the unsharded ones in more than their values."""
+        yield from other_dtypes(outputs, self.structure.dtypes)
         for part, x in outputs.items():
-            if x.dtype != (right := self.structure.dtypes.get(part, x.dtype)):
-                yield f"the dtype of {part}, which is {x.dtype} on the ranks and {right} unsharded"
             is_known = part in self.structure.dtypes and part not in self.structure.left_out
             if x.requires_grad and is_known and part not in self.structure.differentiable:
                 yield f"a gradient through {part}, which has one on the ranks and none unsharded"

@@ -147,7 +147,7 @@ class ModuleUnderTest:
                 raise ValueError(f"split: {name} is {list(state[name].shape)}, and has no dimension {dim!r}.")
         if self.sync and not self.backward:
             raise ValueError("sync reduces gradients, and with backward=False there are none. Leave one of them out.")
-        for name in self.loss.values() if isinstance(self.loss, Mapping) else filter(None, [self.loss]):
+        for name in self.demanded_readings:
             one_of("loss", name, OF_A_LOSS)
         if self.sharded_inputs is not None and self.cuts_itself:
             raise ValueError('Under order="whole" spkit shards no input. Leave sharded_inputs out.')
@@ -162,6 +162,10 @@ class ModuleUnderTest:
         vars(self).update(fields)
         for parameter, its_hooks in zip(self.module.parameters(), hooks):
             register_hooks(parameter, its_hooks)
+
+    @property
+    def demanded_readings(self) -> list[str]:
+        return list(self.loss.values() if isinstance(self.loss, Mapping) else filter(None, [self.loss]))
 
     @property
     def takes_pad_rows(self) -> bool:

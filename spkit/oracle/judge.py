@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from spkit.ops.groups import current_device
 from spkit.oracle.comparison import Comparison, Errors, Part
-from spkit.oracle.leaves import is_dense, not_compared, outputs_of
+from spkit.oracle.leaves import is_dense, not_compared, other_dtypes, outputs_of
 from spkit.oracle.tolerance import Convert, Results, expect
 from spkit.oracle.widening import InFloat64, widened
 
@@ -65,7 +65,9 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
         if not all(x.isfinite().all() for x in outputs_of(grads).values()):
             note = "A gradient is not finite."
             found.append(Comparison(Part("gradient", ""), inf, 0.0, inf, 0.0, flaw="not finite", note=note))
-        return Errors.of(found, [*not_compared(right, expected), *not_compared(out, expected)]).needing_sharp_outputs()
+        uncompared = [*not_compared(right, expected), *not_compared(out, expected)]
+        uncompared += other_dtypes(got, {part: x.dtype for part, x in outputs.items()})
+        return Errors.of(found, uncompared).needing_sharp_outputs()
 
     return compare
 

@@ -87,8 +87,21 @@ def outputs_of(result: Any) -> dict[Part, Tensor]:
     return outputs
 
 
-def not_compared(result: Any, known: Collection[Part]) -> Iterator[str]:
-    """In words, all that it holds beside the `known` outputs."""
+def dtensors_of(result: Any) -> dict[Part, Any]:
+    return {Part("output", path): leaf for path, leaf in leaves(result) if hasattr(leaf, "full_tensor")}
+
+
+def other_dtypes(outputs: Mapping[Part, Tensor], unsharded: Mapping[Part, torch.dtype]) -> Iterator[str]:
+    for part, x in outputs.items():
+        if x.dtype != unsharded.get(part, x.dtype):
+            yield f"the dtype of {part}, which is {x.dtype} on the ranks and {unsharded[part]} unsharded"
+
+
+def not_compared(result: Any, known: Collection[Part], placed: Collection[Part] = ()) -> Iterator[str]:
+    """In words, all that it holds beside the `known` outputs, and the placements of the `placed` ones."""
+    for part in dtensors_of(result):
+        if part not in placed:
+            yield f"the placements of {part}, a DTensor of which only the local tensor is read"
     comparable = outputs_of(result)
     named_whole = {path for path, leaf in leaves(result) if type(leaf) is not Tensor}
     for path, name in hidden_tensors(result):
