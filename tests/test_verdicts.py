@@ -2330,3 +2330,20 @@ def test_a_judge_names_placements_and_another_dtype(gloo2):
 
     placements, dtype = gloo2.run(uncompared)[0]
     assert placements.startswith("the placements of the output") and dtype.startswith("the dtype of the output")
+
+
+def test_a_difference_that_one_use_cancels_and_another_keeps_is_the_place(gloo2):
+    class Gated(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.softmax, self.last = Then(torch.tanh), nn.Softmax(-1), nn.Linear(4, 4)
+
+        def forward(self, x):
+            y = self.first(x)
+            return self.last(y * self.softmax(y))
+
+    def parallelize(module, *_):
+        module.first.finish = lambda y: y.tanh() + 1
+        return module
+
+    assert spkit.check_module(modules.seeded(Gated), parallelize, states, gloo2, seq_lens=6).first_divergence == "first"

@@ -126,12 +126,13 @@ def _harmless(lined_up: dict[Tap, _LinedUp], unsharded: Recording) -> set[Tap]:
     within_a_right_call = {tap for tap in differing if agreeing & {*unsharded.stacks[tap.call]}}
     # A small fault may fade too, and show again later.
     gross = {tap for tap in differing if lined_up[tap].comparison.row_error > 0.1}
+    telling = [tap for tap, found in lined_up.items() if found.comparison.ok and not found.comparison.why_unjudged]
     if unsharded.of_backward:
-        telling = [tap for tap, found in lined_up.items() if found.comparison.ok and not found.comparison.why_unjudged]
         return within_a_right_call | (gross & unsharded.ending_in(telling, differing - within_a_right_call))
     wrong_outputs = {tap for tap in differing if tap.is_result and not tap.call.module}
     beside_the_fault = differing - wrong_outputs - unsharded.feeding(wrong_outputs) if wrong_outputs else set()
-    return within_a_right_call | ((gross | beside_the_fault) & unsharded.feeding(set(lined_up) - differing))
+    gone = unsharded.feeding(set(lined_up) - differing) - unsharded.feeding(wrong_outputs, avoiding=telling)
+    return within_a_right_call | ((gross | beside_the_fault) & gone)
 
 
 def _blamed(lined_up: dict[Tap, _LinedUp], unsharded: Recording, taps: set[Tap]) -> Iterator[str]:

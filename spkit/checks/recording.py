@@ -113,12 +113,12 @@ class Recording:
         self.nodes[tap] = x.grad_fn
         x.register_hook(keep)
 
-    def feeding(self, taps: Collection[Tap]) -> set[Tap]:
-        """In forward, the earlier ones from which any of these were computed, as far as autograd knows."""
-        reached: set[Any] = set()
-        found = set()
+    def feeding(self, taps: Collection[Tap], avoiding: Collection[Tap] = ()) -> set[Tap]:
+        """In forward, the earlier ones from which autograd computed any of these, by a way `avoiding` those others."""
+        ends = {self.nodes[tap] for tap in avoiding}
+        reached, found = set(ends), set()
         for tap, its_node in reversed(self.nodes.items()):
-            if its_node in reached:
+            if its_node in reached and its_node not in ends:
                 found.add(tap)
             if tap in taps:
                 reached |= nodes_before([its_node], reached)
