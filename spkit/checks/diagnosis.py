@@ -337,7 +337,7 @@ def _output_cause(case: Prefill, found: Attempt, only: str, cured_by: Callable[[
         return f"{only}. See whether keys are masked or left out that every query should see."
     if cured_by(replace(case, values="tokens")):
         return (
-            "Right where Q = K = 0, so the keys' weights are wrong. Look at the scale, which must be 1 / sqrt(d), at "
-            "where q and k go, and at how blocks of keys are merged."
+            "Right where Q = K = 0 and all of a token's V is one number. Look at the scale, which must be 1 / sqrt(d), "
+            "at where q and k go, at how blocks of keys are merged, and at the order of heads and channels."
         )
     return ""
