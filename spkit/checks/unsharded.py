@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from spkit.checks.arguments import Arguments
 from spkit.checks.backward import run_backward, upstream
 from spkit.checks.copies import converted, hooks_of, register_hooks
+from spkit.checks.running import nodes_before
 from spkit.checks.side_effects import SideEffects, is_same, plain_tensors
 from spkit.checks.ties import Ties
 from spkit.errors import one_of, suggestion
@@ -33,6 +34,7 @@ Inputs = Callable[[int], Any]
 Sync = Callable[[Any, Group], Any]
 Loss = str | Mapping[Any, str] | None
 NO_BACKWARD = "backward from an output that was not judged"
+_NO_PARAMETER = "the gradient of a tensor that the module holds or reaches, and that is not among its parameters"
 _UNSENDABLE = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")  # pickle loses them
 
 
@@ -70,6 +72,12 @@ def _require_sendable(tensors: Mapping[Part, Tensor]) -> None:
 
 def _random_state() -> bytes:
     return pickle.dumps((torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()))
+
+
+def _trains_others(outputs: Iterable[Tensor], known: list[Tensor]) -> bool:
+    """As it does a weight that comes by a closure or a global."""
+    nodes, ids = nodes_before([x.grad_fn for x in outputs], set()), set(map(id, known))
+    return any(hasattr(node, "variable") and id(node.variable) not in ids for node in nodes)
 
 
 class Seen(NamedTuple):
@@ -221,6 +229,7 @@ class ModuleUnderTest:
     def observe(self, unsharded: nn.Module, arguments: Arguments) -> Seen:
         module, inputs = converted(unsharded), self.leaves_of(arguments, lambda x: x)
         side_effects, random_state = SideEffects(module), _random_state()
+        known = [*module.parameters(), *inputs.values()]
         with torch.set_grad_enabled(self.backward):
             result = self.call(module, arguments, inputs)
         if random_state != _random_state():
@@ -249,6 +258,7 @@ class ModuleUnderTest:
         others = [leaf for path, leaf in leaves(result) if Part("output", path) not in outputs]
         left_out += [NO_BACKWARD] if any(x.requires_grad for x in tensors_in(others, {})) else []
         not_tried = list(self.unset_parameters(arguments))
+        not_tried += [_NO_PARAMETER] if _trains_others(outputs.values(), [*known, *module.parameters()]) else []
         for key, argument in arguments.by_key.items():
             arrays = [path for path, leaf in leaves(argument, f"input {key}") if isinstance(leaf, np.ndarray)]
             not_tried += [f"cutting {path}, which is no tensor and goes to each rank whole" for path in arrays]
@@ -310,7 +320,7 @@ class ModuleUnderTest:
         registered = set(map(id, self.module.parameters()))
         others = chain(self.module.buffers(), plain_tensors(self.module))
         if self.backward and any(x.requires_grad and x.is_leaf and id(x) not in registered for x in others):
-            yield "the gradient of a tensor that the module holds, and that is not among its parameters"
+            yield _NO_PARAMETER
 
     def solve(
         self, module: nn.Module, arguments: Arguments, structure: Structure, convert: Convert, draw: int = 0
