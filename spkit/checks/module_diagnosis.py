@@ -158,7 +158,9 @@ class Diagnosis:
             )
 
     def _by_the_reading(self, found: Attempt, bad: Comparison) -> Iterator[str]:
-        if bad.factor is not None:
+        if bad.factor is not None and bad.reading and conventions.READINGS[bad.reading].times_p:
+            yield f"Divided by P, as where ranks average, {bad.part} is {factor_text(bad.factor)}."
+        elif bad.factor is not None:
             yield f"T{str(bad.part)[1:]} is {factor_text(bad.factor)}."
         if bad.part.kind == "gradient" and self.runs.ranks > 1:
             yield from self._by_the_factor(found, bad.factor or 0)

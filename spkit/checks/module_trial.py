@@ -21,7 +21,7 @@ from spkit.oracle.tolerance import FEW_VALUES, MOST_DRAWS, Convert, Results, exp
 from spkit.oracle.widening import widened
 from spkit.ranks.devices import on_first_rank
 
-SEEM_REDUCED = "whether the gradients were averaged already, since all ranks have the same"
+SEEM_REDUCED = "whether the gradients that are the same on all ranks were averaged already, since spkit sums them"
 
 
 class ModuleTrial:
@@ -124,13 +124,17 @@ class ModuleTrial:
                     yield f"{part} in pad rows, whose NaN would reach the next layer's gradients"
 
     def _seem_reduced(self, by_rank: list[Returned]) -> bool:
-        is_summed = not (self.sharded.may_average or self.under_test.cuts_itself or by_rank[0].distributed)
-        weights = [
-            part for part in self.sharded.parameters if part in self.expected and part.name not in self.under_test.split
+        if self.sharded.may_average or self.under_test.cuts_itself:
+            return False
+        weights = [part for part in self.sharded.parameters if part in self.expected]
+        summed = [
+            part for part in weights if part.name not in self.under_test.split and part not in by_rank[0].distributed
         ]
-        pieces = [[returned.values[part] for returned in by_rank if part in returned.values] for part in weights]
-        are_copies = all(x.equal(its[0]) for its in pieces for x in its)
-        return is_summed and are_copies and any(len(its) > 1 and its[0].any() for its in pieces)
+        pieces = [[returned.values[part] for returned in by_rank if part in returned.values] for part in summed]
+        are_copies = [all(x.equal(its[0]) for x in its) for its in pieces if len(its) > 1 and any(map(torch.any, its))]
+        if self.structure.differentiable <= self.shards:  # each rank has its own gradient from above
+            return any(are_copies)
+        return any(are_copies) and all(are_copies)
 
     def _compare(self, by_rank: list[Returned], ran_backward: bool, lost: list[Part]) -> Iterator[Comparison]:
         for part, right in self.expected.items():
@@ -218,7 +222,9 @@ class ModuleTrial:
         if is_held and (self.under_test.sync or self.sharded.under_ddp or is_distributed):
             return [WHOLE]
         if self.sharded.averages:
-            return [SHARD_TIMES_P] if is_split or part in self.shards else [SHARE_TIMES_P]
+            if is_split:  # nothing averages it, so the code may have divided it by P itself
+                return [SHARD_TIMES_P, SHARD]
+            return [SHARD_TIMES_P] if part in self.shards else [SHARE_TIMES_P]
         if is_held:
             if is_split:
                 return [SHARD]
