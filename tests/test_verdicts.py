@@ -2347,3 +2347,47 @@ def test_a_difference_that_one_use_cancels_and_another_keeps_is_the_place(gloo2)
         return module
 
     assert spkit.check_module(modules.seeded(Gated), parallelize, states, gloo2, seq_lens=6).first_divergence == "first"
+
+
+def test_a_weight_that_comes_by_a_closure_is_named(gloo2):
+    weight = nn.Parameter(torch.randn(4))
+    verdicts = [check(gloo2, finish) for finish in (lambda y: y * weight.to(y), torch.tanh)]
+    assert ["not among its parameters" in str(verdict) for verdict in verdicts] == [True, False]
+
+
+@pytest.mark.parametrize("divisor", [1, 2])
+def test_one_weight_that_reduces_its_own_gradient_is_named(gloo2, divisor):
+    def parallelize(module, *_):
+        module.linear.bias.register_hook(lambda gradient: all_reduce(gradient) / divisor)
+        return module
+
+    verdict = spkit.check_module(Then(torch.tanh), parallelize, states, gloo2, seq_lens=6)
+    assert "averaged already" in verdict.not_judged[0] if verdict else "sums them again" in verdict.failures[0].cause
+    assert verdict.ok == (divisor == 2)
+
+
+@pytest.mark.parametrize(("divisor", "is_right"), [(1, True), (2, True), (4, False)])
+def test_a_split_weight_may_undo_the_scaling_of_the_loss(gloo2, divisor, is_right):
+    def parallelize(module, layout, group):
+        module.weight = nn.Parameter(module.weight.detach().chunk(2)[dist.get_rank()])
+        module.weight.register_hook(lambda gradient: gradient / divisor)
+        module.register_forward_pre_hook(lambda _, given: torch.cat(all_gather(*given), 1))
+        return lambda x: 2 * module(x)
+
+    class Squares(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).square().sum()
+
+    module = modules.seeded(partial(Squares, 4, 4, bias=False))
+    verdict = spkit.check_module(module, parallelize, states, gloo2, seq_lens=6, split={"weight": 0})
+    assert verdict.ok == is_right
+
+
+@pytest.mark.parametrize(("error", "is_ok"), [(1e-9, True), (1e-3, False)])
+def test_a_result_that_is_zero_at_one_length_gets_the_others_tolerance(gloo2, error, is_ok):
+    def centred(y, layout, rank):
+        total = all_reduce((y * ~layout.is_padding(rank)[:, None]).sum(1, keepdim=True))
+        return y - total / layout.seq_len + error * (layout.seq_len == 1)
+
+    verdict = check(gloo2, lambda y: y - y.mean(1, keepdim=True), centred, seq_lens=[1, 6])
+    assert verdict.ok == is_ok and "exactly 0 unsharded" in verdict.cases.message[0]

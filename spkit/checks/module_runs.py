@@ -31,6 +31,7 @@ from spkit.oracle.widening import widened
 from spkit.text.display import some_text
 
 _OTHER_INPUTS = 3  # draws that must all pass before an error counts as a flip
+_AROUND_ZERO = "It counts as rounding, since it is within the least tolerance of the other lengths."
 _FLIPPED = (
     f"So do {_OTHER_INPUTS} other draws of the inputs, as when a ReLU's gradient has flipped. They would also hide a "
     "fault that needs rare values in this dtype."
@@ -70,7 +71,7 @@ class ModuleRuns:
         self.runner.before_each_run = self.leftovers.clear
 
         self._left_out = self._run_lengths(choices)
-        self.results = dict(sorted(self.results.items()))
+        self.results = {n: self._unless_rounding_around_zero(self.results[n]) for n in sorted(self.results)}
         self._try_averaging()
         self.settled = conventions.hold_throughout(self.results, self._run)
         self._try_zeros()
@@ -222,7 +223,7 @@ class ModuleRuns:
             yield f"more than a few values in the pad rows of {some_text(self.padded_ids)}"
         yield from _hidden_by_weights(self.unsharded)
         if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
-            yield "a reduction of gradients after backward, since no sync was given"
+            yield "a reduction of gradients after backward, since no sync was given, so that spkit sums each rank's own"
 
     # Running
 
@@ -235,6 +236,20 @@ class ModuleRuns:
         return setting._replace(averages=self.averages, pad_rows=pad_rows, rounded_to=self.runner.dtype)
 
     def _run(self, length: int, settled: Settled) -> Attempt | None:
+        found = self._run_allowing_for_flips(length, settled)
+        return found and self._unless_rounding_around_zero(found)
+
+    def _unless_rounding_around_zero(self, found: Attempt) -> Attempt:
+        """A result that is exactly 0 at one length, as a softmax's gradient is at S = 1, shows no rounding there."""
+        all_lengths = [each for other in self.results.values() if other.samples for each in other.errors.comparisons]
+        wrong = [each for each in found.errors.comparisons if not each.ok] if found.first_bad else []
+        for bad in wrong:
+            least = min((each.tolerance for each in all_lengths if each.part == bad.part and each.tolerance), default=0)
+            if not bad.should_be_zeros or bad.error > least:
+                return found
+        return replace(found, status="ok", reason=f"{found.reason} {_AROUND_ZERO}") if wrong else found
+
+    def _run_allowing_for_flips(self, length: int, settled: Settled) -> Attempt | None:
         runner, everyone = self.runner, range(self.ranks)
         traits = {f"S={length}", "padded" if self.layout(length).pad_len else "whole"}
 

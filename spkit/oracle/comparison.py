@@ -85,6 +85,7 @@ class Comparison:
     got: tuple[float, ...] = ()
     factor: float | None = None  # where the whole result is one multiple of the right one
     would_pass_as: str = ""  # a reading that was not allowed
+    should_be_zeros: bool = False
     ranks_differ: bool = False  # in what they hold
     right_on: tuple[int, ...] = ()  # the other ranks, where each holds the whole and theirs is right
     fits: tuple[str, ...] = ()  # the dtypes that hold all its values exactly
@@ -135,6 +136,8 @@ class Comparison:
             how = NOT_FINITE
         elif self.is_exact:
             how = f"is off by up to {self.error:.6g}, and must be exact"
+        elif self.should_be_zeros and not self.tolerance:
+            how = f"is off by up to {self.error:.3g}, and is exactly 0 unsharded, with no rounding to allow for"
         elif self.row_ok:
             how = f"is off by up to {self.error:.3g}, and the tolerance is {self.tolerance:.3g}"
         else:
@@ -225,6 +228,7 @@ class Expected:
             expected=tuple(float(f"{value:.5g}") for value in right[:, channel]),
             got=tuple(float(f"{value:.5g}") for value in theirs[:, channel]),
             factor=self._factor(got),
+            should_be_zeros=not self.values.any(),
             fits=tuple(name for name in FLOATS if got.to(getattr(torch, name)).to(got.dtype).equal(got)),
         )
 
