@@ -223,7 +223,10 @@ class ModuleRuns:
             yield f"more than a few values in the pad rows of {some_text(self.padded_ids)}"
         yield from _hidden_by_weights(self.unsharded)
         if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
-            yield "a reduction of gradients after backward, since no sync was given, so that spkit sums each rank's own"
+            yield (
+                "a reduction of gradients after backward, since no sync was given "
+                "(spkit itself sums those that are not split, DTensors or under DDP)"
+            )
 
     # Running
 
