@@ -23,6 +23,7 @@ from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout, find_layout
 from spkit.ops.groups import Group
 from spkit.oracle import conventions
+from spkit.oracle.comparison import Part
 from spkit.oracle.conventions import Settled
 from spkit.oracle.harness import Attempt, Trial
 from spkit.oracle.leaves import list_lengths
@@ -59,6 +60,7 @@ class ModuleRuns:
         self.unsteady: set[int] = set()  # lengths at which two runs of the same inputs erred differently
         self.averages = False  # so that the shards' gradient from above is P times as large
         self._with_zeros: int | None = None  # the length that fails with zeros in the pad rows
+        self._least_tolerances: dict[Part, float] = {}  # known once every length has run
 
     def run_all(self, seq_lens: Any) -> None:
         p, is_free = self.ranks, seq_lens is None  # to choose other lengths
@@ -71,6 +73,7 @@ class ModuleRuns:
         self.runner.before_each_run = self.leftovers.clear
 
         self._left_out = self._run_lengths(choices)
+        self._least_tolerances = _least_tolerances(self.results.values())
         self.results = {n: self._unless_rounding_around_zero(self.results[n]) for n in sorted(self.results)}
         self._try_averaging()
         self.settled = conventions.hold_throughout(self.results, self._run)
@@ -244,13 +247,12 @@ class ModuleRuns:
 
     def _unless_rounding_around_zero(self, found: Attempt) -> Attempt:
         """A result that is exactly 0 at one length, as a softmax's gradient is at S = 1, shows no rounding there."""
-        all_lengths = [each for other in self.results.values() if other.samples for each in other.errors.comparisons]
-        wrong = [each for each in found.errors.comparisons if not each.ok] if found.first_bad else []
-        for bad in wrong:
-            least = min((each.tolerance for each in all_lengths if each.part == bad.part and each.tolerance), default=0)
-            if not bad.should_be_zeros or bad.error > least:
-                return found
-        return replace(found, status="ok", reason=f"{found.reason} {_AROUND_ZERO}") if wrong else found
+        if not found.first_bad:
+            return found
+        wrong = [each for each in found.errors.comparisons if not each.ok]
+        if all(bad.should_be_zeros and bad.error <= self._least_tolerances.get(bad.part, 0) for bad in wrong):
+            return replace(found, status="ok", reason=f"{found.reason} {_AROUND_ZERO}")
+        return found
 
     def _run_allowing_for_flips(self, length: int, settled: Settled) -> Attempt | None:
         runner, everyone = self.runner, range(self.ranks)
@@ -292,7 +294,17 @@ class ModuleRuns:
     def run_with(self, length: int, **changes: Any) -> Attempt | None:
         """An experiment, with those changes to the length's `Setting`."""
         prepare = partial(_prepare, self.under_test, self.setting(length)._replace(**changes))
-        return self.runner.run_once(prepare, range(self.ranks), set())
+        found = self.runner.run_once(prepare, range(self.ranks), set())
+        return found and self._unless_rounding_around_zero(found)
+
+
+def _least_tolerances(attempts: Iterable[Attempt]) -> dict[Part, float]:
+    least: dict[Part, float] = {}
+    for found in attempts:
+        for each in found.errors.comparisons if found.samples else ():
+            if each.tolerance:
+                least[each.part] = min(each.tolerance, least.get(each.part, each.tolerance))
+    return least
 
 
 def _errs_alike(found: Attempt, again: Attempt) -> bool:
