@@ -67,7 +67,7 @@ class Diagnosis:
             site = found.crash.site if found.crash else None
             inside = self._submodule_of(site, length) if site and found.status == "crashed" else None
             message = f"{found.reason} It is inside {inside}." if inside else found.reason
-            if self.runs.under_test.sync and not inside and "in backward" in found.reason:
+            if self.runs.under_test.sync and not inside and found.phase == "backward":
                 message += " Your sync counts as part of backward."
             return ModuleFailure(length, found.status, message, None, cause, rank=found.rank, site=site, inside=inside)
         if bad.part.kind == "gradient":

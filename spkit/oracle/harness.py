@@ -92,6 +92,7 @@ class Attempt:
     crash: Crash | None = None  # where a rank raised, even to refuse
     samples: tuple[Sample, ...] = ()  # by member, where it ran to the end
     when_wider: "Attempt | None" = None  # the same in the next wider dtype, where it was wrong and that was tried
+    phase: str = ""  # in which it hung or crashed
 
     @property
     def is_right_when_wider(self) -> bool:
@@ -189,7 +190,8 @@ def _stopped(error: RankError, phase: str, members: range) -> Attempt:
     where = f"That was in {crash.site.phase}{crash.site.place}" if crash else f"That was in {phase}"
     if crash and crash.is_spkits:
         where = f"That is an error in spkit itself, and says nothing of the code under test.\n{error.traceback}"
-    return Attempt("hung" if error.kind == "stuck" else "crashed", f"{what}. {where}.", error.rank, crash)
+    status = "hung" if error.kind == "stuck" else "crashed"
+    return Attempt(status, f"{what}. {where}.", error.rank, crash, phase=phase)
 
 
 _running: list[Iterator[Sample | None]] = []  # on each rank, from one of `attempt`'s calls to the next
