@@ -16,9 +16,12 @@ class Running:
         self._name, self._is_in_backward = "", False
         self._turns: list[tuple[int, str]] = []  # autograd's number for its next node, whenever the name changed
 
-    def turn_to(self, name: str, *hook_arguments: Any) -> None:
+    def turn_to(self, name: str) -> None:
         self._name = name
         self._turns.append((torch.autograd._get_sequence_nr(), name))
+
+    def _return_to(self, name: str, *gradients: Any) -> None:
+        self._name = name
 
     def follow_backward(self, outputs: Iterable[Tensor]) -> None:
         """While a node runs in backward, so does the submodule whose forward made it. Tensors' hooks run in between."""
@@ -27,10 +30,10 @@ class Running:
         steps = sorted((node for node in nodes if node.next_functions), key=lambda node: -node._sequence_nr())
         makers = [self._maker_of(node) for node in steps]
         for node, maker, next_maker in zip(steps, makers, [*makers[1:], ""]):
-            node.register_prehook(partial(self.turn_to, maker))
-            node.register_hook(partial(self.turn_to, maker if maker == next_maker else ""))
+            node.register_prehook(partial(self._return_to, maker))
+            node.register_hook(partial(self._return_to, maker if maker == next_maker else ""))
         for leaf in nodes.difference(steps):  # where DDP reduces a whole bucket
-            leaf.register_prehook(partial(self.turn_to, ""))
+            leaf.register_prehook(partial(self._return_to, ""))
 
     def _maker_of(self, node: Any) -> str:
         return next((name for first, name in reversed(self._turns) if first <= node._sequence_nr()), "")

@@ -22,7 +22,7 @@ from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle.comparison import Part
 from spkit.oracle.conventions import WHOLE, Settled
 from spkit.oracle.harness import WRITES_ABOVE
-from spkit.oracle.leaves import dtensors_of, not_compared, other_dtypes, outputs_of
+from spkit.oracle.leaves import dtensors_of, is_dtensor, local, not_compared, other_dtypes, outputs_of
 from spkit.oracle.tolerance import Convert, Results, holds_whole_numbers
 from spkit.oracle.widening import InFloat64
 from spkit.ranks.devices import on_first_rank
@@ -59,7 +59,7 @@ class Returned(NamedTuple):
 
 def plain_copy(x: Tensor) -> Tensor:
     """This rank's values on the CPU, whatever kind of tensor held them."""
-    x = (x.to_local() if hasattr(x, "to_local") else x).detach()
+    x = local(x).detach()
     is_float8 = x.is_floating_point() and x.itemsize == 1  # which pickle loses
     return torch.empty(x.shape, dtype=torch.float32 if is_float8 else x.dtype).copy_(x.to_dense()).as_subclass(Tensor)
 
@@ -224,12 +224,12 @@ class Sharded:
         now = {part: plain_copy(held[part]) for part in before}
         reshaped = [part for part, x in now.items() if x.shape != before[part].shape and not self._is_fsdp]
         changed = [part for part, x in now.items() if x.shape == before[part].shape and not is_same(x, before[part])]
-        values = {part: x for part, x in held.items() if part in self.structure.changed}
+        values: dict[Part, Any] = {part: x for part, x in held.items() if part in self.structure.changed}
         replaced = self._replaced_parameters() if ran_backward else {}
         if ran_backward:
             self.parameters |= replaced
             values |= {part: gradient_of(x) for part, x in (self.parameters | self.inputs).items()}
-        distributed = {part: x.full_tensor() for part, x in values.items() if hasattr(x, "full_tensor")}
+        distributed = {part: x.full_tensor() for part, x in values.items() if is_dtensor(x)}
         outputs, spread = self.outputs(out), self._spread(out)
         values = {part: plain_copy(x) for part, x in (outputs | values | distributed).items()}
         uncompared = [*not_compared(out, values, placed=spread), *self._unlike(outputs)]

@@ -75,6 +75,16 @@ def is_dense(x: Tensor) -> bool:
     return x.layout == torch.strided and not x.is_nested
 
 
+def is_dtensor(x: object) -> bool:
+    """Without importing its package, which is slow."""
+    return hasattr(x, "full_tensor")
+
+
+def local(x: Any) -> Tensor:
+    """What this rank holds of a tensor."""
+    return x.to_local() if is_dtensor(x) else x
+
+
 def outputs_of(result: Any) -> dict[Part, Tensor]:
     """Every tensor, array and number in it, as a tensor."""
     outputs = {}
@@ -82,13 +92,13 @@ def outputs_of(result: Any) -> dict[Part, Tensor]:
         if isinstance(leaf, Number | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind in "biufc":
             leaf = torch.from_numpy(np.array(leaf))
         if isinstance(leaf, Tensor) and not leaf.is_nested:
-            leaf = leaf.to_local() if hasattr(leaf, "to_local") else leaf
+            leaf = local(leaf)
             outputs[Part("output", path)] = leaf if leaf.layout == torch.strided else leaf.to_dense()
     return outputs
 
 
 def dtensors_of(result: Any) -> dict[Part, Any]:
-    return {Part("output", path): leaf for path, leaf in leaves(result) if hasattr(leaf, "full_tensor")}
+    return {Part("output", path): leaf for path, leaf in leaves(result) if is_dtensor(leaf)}
 
 
 def other_dtypes(outputs: Mapping[Part, Tensor], unsharded: Mapping[Part, torch.dtype]) -> Iterator[str]:
