@@ -2391,3 +2391,20 @@ def test_a_result_that_is_zero_at_one_length_gets_the_others_tolerance(gloo2, er
 
     verdict = check(gloo2, lambda y: y - y.mean(1, keepdim=True), centred, seq_lens=[1, 6])
     assert verdict.ok == is_ok and "exactly 0 unsharded" in verdict.cases.message[0]
+
+
+def test_a_gradient_that_is_kept_outside_grad_is_explained(gloo2):
+    def move(weight):
+        weight.main_grad, weight.grad = weight.grad, None
+
+    def parallelize(module, *_):
+        for weight in module.parameters():
+            weight.register_post_accumulate_grad_hook(move)
+        return module
+
+    def sync(module, group):
+        for weight in module.parameters():
+            weight.grad = all_reduce(weight.main_grad)
+
+    run = partial(spkit.check_module, Then(torch.tanh), parallelize, states, gloo2, seq_lens=6)
+    assert "main_grad" in run().failures[0].cause and run(sync=sync)

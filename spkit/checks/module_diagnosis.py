@@ -42,6 +42,7 @@ class Diagnosis:
         self.runs = runs
         self.depths = {length: self._follow(length) for length in runs.results}
         self._crashed_in: dict[Site, str | None] = {}
+        self._trained = {name for name, _ in runs.unsharded.named_parameters()}
 
     def _on_ranks(self, function: Any, setting: Setting, *more: Any) -> Any:
         runner, under_test = self.runs.runner, self.runs.under_test
@@ -100,7 +101,7 @@ class Diagnosis:
     def _place_in_backward(self, length: int, bad: Comparison) -> str:
         """The submodule whose backward first goes wrong, or else the wrong gradient that backward reaches first."""
         comparisons = self.runs.results[length].errors.comparisons
-        trained = dict(self.runs.unsharded.named_parameters())
+        trained = self._trained
         if not bad.flaw:
             of_inputs = [
                 each.ok for each in comparisons if each.part.kind == "gradient" and each.part.name not in trained
@@ -162,6 +163,8 @@ class Diagnosis:
             yield f"Divided by P, as where ranks average, {bad.part} is {factor_text(bad.factor)}."
         elif bad.factor is not None:
             yield f"T{str(bad.part)[1:]} is {factor_text(bad.factor)}."
+        if bad.factor == 0 and bad.part.kind == "gradient" and bad.part.name in self._trained:
+            yield "spkit reads .grad. If the code keeps it elsewhere, as in main_grad, let sync copy it there."
         if bad.part.kind == "gradient" and self.runs.ranks > 1:
             yield from self._by_the_factor(found, bad.factor or 0)
         if bad.would_pass_as and bad.part.kind == "output":
