@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from spkit.checks.side_effects import plain_tensors
-from spkit.oracle.tolerance import Convert
+from spkit.oracle.runs import Convert
 
 
 def converted(module: nn.Module, convert: Convert = lambda x: x) -> nn.Module:

@@ -21,7 +21,8 @@ from spkit.layout.padding import Layout
 from spkit.ops.groups import current_device
 from spkit.oracle.comparison import Comparison, Expected, Part
 from spkit.oracle.leaves import outputs_of
-from spkit.oracle.tolerance import Convert, Results, expect, kernels_for
+from spkit.oracle.runs import Convert, Results, kernels_for
+from spkit.oracle.tolerance import expect
 from spkit.oracle.unwritten import MeterWithDirtyMemory
 from spkit.ranks.devices import on_first_rank
 

@@ -17,7 +17,7 @@ import torch.distributed as dist
 from spkit.meter.collective import Collective, find_origin
 from spkit.meter.watch import Watch
 from spkit.oracle.comparison import Part, in_float64
-from spkit.oracle.tolerance import Results
+from spkit.oracle.runs import Results
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
 

@@ -27,7 +27,8 @@ from spkit.oracle.comparison import Part
 from spkit.oracle.conventions import Settled
 from spkit.oracle.harness import Attempt, Trial
 from spkit.oracle.leaves import list_lengths
-from spkit.oracle.tolerance import MOST_DRAWS, holds_whole_numbers
+from spkit.oracle.runs import holds_whole_numbers
+from spkit.oracle.tolerance import MOST_DRAWS
 from spkit.oracle.widening import widened
 from spkit.text.display import some_text
 

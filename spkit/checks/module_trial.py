@@ -17,7 +17,8 @@ from spkit.oracle import conventions
 from spkit.oracle.comparison import Comparison, Errors, Exact, Expected, Part, as_real, row_gaps
 from spkit.oracle.conventions import SHARD, SHARD_TIMES_P, SHARE, SHARE_TIMES_P, WHOLE, Reading
 from spkit.oracle.harness import Trial
-from spkit.oracle.tolerance import FEW_VALUES, MOST_DRAWS, Convert, Results, expect, kernels_for
+from spkit.oracle.runs import Convert, Results, kernels_for
+from spkit.oracle.tolerance import FEW_VALUES, MOST_DRAWS, expect
 from spkit.oracle.widening import widened
 from spkit.ranks.devices import on_first_rank
 

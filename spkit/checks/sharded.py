@@ -23,7 +23,7 @@ from spkit.oracle.comparison import Part
 from spkit.oracle.conventions import WHOLE, Settled
 from spkit.oracle.harness import WRITES_ABOVE
 from spkit.oracle.leaves import dtensors_of, is_dtensor, local, not_compared, other_dtypes, outputs_of
-from spkit.oracle.tolerance import Convert, Results, holds_whole_numbers
+from spkit.oracle.runs import Convert, Results, holds_whole_numbers
 from spkit.oracle.widening import InFloat64
 from spkit.ranks.devices import on_first_rank
 from spkit.text.display import some_text

@@ -26,7 +26,7 @@ from spkit.ops.groups import Group
 from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.conventions import OF_A_LOSS
 from spkit.oracle.leaves import hidden_tensors, is_dense, leaves, list_lengths, not_compared, outputs_of, tensors_in
-from spkit.oracle.tolerance import Convert, Results, holds_whole_numbers
+from spkit.oracle.runs import Convert, Results, holds_whole_numbers
 from spkit.text.display import some_text
 
 Parallelize = Callable[[nn.Module, Layout, Group], Callable[..., Any]]

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from spkit.oracle.inputs import Inputs, tokens_of
-from spkit.oracle.tolerance import Convert, wide
+from spkit.oracle.runs import Convert
+from spkit.oracle.tolerance import wide
 
 _SCORES_AT_ONCE = {"cpu": 2**19, "accelerator": 2**26}  # the first stay in a cache, and the second are worth a launch
 _GAIN = 256  # on weights that go into a matmul. A 310P multiplies in fp16, where 1/S would underflow.

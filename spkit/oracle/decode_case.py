@@ -17,8 +17,9 @@ from spkit.oracle.comparison import OUTPUT, Errors, Expected
 from spkit.oracle.harness import Trial
 from spkit.oracle.inputs import DIRT, large_gain, normal_rows
 from spkit.oracle.reference import masked_scores, matmul
+from spkit.oracle.runs import Convert, Results
 from spkit.oracle.together import solved_once, stacked
-from spkit.oracle.tolerance import Convert, Results, expect, wide
+from spkit.oracle.tolerance import expect, wide
 from spkit.ranks.devices import largest, on_first_rank
 
 _VALUES_AT_ONCE = 2**19  # of scores, keys and values

@@ -15,7 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from spkit.ops.groups import current_device
 from spkit.oracle.comparison import Comparison, Errors, Part
 from spkit.oracle.leaves import is_dense, not_compared, other_dtypes, outputs_of
-from spkit.oracle.tolerance import Convert, Results, expect
+from spkit.oracle.runs import Convert, Results
+from spkit.oracle.tolerance import expect
 from spkit.oracle.widening import InFloat64, widened
 
 

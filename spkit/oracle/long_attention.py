@@ -19,8 +19,9 @@ from spkit.oracle.blockwise import Blockwise, Rows
 from spkit.oracle.comparison import OUTPUT, Comparison, Errors, Expected, Part, row_gaps
 from spkit.oracle.inputs import Inputs, tokens_of
 from spkit.oracle.reference import DK, DQ, DV, PARTS, shape_fault, shape_of
+from spkit.oracle.runs import Convert, Results
 from spkit.oracle.together import pass_on, widest
-from spkit.oracle.tolerance import Convert, Results, expect, wide
+from spkit.oracle.tolerance import expect, wide
 from spkit.oracle.widening import widened
 from spkit.ranks.devices import on_first_rank
 

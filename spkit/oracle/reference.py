@@ -10,7 +10,8 @@ from torch.nn.functional import scaled_dot_product_attention
 from spkit.layout.problem import Problem
 from spkit.oracle.comparison import OUTPUT, Part
 from spkit.oracle.inputs import Inputs
-from spkit.oracle.tolerance import Convert, Results, wide
+from spkit.oracle.runs import Convert, Results
+from spkit.oracle.tolerance import wide
 
 DQ, DK, DV = (Part("gradient", name) for name in "qkv")
 PARTS = (OUTPUT, DQ, DK, DV)

@@ -3,38 +3,30 @@
 Results are laid out [rows, ...]. A row is one token's values, or the whole of a tensor that has no tokens.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from math import ceil, inf
 from statistics import median_high
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from spkit.errors import Unsupported
-from spkit.layout.padding import Layout
-from spkit.meter.internals import OperatorMode
 from spkit.oracle.comparison import Exact, Expected, Gaps, Part, as_real, in_float64, row_gaps
 from spkit.oracle.masked import Masked
+from spkit.oracle.runs import Convert, Results, Runs, Solve
 from spkit.oracle.widening import InFloat64, widened
 
 SLACK = 4  # times the error of the same computation, unsharded, in the same dtype
 _STEADY_VALUES = 1024  # fewer may all happen to round well, so a smaller result's error is measured several times
 MOST_DRAWS = 8
 _DRAWS_OF_INTEGERS = 32  # made only where one differs, to see whether it changes with rounding
-_SHORT_SHARD = 8  # rows
 FEW_VALUES = 4  # in a row
 _NO_SIZE = 2**-22  # a row below this share of the largest one is rounding noise around a right value of 0
 _MOST_ROUNDING = 0.01  # of the largest value. A result that float32 changes by more has flipped.
 _NARROWER = 256  # times the dtype's epsilon. An error above that comes from steps in a narrower dtype.
-_NEAR, _FAR = 2**-40, 2**-34  # well above float64's epsilon, while their squares are well below
-
-Convert = Callable[[Tensor], Tensor]
-Results = dict[Part, Tensor]
-Solve = Callable[[Convert], Results]  # the unsharded computation, which passes each input and weight through `Convert`
 
 
 class NotFinite(Unsupported, ArithmeticError):
@@ -79,7 +71,7 @@ def expect(
     reference = {part: as_real(x) for part, x in results.items()}
     floats = {part: in_float64(x) for part, x in reference.items() if x.is_floating_point() and x.numel()}
     exact = [part for part in reference if part not in floats]
-    runs = _Runs(dtype, device, keeps_whole_numbers=is_unknown)
+    runs = Runs(dtype, device, keeps_whole_numbers=is_unknown)
     noise = _measure(floats, precisely, kernels, runs, least_draws) if floats else {}
     if is_unknown:
         if (error := _typical_error(noise)) > _NARROWER * torch.finfo(dtype).eps and dtype == torch.float32:
@@ -165,37 +157,8 @@ def _faint(noise: dict[Part, _Noise], dtype: torch.dtype) -> list[Part]:
     return [part for part, size in sizes.items() if size < share * max(sizes.values())]
 
 
-def kernels_for(solve: Solve, layout: Layout) -> list[Solve]:
-    """`solve` and, where shards are short, the same with its matmuls cut as many ways as there are ranks.
-
-    BLAS multiplies a few rows by a simpler kernel, whose sums of 4,096 terms were seen to round ten times worse.
-    """
-
-    def in_pieces(convert: Convert) -> Results:
-        with _MatmulsInPieces(layout.world_size):
-            return solve(convert)
-
-    return [solve, in_pieces] if layout.shard_len <= _SHORT_SHARD else [solve]
-
-
-class _MatmulsInPieces(OperatorMode):
-    def __init__(self, pieces: int) -> None:
-        super().__init__()
-        self.pieces = pieces
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if any(isinstance(x, Tensor) and x.layout != torch.strided for x in args):  # which cannot be cut
-            return func(*args, **kwargs)
-        if func is torch.ops.aten.mm.default:
-            return torch.cat([func(rows, args[1]) for rows in args[0].chunk(self.pieces)])
-        if func is torch.ops.aten.addmm.default and args[0].ndim == 1:
-            return torch.cat([func(args[0], rows, args[2], **kwargs) for rows in args[1].chunk(self.pieces)])
-        return func(*args, **kwargs)
-
-
 def _measure(
-    reference: Results, solve: Solve, kernels: Sequence[Solve], runs: "_Runs", least_draws: int
+    reference: Results, solve: Solve, kernels: Sequence[Solve], runs: Runs, least_draws: int
 ) -> dict[Part, _Noise]:
     gaps = {part: row_gaps(torch.zeros(len(values))) for part, values in reference.items()}
     masks = {part: _find_masked(part, values) for part, values in reference.items()}
@@ -223,7 +186,7 @@ def _measure(
     }
 
 
-def _where_the_reference_rounds_alike(noise: dict[Part, _Noise], solve: Solve, runs: "_Runs") -> dict[Part, _Noise]:
+def _where_the_reference_rounds_alike(noise: dict[Part, _Noise], solve: Solve, runs: Runs) -> dict[Part, _Noise]:
     """Code that calls .float() has the same errors in its float64 copy, and so shows none. A nudge brings them out.
 
     In float64 the same goes for code that is given only whole numbers, so now those are moved too.
@@ -277,51 +240,3 @@ def _find_masked(part: Part, right: Tensor) -> Masked | None:
 def wide(dtype: torch.dtype) -> torch.dtype:
     """In which sums of that dtype are made."""
     return torch.promote_types(dtype, torch.float32)
-
-
-def holds_whole_numbers(x: Tensor) -> bool:
-    """As a mask or a list of positions does, even in floats."""
-    return not x.is_complex() and (not x.is_floating_point() or x.equal(x.round()))
-
-
-@dataclass(frozen=True)
-class _Runs:
-    """The unsharded runs whose error sets the tolerance."""
-
-    dtype: torch.dtype
-    device: torch.device
-    keeps_whole_numbers: bool
-    least_step: float = 0  # of a nudge, as a share of the value
-
-    def _may_move(self, x: Tensor) -> bool:
-        return x.is_floating_point() and not (self.keeps_whole_numbers and holds_whole_numbers(x))
-
-    def nudged(self, solve: Solve, draw: int) -> Solve:
-        """The same computation with each input moved by a few of its last bits, so that everything rounds anew."""
-
-        def nudge(x: Tensor) -> Tensor:
-            if not draw or not self._may_move(x):
-                return x
-            chance = torch.rand(x.shape, generator=torch.Generator().manual_seed(draw), dtype=torch.float64)
-            return (in_float64(x) * (1 - 4 * max(torch.finfo(x.dtype).eps, self.least_step) * chance)).to(x.dtype)
-
-        return lambda convert: solve(lambda x: convert(nudge(x)))
-
-    def in_dtype(self, solve: Solve) -> Iterator[tuple[Part, Tensor]]:
-        """In float64 a plain run would round just as the reference does, and show no error.
-
-        So there the inputs are scaled a little, which makes the run round anew. A second run, scaled further, measures
-        the scaling's own effect, which is taken off.
-        """
-        if self.dtype != torch.float64:
-            yield from solve(lambda x: x.to(self.device)).items()
-            return
-
-        def scaled(by: float) -> Results:
-            return solve(lambda x: x.to(self.device) * (1 + by) if self._may_move(x) else x.to(self.device))
-
-        near, far = scaled(_NEAR), scaled(_FAR)
-        for part in near:
-            if part in far and far[part].shape == near[part].shape and near[part].dtype != torch.bool:
-                effect = (far[part] - near[part]).where(far[part] != near[part], 0)  # an infinite mask has none
-                yield part, near[part] - effect * _NEAR / (_FAR - _NEAR)

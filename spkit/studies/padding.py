@@ -22,8 +22,9 @@ from spkit.ops.collectives import all_reduce
 from spkit.ops.groups import Group, current_device, rank_and_size, sum_dtype
 from spkit.oracle.comparison import OUTPUT, Errors, Expected, Part, row_gaps
 from spkit.oracle.harness import Trial
+from spkit.oracle.runs import Convert, Results
 from spkit.oracle.together import pass_on, solved_once, stacked, widest
-from spkit.oracle.tolerance import Convert, Results, expect
+from spkit.oracle.tolerance import expect
 from spkit.ranks.devices import largest, on_first_rank
 
 BLOCKS = 2

@@ -24,7 +24,8 @@ from spkit.models import Geometry
 from spkit.ops.groups import Group, current_device
 from spkit.oracle.comparison import OUTPUT, Errors, Expected, Part
 from spkit.oracle.harness import Trial
-from spkit.oracle.tolerance import Convert, Results, expect, kernels_for
+from spkit.oracle.runs import Convert, Results, kernels_for
+from spkit.oracle.tolerance import expect
 from spkit.ranks.devices import on_first_rank
 from spkit.studies.attention import options, predicted
 from spkit.text.display import count_text
