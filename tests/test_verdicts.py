@@ -2408,3 +2408,33 @@ def test_a_gradient_that_is_kept_outside_grad_is_explained(gloo2):
 
     run = partial(spkit.check_module, Then(torch.tanh), parallelize, states, gloo2, seq_lens=6)
     assert "main_grad" in run().failures[0].cause and run(sync=sync)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("refusal", ["raises", "is NaN"])
+def test_an_input_that_must_not_move_is_spared(gloo2, dtype, refusal):
+    class Halves(Then):
+        def forward(self, x, halves):
+            if refusal == "raises" and (halves % 0.5).any():
+                raise ValueError("not on the grid")
+            return super().forward(x) * (1 + (-(halves % 0.5)).sqrt())
+
+    def inputs(seq_len):
+        return states(seq_len).requires_grad_(), torch.randint(5, (2, seq_len, 4)) / 2
+
+    def parallelize(module, *_, factor):
+        module.finish = lambda y: factor * y.tanh()
+        return module
+
+    for factor in (1, 1.001):
+        parts = Halves(torch.tanh), partial(parallelize, factor=factor), inputs
+        verdict = spkit.check_module(*parts, gloo2, seq_lens=6, dtype=dtype)
+        assert verdict.cases.status[0] == ("ok" if factor == 1 else "wrong")
+
+
+def test_the_size_of_an_error_is_true_of_large_integers_and_explained_for_masks():
+    ids, scores = torch.tensor([2**62]), torch.tensor([[0.5, -torch.inf]])
+    assert "off by up to 100," in spkit.judge(torch.clone, ids)(ids + 100, None).faults[0]
+    assert "off by up to 0.5," in spkit.judge(torch.clone, ids // 2**61)(torch.tensor([2.5]), None).faults[0]
+    assert not spkit.judge(torch.clone, ids + 1)(ids.double(), None).ok
+    assert "huge entries" in spkit.judge(torch.clone, scores)(scores.abs(), None).faults[0]

@@ -68,6 +68,8 @@ class Diagnosis:
             site = found.crash.site if found.crash else None
             inside = self._submodule_of(site, length) if site and found.status == "crashed" else None
             message = f"{found.reason} It is inside {inside}." if inside else found.reason
+            if site and site.phase == "preparing":
+                message += " That is before parallelize, where spkit runs the unsharded module for the right answers."
             if self.runs.under_test.sync and not inside and found.phase == "backward":
                 message += " Your sync counts as part of backward."
             return ModuleFailure(length, found.status, message, None, cause, rank=found.rank, site=site, inside=inside)

@@ -14,12 +14,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from spkit.checks.backward import run_backward, upstream
 from spkit.checks.copies import converted
-from spkit.checks.side_effects import is_same, writes_to
+from spkit.checks.side_effects import writes_to
 from spkit.checks.structure import find_structure
 from spkit.checks.unsharded import ModuleUnderTest, Structure, gradient_of, state_of, writable
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, current_device, rank_and_size
-from spkit.oracle.comparison import Part
+from spkit.oracle.comparison import Part, is_same
 from spkit.oracle.conventions import WHOLE, Settled
 from spkit.oracle.harness import WRITES_ABOVE
 from spkit.oracle.leaves import dtensors_of, is_dtensor, local, not_compared, other_dtypes, outputs_of

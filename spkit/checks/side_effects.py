@@ -8,14 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from spkit.oracle.comparison import is_same
 from spkit.oracle.leaves import tensors_in, values_in
 
 _REGISTERED = ("_parameters", "_buffers", "_modules")
-
-
-def is_same(x: Tensor, before: Tensor) -> bool:
-    x, before = x.detach().to_dense(), before.detach().to_dense()
-    return x.shape == before.shape and bool(x.to(before).isclose(before, 0, 0, equal_nan=True).all())
 
 
 def writes_to(name: str) -> str:

@@ -18,12 +18,12 @@ from spkit.checks.arguments import Arguments
 from spkit.checks.backward import run_backward, upstream
 from spkit.checks.copies import converted, hooks_of, register_hooks
 from spkit.checks.running import nodes_before
-from spkit.checks.side_effects import SideEffects, is_same, plain_tensors
+from spkit.checks.side_effects import SideEffects, plain_tensors
 from spkit.checks.ties import Ties
 from spkit.errors import one_of, suggestion
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group
-from spkit.oracle.comparison import Part, as_real
+from spkit.oracle.comparison import Part, as_real, is_same
 from spkit.oracle.conventions import OF_A_LOSS
 from spkit.oracle.leaves import hidden_tensors, is_dense, leaves, list_lengths, not_compared, outputs_of, tensors_in
 from spkit.oracle.runs import Convert, Results, holds_whole_numbers

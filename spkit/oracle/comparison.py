@@ -15,6 +15,7 @@ from spkit.oracle.masked import Masked
 from spkit.text.display import some_text
 
 NOT_FINITE = "is not finite"
+_LEVELLED = "Its huge entries, such as a mask's, count as if they had the size of the rest."
 _ROWS_AT_ONCE = 1024  # bounds the float64 copies of a long result
 _LEAST_FACTOR = 0.005  # one that is nearer to 1 than this explains nothing
 _SHOWN = 8  # rows whose values a failure quotes
@@ -42,6 +43,11 @@ def in_float64(x: Tensor) -> Tensor:
 
 def as_real(x: Tensor) -> Tensor:
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+
+
+def is_same(x: Tensor, before: Tensor) -> bool:
+    x, before = x.detach().to_dense(), before.detach().to_dense()
+    return x.shape == before.shape and bool(x.to(before).isclose(before, 0, 0, equal_nan=True).all())
 
 
 class Gaps(NamedTuple):
@@ -77,7 +83,7 @@ class Comparison:
     right_readings: tuple[str, ...] = ()  # those by which it passes
     # The rest describe what is wrong, if anything is.
     flaw: str = ""  # where there are no values to compare: "shape", "no gradient", "missing" or "changed"
-    note: str = ""  # the flaw, in words
+    note: str = ""  # the flaw in words, or else how the error was counted
     row: int | None = None  # the first bad one, as a position in the whole sequence
     rank: int | None = None  # whose result it is
     shard_row: int | None = None
@@ -149,7 +155,7 @@ class Comparison:
             where = f" The first bad row is {self.row}."
         elif self.rank is not None:
             where = f" That is on rank {self.rank}."
-        return f"T{str(self.part)[1:]} {how}.{where}"
+        return f"T{str(self.part)[1:]} {how}.{where} {self.note}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -203,8 +209,8 @@ class Expected:
         got = in_float64(got)
         found = self._compare(self.masked.levelled(got))
         if found.factor and not self.masked.are_times(found.factor, got):
-            return replace(found, factor=None)
-        return found
+            found = replace(found, factor=None)
+        return found if found.ok else replace(found, note=_LEVELLED)
 
     def _compare(self, got: Tensor) -> Comparison:
         gaps = row_gaps(got, self.values)
@@ -265,7 +271,10 @@ class Exact(Expected):
         if not is_bad.any():
             blunt = bool(is_steady.sum() < is_steady.numel() / 2)
             return Comparison(self.part, 0.0, 0.0, 0.0, 0.0, blunt, not self.values.any(), flips=int(differs.sum()))
-        error = float((got.double() - self.values.double()).abs()[is_bad].nan_to_num(inf).max().clamp(min=1))
+        gaps = (got.double() - self.values.double()).abs().nan_to_num(inf)
+        if not got.is_floating_point():
+            gaps = gaps.where(gaps > 2**53, (got.long() - self.values.long()).abs())
+        error = float(gaps[is_bad].max()) or 1.0  # a float may differ by less than it can show
         first = tuple(is_bad.nonzero()[0].tolist())
         right, theirs = self.values[first].item(), got[first].item()
         return Comparison(self.part, error, 0.0, error, 0.0, row=first[0], expected=(right,), got=(theirs,))

@@ -1,7 +1,7 @@
 """The unsharded runs whose error sets the tolerance: the same computation, made to round in other ways."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from spkit.layout.padding import Layout
 from spkit.meter.internals import OperatorMode
-from spkit.oracle.comparison import Part, in_float64
+from spkit.oracle.comparison import Part, in_float64, is_same
 
 _SHORT_SHARD = 8  # rows
 _NEAR, _FAR = 2**-40, 2**-34  # well above float64's epsilon, while their squares are well below
@@ -30,8 +30,31 @@ class Runs:
     device: torch.device
     keeps_whole_numbers: bool
     least_step: float = 0  # of a nudge, as a share of the value
+    spared: tuple[Tensor, ...] = ()  # inputs that are never moved
+
+    def sparing_what_is_refused(self, solve: Solve, measure: Callable[["Runs"], object]) -> "Runs":
+        """Code may reject a moved input: a count that is no longer whole, or a probability just above 1."""
+        given: list[Tensor] = []
+
+        def note(x: Tensor) -> Tensor:
+            given.append(x)
+            return x.to(self.device)
+
+        def refused(moved: list[Tensor]) -> list[Tensor]:
+            ids, half = set(map(id, moved)), len(moved) // 2
+            try:
+                measure(replace(self, spared=tuple(x for x in given if id(x) not in ids)))
+            except Exception:
+                return refused(moved[:half]) + refused(moved[half:]) if half else moved
+            return []
+
+        solve(note)
+        measure(replace(self, spared=tuple(given)))  # an error that no move causes is the caller's
+        return replace(self, spared=tuple(refused(given)))
 
     def _may_move(self, x: Tensor) -> bool:
+        if any(is_same(x, other) for other in self.spared):
+            return False
         return x.is_floating_point() and not (self.keeps_whole_numbers and holds_whole_numbers(x))
 
     def nudged(self, solve: Solve, draw: int) -> Solve:

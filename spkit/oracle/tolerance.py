@@ -72,14 +72,25 @@ def expect(
     floats = {part: in_float64(x) for part, x in reference.items() if x.is_floating_point() and x.numel()}
     exact = [part for part in reference if part not in floats]
     runs = Runs(dtype, device, keeps_whole_numbers=is_unknown)
-    noise = _measure(floats, precisely, kernels, runs, least_draws) if floats else {}
-    if is_unknown:
+
+    def measure(runs: Runs) -> tuple[dict[Part, _Noise], Runs]:
+        noise = _measure(floats, precisely, kernels, runs, least_draws) if floats else {}
+        if not is_unknown:
+            return noise, runs
         if (error := _typical_error(noise)) > _NARROWER * torch.finfo(dtype).eps and dtype == torch.float32:
             # As under autocast, where a nudge of the last bits makes nothing round anew.
             runs = replace(runs, least_step=min(error, torch.finfo(torch.bfloat16).eps))
             noise = _measure(floats, precisely, kernels, runs, least_draws)
-        noise |= _where_the_reference_rounds_alike(noise, solve, replace(runs, least_step=0))
-        noise |= _with_the_references_own_rounding(noise, solve) if dtype.itemsize >= 4 else {}
+        return noise | _where_the_reference_rounds_alike(noise, solve, replace(runs, least_step=0)), runs
+
+    try:
+        noise, runs = measure(runs)
+    except Exception:
+        if not is_unknown:
+            raise
+        noise, runs = measure(runs.sparing_what_is_refused(solve, measure))
+    if is_unknown and dtype.itemsize >= 4:
+        noise |= _with_the_references_own_rounding(noise, solve)
     # Attention's tiny rows are products of weights that underflow, which kernels may do at any point.
     allow = partial(_allow, info=torch.finfo(dtype), least_sizes=least_sizes or {}, notes_faint_rows=is_unknown)
     expected: dict[Part, Expected] = {}
@@ -98,7 +109,10 @@ def expect(
 
     @cache
     def rounded_anew(draw: int) -> Results:
-        results = runs.nudged(solve, draw)(lambda x: x.to(device))
+        try:
+            results = runs.nudged(solve, draw)(lambda x: x.to(device))
+        except Exception:  # it refuses these inputs, which lets no entry off
+            return {}
         return {part: results[part] for part in exact if part in results}
 
     def roundings(part: Part) -> list[Tensor]:
