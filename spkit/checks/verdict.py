@@ -114,7 +114,7 @@ class Verdict(ABC):
     def _scope(self) -> Iterator[str]:
         if self.ok and (widest := self.cases.row_tolerance.max()) > 0:
             advice = " In float32, smaller ones show." if widest > 1e-3 and "float16" in self.setting else ""
-            yield f"An error of up to {widest:.2g} of a row's size may have passed as rounding.{advice}"
+            yield f"An error of up to {widest:.2g} of a row's size may pass as rounding, even in a tiny entry.{advice}"
         if self.cases.message.str.contains(NOT_FINITE).any():
             yield "spkit fills what torch.empty gives with NaN, so that a read of unwritten memory shows."
         if any(found.likely_cause for found in self._faults()):

@@ -18,6 +18,8 @@ NOT_FINITE = "is not finite"
 _LEVELLED = "Its huge entries, such as a mask's, count as if they had the size of the rest."
 _ROWS_AT_ONCE = 1024  # bounds the float64 copies of a long result
 _LEAST_FACTOR = 0.005  # one that is nearer to 1 than this explains nothing
+_FEWEST_OF_A_CHANNEL = 16  # values. Fewer may all be small by chance.
+_FAINT = 8  # times the tolerance by row. A channel that is off by more, of its own size, differs.
 _SHOWN = 8  # rows whose values a failure quotes
 
 
@@ -79,6 +81,7 @@ class Comparison:
     blind_spot: str = ""  # in words, where something much larger could hide a fault
     flips: int = 0  # integer entries that differ, and are let off since they change with rounding even unsharded
     faint_rows: int = 0  # that differ, and are let off since they are within the largest row's rounding
+    faint_channels: int = 0  # the same, beside the largest channel
     reading: str = ""  # how the ranks' values were put together, where there are several ways
     right_readings: tuple[str, ...] = ()  # those by which it passes
     # The rest describe what is wrong, if anything is.
@@ -172,6 +175,7 @@ class Expected:
     all_zeros: bool = False
     is_faint: bool = False  # a gradient so far below the others that its branch hardly moves the result
     faint_limits: Tensor | float = inf  # by row, for those that are tiny and no noise: what their own size would allow
+    may_mix_scales: bool = False  # in its channels, as an output in physical units does
 
     @property
     def blunt(self) -> bool:
@@ -218,7 +222,8 @@ class Expected:
         errors, limit = max(measures, key=lambda measure: float(measure[0].max()) / measure[1])
         found = Comparison(self.part, float(gaps.largest.max()), self.tolerance, float(errors.max()), limit)
         if found.ok:
-            found = replace(found, faint_rows=int((gaps.rms > self.faint_limits).sum()))
+            faint_rows = int((gaps.rms > self.faint_limits).sum())
+            found = replace(found, faint_rows=faint_rows, faint_channels=self._faint_channels(got))
             return replace(found, blunt=self.blunt, all_zeros=self.all_zeros, blind_spot=self.blind_spot)
 
         is_bad = gaps.largest > (inf if self.tolerance is None else self.tolerance)
@@ -237,6 +242,17 @@ class Expected:
             should_be_zeros=not self.values.any(),
             fits=tuple(name for name in FLOATS if got.to(getattr(torch, name)).to(got.dtype).equal(got)),
         )
+
+    def _faint_channels(self, got: Tensor) -> int:
+        """Along any dimension of a row."""
+        if not self.may_mix_scales or self.all_zeros:
+            return 0
+        gaps, count = in_float64(got) - self.values, 0
+        for dim in range(1, got.ndim):
+            gap, size = (x.movedim(dim, 0).flatten(1).norm(dim=1) for x in (gaps, self.values))
+            if got.numel() >= _FEWEST_OF_A_CHANNEL * len(size):
+                count += int((gap > _FAINT * max(self.row_tolerances) * size).sum())
+        return count
 
     def _factor(self, got: Tensor) -> float | None:
         if self.tolerance is None or self.all_zeros:  # too many rows, or only noise to divide by
@@ -385,5 +401,7 @@ def not_judged(cases: Sequence[Errors]) -> list[str]:
             parts_by_reason["in the entries that change with rounding even unsharded"].append(str(part))
         elif any(found.faint_rows for found in comparisons):
             parts_by_reason["in rows that differ, and are too small beside the largest to count"].append(str(part))
+        elif any(found.faint_channels for found in comparisons):
+            parts_by_reason["in channels that differ, and are too small beside the others to count"].append(str(part))
     uncompared = dict.fromkeys(words for errors in cases for words in errors.not_compared)
     return [*uncompared, *(f"{some_text(parts, 8)}, {reason}" for reason, parts in parts_by_reason.items())]

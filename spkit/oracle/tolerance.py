@@ -92,7 +92,7 @@ def expect(
     if is_unknown and dtype.itemsize >= 4:
         noise |= _with_the_references_own_rounding(noise, solve)
     # Attention's tiny rows are products of weights that underflow, which kernels may do at any point.
-    allow = partial(_allow, info=torch.finfo(dtype), least_sizes=least_sizes or {}, notes_faint_rows=is_unknown)
+    allow = partial(_allow, info=torch.finfo(dtype), least_sizes=least_sizes or {}, notes_faint_values=is_unknown)
     expected: dict[Part, Expected] = {}
     for kind in dict.fromkeys(part.kind for part in noise):
         of_kind = {part: found for part, found in noise.items() if part.kind == kind}
@@ -131,7 +131,7 @@ def _allow(
     noise: dict[Part, _Noise],
     info: torch.finfo,
     least_sizes: Mapping[Part, Tensor],
-    notes_faint_rows: bool,
+    notes_faint_values: bool,
     has_outliers: bool = False,
 ) -> dict[Part, Expected]:
     """These parts share an absolute tolerance. An outlier is a huge row, such as a normalised zero's gradient."""
@@ -159,7 +159,8 @@ def _allow(
         size = size.where(has_size, max(tolerance / min(limits), info.tiny))  # held to the absolute tolerance
         expected[part] = Expected(
             part, found.values, size, tuple(limits), tolerance, masked=found.masked, all_zeros=not has_size.any(),
-            faint_limits=faint_limits if notes_faint_rows else inf,
+            faint_limits=faint_limits if notes_faint_values else inf,
+            may_mix_scales=notes_faint_values and part.kind in ("output", "buffer"),
         )  # fmt: skip
     return expected
 
