@@ -400,6 +400,12 @@ def test_a_sparse_embedding_is_summed_and_its_model_comes_back_from_the_ranks(gl
     assert all(is_sparse and parameters for is_sparse, parameters in gloo2.run(step, model, tokens()))
 
 
+@pytest.mark.parametrize("order", ["contiguous", "zigzag"])
+def test_check_says_where_each_row_lies_on_one_rank(gloo2, order):
+    verdict = hf.check(tiny("llama", num_hidden_layers=1), torch.arange(8).view(2, 4), gloo2, order=order)
+    assert verdict and ("a row or document that lies on several ranks" in verdict.not_tried) == (order == "contiguous")
+
+
 def test_check_says_that_its_reference_unpacks_documents(gloo2):
     batch = {"input_ids": torch.arange(6)[None], "position_ids": torch.tensor([[0, 1, 0, 1, 2, 3]])}
     verdict = hf.check(tiny("llama", num_hidden_layers=1), batch, gloo2)

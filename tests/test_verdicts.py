@@ -2438,3 +2438,16 @@ def test_the_size_of_an_error_is_true_of_large_integers_and_explained_for_masks(
     assert "off by up to 0.5," in spkit.judge(torch.clone, ids // 2**61)(torch.tensor([2.5]), None).faults[0]
     assert not spkit.judge(torch.clone, ids + 1)(ids.double(), None).ok
     assert "huge entries" in spkit.judge(torch.clone, scores)(scores.abs(), None).faults[0]
+
+
+@pytest.mark.parametrize("error", [0, 0.3])
+def test_a_small_channel_that_differs_is_named(gloo2, error):
+    def in_units(y, error=0, **_):
+        return y * torch.tensor([1, 1e-3, 1e-6, 1e-9 * (1 + error)]).to(y)
+
+    verdict = check(gloo2, in_units, partial(in_units, error=error), seq_lens=16, backward=False)
+    assert verdict and ("in channels that differ" in str(verdict)) == bool(error)
+
+
+def test_a_verdict_says_that_all_lengths_have_one_seed(gloo2):
+    assert any(words.startswith("another seed") for words in check(gloo2, torch.tanh).not_tried)

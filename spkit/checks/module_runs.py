@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 from math import ceil, isclose, isfinite
 from typing import Any, NamedTuple
 
@@ -218,6 +219,8 @@ class ModuleRuns:
             yield f"lengths above {max(unpadded)} that need no padding" if unpadded else "lengths that need no padding"
         if ran and all(self.layout(length).shard_len % 64 for length in ran):
             yield "shards of a multiple of 64 tokens"
+        if self.mask and self.ranks > 1 and not any(_splits_a_document(self.layout(n), self.mask) for n in ran):
+            yield "a row or document that lies on several ranks"
         other_mode = "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
         yield from (*never_tried.OF_A_MODULE, other_mode, *self.structure.not_tried)
         yield from under_test.changed_by_copying(min(self.seen), self.dtype)
@@ -306,6 +309,11 @@ def _least_tolerances(attempts: Iterable[Attempt]) -> dict[Part, float]:
             if each.tolerance:
                 least[each.part] = min(each.tolerance, least.get(each.part, each.tolerance))
     return least
+
+
+def _splits_a_document(layout: Layout, mask: Mask) -> bool:
+    holders = layout.from_rank_order(torch.arange(layout.padded_len) // layout.shard_len)
+    return any(len(holders[start:stop].unique()) > 1 for start, stop in pairwise(mask.bounds))
 
 
 def _errs_alike(found: Attempt, again: Attempt) -> bool:

@@ -15,6 +15,7 @@ OF_A_MODULE = (
     "other inputs or weights, which may overflow, take another branch, or carry a state further",
     "what forward keeps outside the module, as in a global tracker of losses",
 )
+OF_DRAWN_INPUTS = ("another seed, so a count or a flag that inputs draws may be the same at every length",)
 OF_ATTENTION = (
     "some pairs of difficulties, such as long sequences with awkward heads, and most sets of three",
     "sizes and options that no case has, such as a window of 1",
@@ -22,4 +23,4 @@ OF_ATTENTION = (
 OF_PREFILL = ("a query whose scores are all far below 0",)
 OF_DECODE = ("requests with unequal numbers of new tokens",)
 
-ALL = (*OF_ANY, *OF_SHARDS, *OF_BACKWARD, *OF_A_MODULE, *OF_ATTENTION, *OF_PREFILL, *OF_DECODE)
+ALL = (*OF_ANY, *OF_SHARDS, *OF_BACKWARD, *OF_A_MODULE, *OF_DRAWN_INPUTS, *OF_ATTENTION, *OF_PREFILL, *OF_DECODE)

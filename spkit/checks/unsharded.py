@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from spkit.checks import never_tried
 from spkit.checks.arguments import Arguments
 from spkit.checks.backward import run_backward, upstream
 from spkit.checks.copies import converted, hooks_of, register_hooks
@@ -284,6 +285,7 @@ class ModuleUnderTest:
 
     def hidden_by_inputs(self, seen: Collection[Seen], with_tokens: Collection[Part]) -> Iterator[str]:
         """A batch of one hides a fault in reshaping, and a mask of ones a fault in masking."""
+        yield from never_tried.OF_DRAWN_INPUTS
         draws = defaultdict(list)
         for each in seen:
             for part, x in each.arguments.tensors.items():
