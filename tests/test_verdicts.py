@@ -521,7 +521,7 @@ def test_a_pass_says_how_large_an_error_could_hide_in_it(gloo2):
 
     verdict = off_by(0.005)
     widest = verdict.cases.row_tolerance.max()
-    assert verdict and widest > 0.005 and f"An error of up to {widest:.2g} of a row's size may have" in str(verdict)
+    assert verdict and widest > 0.005 and f"An error of up to {widest:.2g} of a row's size may pass" in str(verdict)
     assert not off_by(2 * widest)
 
 
@@ -2451,3 +2451,20 @@ def test_a_small_channel_that_differs_is_named(gloo2, error):
 
 def test_a_verdict_says_that_all_lengths_have_one_seed(gloo2):
     assert any(words.startswith("another seed") for words in check(gloo2, torch.tanh).not_tried)
+
+
+def test_a_loss_of_zero_does_not_tell_its_reading_and_the_verdict_says_so(gloo2):
+    def on_policy(y):
+        return (y - y.detach()).sum()
+
+    run = partial(check, gloo2, on_policy, lambda y, layout, rank: 2 * on_policy(y))
+    assert "fits several readings" in (cause := run().failures[0].cause) and 'loss="share_times_p"' in cause
+    assert run(loss="share_times_p")
+
+
+def test_a_quantized_output_is_judged_by_its_values(gloo2):
+    def quantized(y, shift=0, **_):
+        return torch.quantize_per_tensor(y.float() + shift, 0.25, 0, torch.qint8)
+
+    assert check(gloo2, quantized, backward=False)
+    assert not check(gloo2, quantized, partial(quantized, shift=1), backward=False)

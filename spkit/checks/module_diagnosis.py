@@ -184,7 +184,19 @@ class Diagnosis:
                 f"Every rank backpropagates all of {whole[0]}. See whether a step that they all repeat is counted "
                 f"{self.runs.ranks} times."
             )
-        if self._may_be_local_means(found):
+        if self.runs.ranks > 1 and not self.runs.under_test.loss and bad.part.kind == "gradient":
+            yield from self._by_the_loss(found, bad.factor or 0)
+
+    def _by_the_loss(self, found: Attempt, factor: float) -> Iterator[str]:
+        """Its value need not tell its reading. On-policy it is 0, and at first about ln(vocabulary) on every rank."""
+        losses = [each for each in found.errors.comparisons if each.part.kind == "output" and each.reading]
+        for loss in losses:
+            others = [name for name in loss.right_readings if name != loss.reading]
+            if loss.why_unjudged and others:
+                choices = " or ".join(f'loss="{name}"' for name in others)
+                yield f"The value of {loss.part} fits several readings. If spkit took the wrong one, pass {choices}."
+                return
+        if round(factor, 1) == self.runs.ranks and any(each.reading == conventions.WHOLE.name for each in losses):
             yield 'If each rank returns its own mean, and those only look alike, pass loss="share_times_p".'
 
     def _by_the_factor(self, found: Attempt, factor: float) -> Iterator[str]:
@@ -263,13 +275,6 @@ class Diagnosis:
         parts = self.runs.structure.differentiable - self.runs.structure.with_tokens
         wholes = [each.part for each in found.errors.comparisons if each.reading in ("", conventions.WHOLE.name)]
         return [part for part in wholes if part in parts]
-
-    def _may_be_local_means(self, found: Attempt) -> bool:
-        """At a model's start every rank's loss is about ln(vocabulary), which no value tells from a whole one."""
-        bad = found.first_bad
-        readings = {each.reading for each in found.errors.comparisons if each.part.kind == "output"}
-        is_times_p = bool(bad and bad.part.kind == "gradient" and round(bad.factor or 0, 1) == self.runs.ranks)
-        return is_times_p and conventions.WHOLE.name in readings and not self.runs.under_test.loss
 
 
 def _worst_error(found: Attempt) -> float:
