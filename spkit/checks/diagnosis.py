@@ -134,7 +134,7 @@ def _cause(case: Any, smallest: Any, experiments: _Experiments, dtype: str) -> s
     if experiments.passes(_redrawn(smallest)):
         if experiments.passes(_redrawn(case)):
             return "It passes with other random values, so it depends on the values, their rounding or on timing."
-        smallest = case  # the smallest fails only just, so any change might cure it
+        return _on_a_larger_input(_cause(case, case, experiments, dtype))  # any change might cure the smallest
     if cause := _dtype_cause(smallest, experiments, dtype):
         return cause
     if isinstance(case, Decode):
@@ -143,9 +143,14 @@ def _cause(case: Any, smallest: Any, experiments: _Experiments, dtype: str) -> s
         return cause
     if _cause_among_difficulties(case, experiments):  # which is no cause, since the smallest fails without it
         return ""
+    if case == smallest:
+        return ""
     # The smallest input usually has pad rows, and a fault with those may hide the evidence.
-    cause = _prefill_cause(case, experiments, dtype)
-    return cause and f"{cause} That was seen on a larger input than the smallest."
+    return _on_a_larger_input(_prefill_cause(case, experiments, dtype))
+
+
+def _on_a_larger_input(cause: str) -> str:
+    return cause and f"This is from a larger input than the smallest, and may not hold of the one shown. {cause}"
 
 
 def _dtype_cause(case: Case, experiments: _Experiments, dtype: str) -> str:

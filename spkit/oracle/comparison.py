@@ -233,11 +233,13 @@ class Expected:
         shown = slice(max(first + 1 - _SHOWN, 0), first + 1)
         right, theirs = (in_float64(x[shown]).reshape(len(x[shown]), -1) for x in (self.values, got))
         channel = (theirs[-1] - right[-1]).abs().nan_to_num(inf).argmax()
+        right, theirs = right[:, channel], theirs[:, channel]
+        digits = next((n for n in (5, 9) if f"{right[-1]:.{n}g}" != f"{theirs[-1]:.{n}g}"), 17)
         return replace(
             found,
             row=first if self.rows is None else int(self.rows[first]),
-            expected=tuple(float(f"{value:.5g}") for value in right[:, channel]),
-            got=tuple(float(f"{value:.5g}") for value in theirs[:, channel]),
+            expected=tuple(float(f"{value:.{digits}g}") for value in right),
+            got=tuple(float(f"{value:.{digits}g}") for value in theirs),
             factor=self._factor(got),
             should_be_zeros=not self.values.any(),
             fits=tuple(name for name in FLOATS if got.to(getattr(torch, name)).to(got.dtype).equal(got)),
