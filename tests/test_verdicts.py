@@ -2468,3 +2468,26 @@ def test_a_quantized_output_is_judged_by_its_values(gloo2):
 
     assert check(gloo2, quantized, backward=False)
     assert not check(gloo2, quantized, partial(quantized, shift=1), backward=False)
+
+
+def test_a_stop_iteration_has_its_place_and_its_length_counts_as_tried(gloo2):
+    def runs_out(y, layout, rank):
+        return next(iter([] if layout.pad_len and rank else [y]))
+
+    verdict = check(gloo2, torch.clone, runs_out, seq_lens=[5, 6])
+    assert (verdict.failures[0].site.exception, verdict.failures[0].site.function) == ("StopIteration", "runs_out")
+    assert "lengths other than 5, 6" in str(verdict) and "lengths that need padding" not in verdict.not_tried
+
+
+def test_a_pass_says_how_a_pooled_output_was_backpropagated(gloo2):
+    def pooled(y, layout, rank):
+        return y.sum(1) + (all_reduce(y.sum(1)) - y.sum(1)).detach()
+
+    verdict = check(gloo2, lambda y: y.sum(1), pooled)
+    assert verdict and "differs among the ranks for the output" in str(verdict)
+
+
+def test_quoted_values_have_enough_digits_to_differ():
+    x = torch.ones(4, 8)
+    bad = spkit.judge(torch.clone, x)(x + 4e-6, None).first_bad
+    assert bad.expected == (1,) and bad.got == (pytest.approx(1.000004, abs=1e-7),)

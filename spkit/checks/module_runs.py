@@ -211,7 +211,7 @@ class ModuleRuns:
             yield f"S = {', '.join(failed)}, at which the unsharded module fails"
         if excluded := [str(length) for length in wanted if length not in self.seen and length not in self.errors]:
             yield f"S = {', '.join(excluded)}, which where excludes"
-        ran = [length for length, found in self.results.items() if found.samples]
+        ran = [length for length, found in self.results.items() if found.status != "unsupported"]
         unpadded = [length for length in ran if not self.layout(length).pad_len]
         if ran and self.ranks > 1 and unpadded == ran:
             yield "lengths that need padding"
@@ -221,6 +221,11 @@ class ModuleRuns:
             yield "shards of a multiple of 64 tokens"
         if self.mask and self.ranks > 1 and not any(_splits_a_document(self.layout(n), self.mask) for n in ran):
             yield "a row or document that lies on several ranks"
+        if pooled := self._pooled_outputs():
+            yield (
+                f"a gradient from above that differs among the ranks for {some_text(pooled)}, as from a layer that "
+                "uses it on a shard (here all got the same one, and it counts once)"
+            )
         other_mode = "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
         yield from (*never_tried.OF_A_MODULE, other_mode, *self.structure.not_tried)
         yield from under_test.changed_by_copying(min(self.seen), self.dtype)
@@ -234,6 +239,13 @@ class ModuleRuns:
                 "a reduction of gradients after backward, since no sync was given "
                 "(spkit itself sums those that are not split, DTensors or under DDP)"
             )
+
+    def _pooled_outputs(self) -> list[str]:
+        """Those with a gradient that are whole on each rank, and are no loss."""
+        if self.under_test.cuts_itself or self.ranks == 1:
+            return []
+        shapes, parts = self.seen[max(self.seen)].shapes, self.structure.differentiable - self.structure.with_tokens
+        return [str(part) for part, shape in shapes.items() if part in parts and shape.numel() > 1]
 
     # Running
 

@@ -71,7 +71,8 @@ class ModuleCheck(Verdict):
             yield f"{count_text(len(names), 'submodule')} could not be lined up: {some_text(names)}."
 
     def _other_lengths(self) -> str:
-        return f"lengths other than {', '.join(map(str, self._judged_lengths))}"
+        tried = self.cases.seq_len[self.cases.status != "unsupported"]
+        return f"lengths other than {', '.join(map(str, tried))}"
 
     def _faults(self) -> Iterator[Finding]:
         alike = defaultdict(list)

@@ -204,7 +204,10 @@ def _begin(job: Job, emulated: bool) -> None:
 
 def _next_phase(is_large: bool) -> Sample | None:
     with always_compiled(), devices.returning_memory() if is_large else nullcontext():
-        sample = next(_running[0], None)
+        try:
+            sample = next(_running[0], None)
+        except RuntimeError as error:  # into which a generator turns the StopIteration of the code under test
+            raise error.__cause__ if isinstance(error.__cause__, StopIteration) else error  # noqa: B904
         if sample:
             _running.clear()
         return sample
