@@ -8,6 +8,7 @@ from torch import nn
 
 from spkit.checks.divergence import error_columns
 from spkit.checks.module_diagnosis import Diagnosis
+from spkit.checks.module_gaps import gaps_of
 from spkit.checks.module_runs import ModuleRuns
 from spkit.checks.module_verdict import COLUMNS, ModuleCheck
 from spkit.checks.module_verdict import ModuleFailure as ModuleFailure  # released under this module's name
@@ -91,7 +92,7 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     if runs.leftovers.new_ranks_differ:
         unjudged.append("the module as it runs here, since even unsharded it gives other results on the ranks")
     runs.leftovers.clear()  # for whatever the ranks run next
-    not_tried = [*runs.not_tried(), *unjudged]
+    not_tried = [*gaps_of(runs), *unjudged]
     readings = conventions.readings_of(runs.results.values())
     if runs.averages:
         readings["the shards' gradient from above"] = conventions.SHARD_TIMES_P.name

@@ -1,24 +1,20 @@
 """The lengths at which `check_module` runs a module, and what came of each."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from math import ceil, isclose, isfinite
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from spkit.checks import never_tried
 from spkit.checks.leftovers import Leftovers
 from spkit.checks.module_trial import ModuleTrial
 from spkit.checks.neighbours import rounded_up
 from spkit.checks.runner import Prepare, Runner, is_just_past
 from spkit.checks.sharded import Setting, Sharded
 from spkit.checks.structure import find_structure
-from spkit.checks.unsharded import ModuleUnderTest, Seen, state_of
+from spkit.checks.unsharded import ModuleUnderTest, Seen
 from spkit.lab import parameters
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout, find_layout
@@ -31,7 +27,6 @@ from spkit.oracle.leaves import list_lengths
 from spkit.oracle.runs import holds_whole_numbers
 from spkit.oracle.tolerance import MOST_DRAWS
 from spkit.oracle.widening import widened
-from spkit.text.display import some_text
 
 _OTHER_INPUTS = 3  # draws that must all pass before an error counts as a flip
 _AROUND_ZERO = "It counts as rounding, since it is within the least tolerance of the other lengths."
@@ -74,7 +69,7 @@ class ModuleRuns:
         self.runner.ranks.run(bool, self.under_test)  # code that cannot be loaded there is an error, and no verdict
         self.runner.before_each_run = self.leftovers.clear
 
-        self._left_out = self._run_lengths(choices)
+        self.left_out = self._run_lengths(choices)
         self._least_tolerances = _least_tolerances(self.results.values())
         self.results = {n: self._unless_rounding_around_zero(self.results[n]) for n in sorted(self.results)}
         self._try_averaging()
@@ -204,49 +199,6 @@ class ModuleRuns:
         else:
             self._with_zeros = None
 
-    def not_tried(self) -> Iterator[str]:
-        under_test, wanted = self.under_test, self.wanted
-        yield from (*self.runner.not_tried, *self._left_out)
-        if failed := [str(length) for length in wanted if length in self.errors]:
-            yield f"S = {', '.join(failed)}, at which the unsharded module fails"
-        if excluded := [str(length) for length in wanted if length not in self.seen and length not in self.errors]:
-            yield f"S = {', '.join(excluded)}, which where excludes"
-        ran = [length for length, found in self.results.items() if found.status != "unsupported"]
-        unpadded = [length for length in ran if not self.layout(length).pad_len]
-        if ran and self.ranks > 1 and unpadded == ran:
-            yield "lengths that need padding"
-        if ran and max(ran) not in unpadded:
-            yield f"lengths above {max(unpadded)} that need no padding" if unpadded else "lengths that need no padding"
-        if ran and all(self.layout(length).shard_len % 64 for length in ran):
-            yield "shards of a multiple of 64 tokens"
-        if self.mask and self.ranks > 1 and not any(_splits_a_document(self.layout(n), self.mask) for n in ran):
-            yield "a row or document that lies on several ranks"
-        if pooled := self._pooled_outputs():
-            yield (
-                f"a gradient from above that differs among the ranks for {some_text(pooled)}, as from a layer that "
-                "uses it on a shard (here all got the same one, and it counts once)"
-            )
-        other_mode = "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
-        yield from (*never_tried.OF_A_MODULE, other_mode, *self.structure.not_tried)
-        yield from under_test.changed_by_copying(min(self.seen), self.dtype)
-        if self.ranks > 1 and len({*self.runner.ranks.run(hash, "a name")}) == 1:  # as it is among forks
-            yield "ranks that order a set of names differently, as they do under torchrun"
-        if self.padded_ids:
-            yield f"more than a few values in the pad rows of {some_text(self.padded_ids)}"
-        yield from _hidden_by_weights(self.unsharded)
-        if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
-            yield (
-                "a reduction of gradients after backward, since no sync was given "
-                "(spkit itself sums those that are not split, DTensors or under DDP)"
-            )
-
-    def _pooled_outputs(self) -> list[str]:
-        """Those with a gradient that are whole on each rank, and are no loss."""
-        if self.under_test.cuts_itself or self.ranks == 1:
-            return []
-        shapes, parts = self.seen[max(self.seen)].shapes, self.structure.differentiable - self.structure.with_tokens
-        return [str(part) for part, shape in shapes.items() if part in parts and shape.numel() > 1]
-
     # Running
 
     def layout(self, length: int) -> Layout:
@@ -323,27 +275,10 @@ def _least_tolerances(attempts: Iterable[Attempt]) -> dict[Part, float]:
     return least
 
 
-def _splits_a_document(layout: Layout, mask: Mask) -> bool:
-    holders = layout.from_rank_order(torch.arange(layout.padded_len) // layout.shard_len)
-    return any(len(holders[start:stop].unique()) > 1 for start, stop in pairwise(mask.bounds))
-
-
 def _errs_alike(found: Attempt, again: Attempt) -> bool:
     errors = {each.part: each.error for each in again.errors.comparisons} if again.samples else {}
     wrong = [each for each in found.errors.comparisons if not each.ok]
     return all(isclose(each.error, errors.get(each.part, 0), rel_tol=0.1) for each in wrong)
-
-
-def _hidden_by_weights(module: nn.Module) -> Iterator[str]:
-    """Where weights are alike, code may take one for another."""
-    weights = {part.name: x.detach().to_dense() for part, x in state_of(module).items() if x.is_floating_point()}
-    if plain := [name for name, x in weights.items() if (x == 0).all() or (x == 1).all()]:
-        yield f"other values than 0 or 1, which hide faults, in {some_text(plain)}"
-    others = {name: x for name, x in weights.items() if name not in plain and x.numel() > 1}
-    sums = {name: (x.shape, float(x.double().sum())) for name, x in others.items()}
-    copies = Counter(sums.values())
-    if alike := [name for name, x in others.items() if x.min() == x.max() or copies[sums[name]] > 1]:
-        yield f"unequal values in {some_text(alike)}, which are constant or equal to another's"
 
 
 def _prepare(under_test: ModuleUnderTest, setting: Setting, group: Group) -> Trial:
