@@ -2491,3 +2491,27 @@ def test_quoted_values_have_enough_digits_to_differ():
     x = torch.ones(4, 8)
     bad = spkit.judge(torch.clone, x)(x + 4e-6, None).first_bad
     assert bad.expected == (1,) and bad.got == (pytest.approx(1.000004, abs=1e-7),)
+
+
+@pytest.mark.parametrize("leak", [0, 1])
+def test_a_row_of_zeros_that_a_huge_row_lets_off_is_named(leak):
+    x = torch.randn(16, 64, generator=torch.Generator().manual_seed(0)).bfloat16()
+    x[0] *= 300
+
+    def masked(x, leak=0):
+        return torch.cat([x[:12] * 1.1, leak * x[12:]])
+
+    errors = spkit.judge(masked, x)(masked(x, leak), None)
+    assert errors.ok and bool(errors.comparisons[0].faint_rows) == bool(leak)
+
+
+def test_a_gradient_that_underflows_is_named_as_such(gloo2):
+    verdict = check(gloo2, lambda y: y.detach() + 1e-6 * y, dtype="float16")
+    assert verdict and "linear.bias" in verdict.not_judged[0] and "underflows" in verdict.not_judged[0]
+
+
+def test_a_factor_is_named_only_if_it_explains_the_error():
+    x = torch.randn(16, 64, generator=torch.Generator().manual_seed(0)).half()
+    judge = spkit.judge(torch.clone, x)
+    assert judge(1.02 * x, None).first_bad.factor == pytest.approx(1.02, abs=1e-3)
+    assert judge(torch.cat([x[:4], 1.007 * x[4:]]), None).first_bad.factor is None

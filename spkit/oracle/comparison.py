@@ -16,6 +16,7 @@ from spkit.text.display import some_text
 
 NOT_FINITE = "is not finite"
 _LEVELLED = "Its huge entries, such as a mask's, count as if they had the size of the rest."
+_UNDERFLOWS = "where it underflows in this dtype"
 _ROWS_AT_ONCE = 1024  # bounds the float64 copies of a long result
 _LEAST_FACTOR = 0.005  # one that is nearer to 1 than this explains nothing
 _FEWEST_OF_A_CHANNEL = 16  # values. Fewer may all be small by chance.
@@ -78,6 +79,7 @@ class Comparison:
     row_tolerance: float
     blunt: bool = False  # the unsharded result is so far off that half the right one would pass
     all_zeros: bool = False  # the right value is, so that leaving its computation out would pass
+    should_be_zeros: bool = False  # exactly, and not only within rounding
     blind_spot: str = ""  # in words, where something much larger could hide a fault
     flips: int = 0  # integer entries that differ, and are let off since they change with rounding even unsharded
     faint_rows: int = 0  # that differ, and are let off since they are within the largest row's rounding
@@ -94,7 +96,6 @@ class Comparison:
     got: tuple[float, ...] = ()
     factor: float | None = None  # where the whole result is one multiple of the right one
     would_pass_as: str = ""  # a reading that was not allowed
-    should_be_zeros: bool = False
     ranks_differ: bool = False  # in what they hold
     right_on: tuple[int, ...] = ()  # the other ranks, where each holds the whole and theirs is right
     fits: tuple[str, ...] = ()  # the dtypes that hold all its values exactly
@@ -125,10 +126,11 @@ class Comparison:
     @property
     def why_unjudged(self) -> str:
         """Where passing shows little."""
+        zeros = "all zeros" if self.should_be_zeros else "too near 0 to tell from it"
         if self.all_zeros and self.part.kind == "gradient":
-            return "the right value from the judged outputs is all zeros"
+            return f"the right value from the judged outputs is {zeros}"
         if self.all_zeros:
-            return "the right value is all zeros"
+            return f"the right value is {zeros}"
         return "the unsharded result is too noisy in this dtype" if self.blunt else ""
 
     def placed(self, layout: Layout) -> "Comparison":
@@ -173,8 +175,9 @@ class Expected:
     rows: Tensor | None = None  # which rows of the result these are, where they are not all of them
     masked: Masked | None = None  # where there are such entries, `values` are levelled
     all_zeros: bool = False
+    underflows: bool = False  # so that its rows are measured against the dtype's least normal number
     is_faint: bool = False  # a gradient so far below the others that its branch hardly moves the result
-    faint_limits: Tensor | float = inf  # by row, for those that are tiny and no noise: what their own size would allow
+    faint_limits: Tensor | float = inf  # by row, for tiny ones: what their own size would allow, or for 0 a usual one
     may_mix_scales: bool = False  # in its channels, as an output in physical units does
 
     @property
@@ -183,8 +186,9 @@ class Expected:
 
     @property
     def blind_spot(self) -> str:
-        """Of a gradient that is one row, as a parameter's is. Those with tokens have a size for each."""
-        if self.part.kind != "gradient" or len(self.values) > 1 or self.all_zeros:
+        if self.underflows:
+            return _UNDERFLOWS
+        if self.part.kind != "gradient" or len(self.values) > 1 or self.all_zeros:  # a parameter's is one row
             return ""
         if self.values[self.values != 0].abs().median() < min(self.row_tolerances) * self.sizes[0]:
             return "in the smaller entries, which a few huge ones hide"
@@ -221,6 +225,7 @@ class Expected:
         measures = [(gap / self.sizes, limit) for gap, limit in zip(gaps, self.row_tolerances)]
         errors, limit = max(measures, key=lambda measure: float(measure[0].max()) / measure[1])
         found = Comparison(self.part, float(gaps.largest.max()), self.tolerance, float(errors.max()), limit)
+        found = replace(found, should_be_zeros=not self.values.any())
         if found.ok:
             faint_rows = int((gaps.rms > self.faint_limits).sum())
             found = replace(found, faint_rows=faint_rows, faint_channels=self._faint_channels(got))
@@ -241,7 +246,6 @@ class Expected:
             expected=tuple(float(f"{value:.{digits}g}") for value in right),
             got=tuple(float(f"{value:.{digits}g}") for value in theirs),
             factor=self._factor(got),
-            should_be_zeros=not self.values.any(),
             fits=tuple(name for name in FLOATS if got.to(getattr(torch, name)).to(got.dtype).equal(got)),
         )
 
@@ -264,7 +268,7 @@ class Expected:
             size = max(factor, 1 / factor) if 0 < factor < inf else 1
             return factor if size > 1.5 and isclose(size, round(size), rel_tol=self.row_tolerances[1]) else None
         rest = row_gaps(got, factor * self.values).rms / self.sizes
-        is_constant = rest.max() <= self.row_tolerances[1] * abs(factor)
+        is_constant = rest.max() <= min(self.row_tolerances[1] * abs(factor), abs(factor - 1) / 4)
         return factor if is_constant and abs(factor - 1) > _LEAST_FACTOR else None
 
 
@@ -288,7 +292,8 @@ class Exact(Expected):
         is_bad = differs & is_steady
         if not is_bad.any():
             blunt = bool(is_steady.sum() < is_steady.numel() / 2)
-            return Comparison(self.part, 0.0, 0.0, 0.0, 0.0, blunt, not self.values.any(), flips=int(differs.sum()))
+            zeros, found = not self.values.any(), Comparison(self.part, 0.0, 0.0, 0.0, 0.0, blunt)
+            return replace(found, all_zeros=zeros, should_be_zeros=zeros, flips=int(differs.sum()))
         gaps = (got.double() - self.values.double()).abs().nan_to_num(inf)
         if not got.is_floating_point():
             gaps = gaps.where(gaps > 2**53, (got.long() - self.values.long()).abs())
@@ -397,7 +402,9 @@ def not_judged(cases: Sequence[Errors]) -> list[str]:
             parts_by_reason[f"since {comparisons[-1].why_unjudged}"].append(str(part))
         elif noisy:
             parts_by_reason[f"in {len(noisy)} of the cases, since {noisy[-1].why_unjudged}"].append(str(part))
-        elif len(blind_spots) > len(comparisons) / 2:
+        elif _UNDERFLOWS in blind_spots:
+            parts_by_reason[_UNDERFLOWS].append(str(part))
+        elif len(blind_spots) > sum(not found.all_zeros for found in comparisons) / 2:
             parts_by_reason[blind_spots[-1]].append(str(part))
         elif any(found.flips for found in comparisons):
             parts_by_reason["in the entries that change with rounding even unsharded"].append(str(part))

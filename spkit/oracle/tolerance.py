@@ -149,17 +149,19 @@ def _allow(
         is_no_noise = found.gaps.rms < size / SLACK**2
         if has_outliers and len(size) > 1:
             has_size |= is_no_noise & (size > _NO_SIZE * size[is_no_noise].median())
+        underflows = bool(size[has_size].median() < info.tiny / SLACK)
         size = size.clamp(min=info.tiny)  # below that, the dtype's steps stop getting smaller
         limits = []
         for gap, value in zip(found.gaps, values[part]):
             rounding = info.eps * max(float((value / size).where(has_size, 0).max()), 1)
             measured = float((gap / size).where(has_size, 0).max())
             limits.append(SLACK * max(measured, rounding / 2) + rounding)
-        faint_limits = (SLACK * (found.gaps.rms + max(limits) * size)).where(is_no_noise & ~has_size, inf)
+        own_or_usual = size.where(is_no_noise, size[has_size].median())
+        faint_limits = (SLACK * (found.gaps.rms + max(limits) * own_or_usual)).where(~has_size, inf)
         size = size.where(has_size, max(tolerance / min(limits), info.tiny))  # held to the absolute tolerance
         expected[part] = Expected(
             part, found.values, size, tuple(limits), tolerance, masked=found.masked, all_zeros=not has_size.any(),
-            faint_limits=faint_limits if notes_faint_values else inf,
+            underflows=underflows, faint_limits=faint_limits if notes_faint_values else inf,
             may_mix_scales=notes_faint_values and part.kind in ("output", "buffer"),
         )  # fmt: skip
     return expected
