@@ -1624,7 +1624,7 @@ def test_a_one_pass_variance_gets_its_cause_even_in_a_step_that_is_always_float3
         return normalised(y, lambda x: x.square().mean(-1) - x.mean(-1).square())
 
     (failure,) = check(gloo2, partial(normalised, variance=lambda x: x.var(-1, correction=0)), one_pass).failures
-    assert "In float64 the error all but goes" in failure.cause
+    assert "once spkit forces every step" in failure.cause
 
 
 def test_a_last_state_that_only_the_last_rank_holds_is_said_to_be_right_there(gloo2):
@@ -1845,7 +1845,7 @@ def test_numbers_that_forward_keeps_in_a_container_are_named(gloo2, kind):
             return x.softmax(-1)
 
     verdict = spkit.check_module(Router(), lambda copy, *_: copy, states, gloo2, seq_lens=6)
-    assert verdict.not_judged == ["the attribute load, which forward changes and which is no buffer"]
+    assert verdict.not_judged == ["the attribute load, which a step changes and which is no buffer"]
 
 
 def test_a_mask_that_overflows_only_in_the_float64_copy_is_judged(gloo2):
@@ -2013,7 +2013,7 @@ def test_a_flag_that_forward_sets_is_named(gloo2, before, after):
             return x.tanh()
 
     verdict = spkit.check_module(Flagged(), lambda copy, *_: copy, states, gloo2, seq_lens=6)
-    assert verdict.not_judged == ["the attribute state, which forward changes and which is no buffer"]
+    assert verdict.not_judged == ["the attribute state, which a step changes and which is no buffer"]
 
 
 def test_tiny_rows_that_differ_are_named(gloo2):
@@ -2515,3 +2515,11 @@ def test_a_factor_is_named_only_if_it_explains_the_error():
     judge = spkit.judge(torch.clone, x)
     assert judge(1.02 * x, None).first_bad.factor == pytest.approx(1.02, abs=1e-3)
     assert judge(torch.cat([x[:4], 1.007 * x[4:]]), None).first_bad.factor is None
+
+
+def test_a_buffer_in_half_precision_is_not_said_to_be_cured_by_float64(gloo2):
+    def through_a_buffer(y, **_):
+        return torch.empty(y.shape, dtype=torch.bfloat16).copy_(y).to(y.dtype)
+
+    (failure,) = check(gloo2, torch.clone, through_a_buffer).failures
+    assert "In float64" not in failure.cause and "names a narrower dtype" in failure.cause

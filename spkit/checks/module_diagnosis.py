@@ -215,18 +215,25 @@ class Diagnosis:
             yield "The error is so small that it may be the rounding of another algorithm, such as an FFT."
         elif dtype == torch.float64 and 1 / 32 < in_float32_steps < 32:
             yield "The error is as small as float32's rounding, as when some step computes in float32."
-        elif dtype != torch.float64 and may_be_rounding and self._is_right_in_float64(length):
-            yield "In float64 the error all but goes, so it rounds worse than unsharded, or has a fault in this dtype."
+        elif dtype != torch.float64 and may_be_rounding and (cause := self._by_float64(length)):
+            yield cause
         elif dtype == torch.float32 and in_float32_steps < 128:
             yield "The error is small. Look for a slight fault, or the rounding of a step that is always float32."
 
-    def _is_right_in_float64(self, length: int) -> bool:
+    def _by_float64(self, length: int) -> str:
         """As the code is or, since it may call .float(), with every step forced to float64."""
         if not self.runs.runner.wider_than("float32"):
-            return False
+            return ""
         run = partial(self.runs.run_with, length, dtype="float64")
         as_it_is = self.runs.results[length].when_wider if self.runs.dtype == torch.float32 else run()
-        return _is_all_but_exact(as_it_is) or _is_all_but_exact(run(forces_float64=True))
+        if _is_all_but_exact(as_it_is):
+            return "In float64 the error all but goes, so it rounds worse than unsharded, or has a fault in this dtype."
+        if _is_all_but_exact(run(forces_float64=True)):
+            return (
+                "The error all but goes once spkit forces every step and new tensor to float64. Look for one that "
+                "names a narrower dtype, or that rounds worse than unsharded."
+            )
+        return ""
 
     @cached_property
     def _by_the_pad_rows(self) -> list[str]:

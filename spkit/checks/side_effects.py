@@ -26,7 +26,7 @@ def plain_tensors(module: nn.Module) -> Iterator[Tensor]:
 def _watched(module: nn.Module, inputs: Mapping[Any, Any]) -> dict[str, list[Tensor]]:
     """What each of those attributes and each input holds, by the words for a change to it."""
     places = {
-        f"the attribute {name}, which forward changes and which is no buffer": value
+        f"the attribute {name}, which a step changes and which is no buffer": value
         for name, value in _attributes(module).items()
     }
     places |= {writes_to(f"input {key}"): value for key, value in inputs.items()}
