@@ -72,6 +72,18 @@ def test_the_rank_at_fault_is_named_and_the_next_call_works(gloo, name, members)
     assert gloo.run(count) == [4] * 4
 
 
+def _both_send_first():
+    if dist.get_rank() < 2:
+        dist.send(torch.ones(1), 1 - dist.get_rank())
+
+
+def test_a_rank_with_nothing_to_send_is_not_blamed_for_its_peers_deadlock(gloo):
+    gloo.run(_with_fault, "raises", range(1))
+    with when_idle(gloo, 1), pytest.raises(spkit.RankError, match="in a send or a receive") as caught:
+        gloo.run(_both_send_first)
+    assert caught.value.rank == 0
+
+
 def test_ranks_stay_warm_when_all_raise_together(ranks):
     before = ranks.run(os.getpid)
     with pytest.raises(spkit.RankError, match="KeyError"):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 _PEER_HAS_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
+_IN_SEND_OR_RECV = re.compile(r'distributed_c10d.py", line \d+, in (send|recv)\w*$', re.MULTILINE)
 
 
 class Raised(NamedTuple):
@@ -18,6 +19,15 @@ class Raised(NamedTuple):
 class State(NamedTuple):
     entered: dict[str, int]  # how many collectives the rank has entered during this call, in each of its groups
     stack: str  # where its main thread is
+
+    @property
+    def waits_for_one_peer(self) -> bool:
+        return bool(_IN_SEND_OR_RECV.search(self.stack))
+
+    @property
+    def is_in_a_collective(self) -> bool:
+        """For certain. A wait for a handle shows no frame of torch's, and may be for a send."""
+        return "distributed_c10d.py" in self.stack and not self.waits_for_one_peer
 
 
 class RankError(RuntimeError):
@@ -89,9 +99,20 @@ class Outcome:
         if rank in self.pending:
             summary = f"was stuck past the deadline of {timeout_s:g} s."
             return RankError(rank, "stuck", summary, "It was here:\n" + self.states[rank].stack)
-        waiting = self.pending[0]
-        summary = f"returned without entering a collective in which rank {waiting} was stuck for {timeout_s:g} s."
-        return RankError(rank, "stuck", summary, f"Rank {waiting} was here:\n" + self.states[waiting].stack)
+        return self._after_a_return(rank, timeout_s)
+
+    def _after_a_return(self, returned: int, timeout_s: float) -> RankError:
+        """The counts include sends, which a rank that has nothing to send rightly leaves out."""
+        waiting, state = self.pending[0], self.states[self.pending[0]]
+        here, stuck = f"Rank {waiting} was here:\n{state.stack}", f"was stuck for {timeout_s:g} s"
+        if state.is_in_a_collective:
+            summary = f"returned without entering a collective in which rank {waiting} {stuck}."
+            return RankError(returned, "stuck", summary, here)
+        advice = f"See whether rank {returned} left out a call, or two ranks both send first."
+        if state.waits_for_one_peer and len(self.pending) > 1:
+            summary = f"{stuck} in a send or a receive, while rank {returned} had returned. {advice}"
+            return RankError(waiting, "stuck", summary, here)
+        return RankError(returned, "stuck", f"returned, while rank {waiting} {stuck}. {advice}", here)
 
     def _stuck_rank(self) -> int:
         """All ranks time out together. Each clue, strongest first, narrows the suspects if it fits any of them."""
