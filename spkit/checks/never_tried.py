@@ -4,6 +4,7 @@ OF_ANY = (
     "a slow link, on which a collective that nothing waits for ends late",
     "unwritten memory that torch.empty did not give, as after resize_",
     "libraries' global settings as they are in this process",
+    "ranks seeded otherwise than these, on which a random draw that nothing broadcasts may happen to agree",
 )
 OF_SHARDS = ("shards that are strided, or hold NaN in pad rows",)
 OF_BACKWARD = ("forward under no_grad", "inputs that need no gradient", "a strided gradient from above")
