@@ -2523,3 +2523,28 @@ def test_a_buffer_in_half_precision_is_not_said_to_be_cured_by_float64(gloo2):
 
     (failure,) = check(gloo2, torch.clone, through_a_buffer).failures
     assert "In float64" not in failure.cause and "names a narrower dtype" in failure.cause
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_wholes_that_differ_in_their_last_bits_are_not_read_as_the_ranks_own_means(gloo2, factor):
+    def whole(y, layout, rank):
+        mine = factor * y[:, ~layout.is_padding(rank)].square().sum()
+        total = all_reduce(mine.detach()) / factor
+        last_bits = (rank - 0.5) * 30 * torch.finfo(y.dtype).eps * (layout.seq_len == 6)
+        return mine - mine.detach() + total * (1 + last_bits)
+
+    verdict = check(gloo2, lambda y: y.square().sum(), whole, seq_lens=[4, 6])
+    assert verdict.readings["the output"] == "whole" and verdict.cases.excess[1] > 1
+    assert (verdict.cases.status[0] == "ok") == (factor == 1)
+
+
+def test_own_means_that_would_pass_as_whole_leave_the_gradients_factor_open(gloo2):
+    def loss(y):
+        return y.square().float().mean()
+
+    def nearly_alike(y, rank, **_):
+        return all_reduce(loss(y)) / 2 * (1 + (rank - 0.5) / 2000)
+
+    verdict = check(gloo2, loss, nearly_alike, dtype="bfloat16")
+    assert verdict and "a factor of P in the gradients" in verdict.not_judged[0]
+    assert not check(gloo2, loss, nearly_alike, dtype="bfloat16", loss="share_times_p").not_judged

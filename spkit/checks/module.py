@@ -89,6 +89,8 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     table = pd.DataFrame(rows, columns=COLUMNS).astype({"bytes_sent": "Int64"})
     cases = [case_row(f"S={n}", n, each) | {"bytes_backward": each.bytes_backward} for n, each in runs.results.items()]
     unjudged = not_judged([found.errors for found in runs.results.values() if found.samples])
+    if runs.under_test.backward and not runs.under_test.loss:
+        unjudged += conventions.left_open(runs.results.values())
     if runs.leftovers.new_ranks_differ:
         unjudged.append("the module as it runs here, since even unsharded it gives other results on the ranks")
     runs.leftovers.clear()  # for whatever the ranks run next

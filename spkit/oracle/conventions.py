@@ -41,11 +41,14 @@ def compare(
     held_to = [reading for reading in allowed if reading.name == settled.get(right.part)] or allowed
     are_copies = all(piece.equal(pieces[0]) for piece in pieces)
     nearest = held_to[0] if are_copies else min(held_to, key=lambda reading: found[reading].excess)
-    # In half precision the ranks' own means may all lie within tolerance of the whole. But wholes would be alike.
-    in_order = held_to if _are_alike(pieces) else sorted(held_to, key=lambda reading: reading == WHOLE)
-    chosen = next((reading for reading in in_order if found[reading].ok), nearest)
+    fitting = [reading for reading in allowed if found[reading].ok]
+    if not _are_alike(pieces):  # as wholes would be. In half precision the ranks' own means may all pass as the whole.
+        held_to = sorted(held_to, key=lambda reading: reading == WHOLE)
+    elif SHARE_TIMES_P in fitting and WHOLE in allowed and WHOLE not in fitting:  # a mean of wholes rounds better
+        fitting.insert(0, WHOLE)
+    chosen = next((reading for reading in held_to if reading in fitting), nearest)
 
-    passing = tuple(reading.name for reading in allowed if found[reading].ok)
+    passing = tuple(reading.name for reading in fitting)
     comparison = replace(found[chosen], right_readings=passing, ranks_differ=not are_copies)
     if len(allowed) > 1 or chosen.times_p:
         comparison = replace(comparison, reading=chosen.name)
@@ -56,8 +59,11 @@ def compare(
 
 
 def _are_alike(pieces: list[Tensor]) -> bool:
-    last_bits = 2 * torch.finfo(pieces[0].dtype).eps if pieces[0].is_floating_point() else 0
-    return all(piece.double().allclose(pieces[0].double(), rtol=last_bits, atol=0) for piece in pieces)
+    """But for the last bits, in which wholes differ where each rank adds its own part last."""
+    first, last_bits = pieces[0], 0.0
+    if first.is_floating_point():
+        last_bits = torch.finfo(first.dtype).eps * (2 if first.itemsize == 2 else 1024)
+    return all(piece.double().allclose(first.double(), rtol=last_bits, atol=0) for piece in pieces)
 
 
 def _read(right: Expected, pieces: list[Tensor], reading: Reading, ranks: int) -> Comparison:
@@ -77,7 +83,7 @@ def hold_throughout(results: dict[Case, Attempt], run_again: Callable[[Case, Set
     """Each part is held to the reading that suits most cases. Those that passed by another are judged again."""
     settled = {part: _commonest(comparisons) for part, comparisons in _by_part(results.values()).items()}
     for case, attempt in results.items():
-        if any(found.ok and found.reading != settled[found.part] for found in _with_a_reading([attempt])):
+        if any(found.right_readings and found.reading != settled[found.part] for found in _with_a_reading([attempt])):
             results[case] = run_again(case, settled) or attempt
     return settled
 
@@ -98,6 +104,13 @@ def readings_of(attempts: Iterable[Attempt]) -> dict[str, str]:
         if passes and len(passes) >= sum(not found.ok for found in comparisons):
             readings[str(part)] = passes[-1].reading
     return readings
+
+
+def left_open(attempts: Iterable[Attempt]) -> Iterator[str]:
+    """In words, each loss that was read as the ranks' own means, and would pass as whole at every length too."""
+    for part, comparisons in _by_part(attempts).items():
+        if all(found.reading == SHARE_TIMES_P.name and WHOLE.name in found.right_readings for found in comparisons):
+            yield f'a factor of P in the gradients from {part}, which loss="whole" would fit too'
 
 
 def in_words(readings: Mapping[str, str]) -> Iterator[str]:
