@@ -2355,15 +2355,17 @@ def test_a_weight_that_comes_by_a_closure_is_named(gloo2):
     assert ["not among its parameters" in str(verdict) for verdict in verdicts] == [True, False]
 
 
-@pytest.mark.parametrize("divisor", [1, 2])
-def test_one_weight_that_reduces_its_own_gradient_is_named(gloo2, divisor):
-    def parallelize(module, *_):
-        module.linear.bias.register_hook(lambda gradient: all_reduce(gradient) / divisor)
-        return module
+def test_one_weight_that_reduces_its_own_gradient_is_named(gloo2):
+    def verdict(divisor):
+        def parallelize(module, *_):
+            module.linear.bias.register_hook(lambda gradient: all_reduce(gradient) / divisor)
+            return module
 
-    verdict = spkit.check_module(Then(torch.tanh), parallelize, states, gloo2, seq_lens=6)
-    assert "averaged already" in verdict.not_judged[0] if verdict else "sums them again" in verdict.failures[0].cause
-    assert verdict.ok == (divisor == 2)
+        return spkit.check_module(Then(torch.tanh), parallelize, states, gloo2, seq_lens=6)
+
+    summed, averaged = verdict(1), verdict(2)
+    assert not summed and "sums them again" in summed.failures[0].cause
+    assert averaged and "averaged already" in averaged.not_judged[0]
 
 
 @pytest.mark.parametrize(("divisor", "is_right"), [(1, True), (2, True), (4, False)])
@@ -2502,7 +2504,7 @@ def test_a_row_of_zeros_that_a_huge_row_lets_off_is_named(leak):
         return torch.cat([x[:12] * 1.1, leak * x[12:]])
 
     errors = spkit.judge(masked, x)(masked(x, leak), None)
-    assert errors.ok and bool(errors.comparisons[0].faint_rows) == bool(leak)
+    assert errors.ok and any("in rows" in words for words in errors.comparisons[0].let_off) == bool(leak)
 
 
 def test_a_gradient_that_underflows_is_named_as_such(gloo2):

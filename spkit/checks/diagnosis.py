@@ -131,26 +131,24 @@ def _failure(case: Case, smallest: Case, experiments: _Experiments, cause: str) 
 
 
 def _cause(case: Any, smallest: Any, experiments: _Experiments, dtype: str) -> str:
-    if experiments.passes(_redrawn(smallest)):
+    """Of the smallest input if that shows one, and otherwise of the case as it was found."""
+    if experiments.passes(_redrawn(smallest)):  # so any change might cure it
         if experiments.passes(_redrawn(case)):
             return "It passes with other random values, so it depends on the values, their rounding or on timing."
-        return _on_a_larger_input(_cause(case, case, experiments, dtype))  # any change might cure the smallest
-    if cause := _dtype_cause(smallest, experiments, dtype):
+        larger = _cause_at(case, experiments, dtype)
+    elif cause := _cause_at(smallest, experiments, dtype):
         return cause
-    if isinstance(case, Decode):
-        return _decode_cause(smallest, experiments)
-    if cause := _prefill_cause(smallest, experiments, dtype):
-        return cause
-    if _cause_among_difficulties(case, experiments):  # which is no cause, since the smallest fails without it
+    elif isinstance(case, Decode) or case == smallest or _cause_among_difficulties(case, experiments):
         return ""
-    if case == smallest:
-        return ""
-    # The smallest input usually has pad rows, and a fault with those may hide the evidence.
-    return _on_a_larger_input(_prefill_cause(case, experiments, dtype))
+    else:  # the smallest input usually has pad rows, and a fault with those may hide the evidence
+        larger = _prefill_cause(case, experiments, dtype)
+    return larger and f"This is from a larger input than the smallest, and may not hold of the one shown. {larger}"
 
 
-def _on_a_larger_input(cause: str) -> str:
-    return cause and f"This is from a larger input than the smallest, and may not hold of the one shown. {cause}"
+def _cause_at(case: Any, experiments: _Experiments, dtype: str) -> str:
+    if cause := _dtype_cause(case, experiments, dtype):
+        return cause
+    return _decode_cause(case, experiments) if isinstance(case, Decode) else _prefill_cause(case, experiments, dtype)
 
 
 def _dtype_cause(case: Case, experiments: _Experiments, dtype: str) -> str:

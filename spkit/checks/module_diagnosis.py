@@ -103,23 +103,21 @@ class Diagnosis:
     def _place_in_backward(self, length: int, bad: Comparison) -> str:
         """The submodule whose backward first goes wrong, or else the wrong gradient that backward reaches first."""
         comparisons = self.runs.results[length].errors.comparisons
-        trained = self._trained
         if not bad.flaw:
-            of_inputs = [
-                each.ok for each in comparisons if each.part.kind == "gradient" and each.part.name not in trained
-            ]
+            gradients = [each for each in comparisons if each.part.kind == "gradient"]
+            of_inputs = [each.ok for each in gradients if each.part.name not in self._trained]
             readings = [conventions.READINGS[each.reading] for each in comparisons if each.reading and each.ok]
             setting = self.runs.setting(length)._replace(averages=any(reading.times_p for reading in readings))
             inputs_agree = all(of_inputs) if of_inputs else None
             needs_pad_rows = all(self.runs.layout(other).pad_len for other in self.runs.failing)
-            owner = bad.part.name.rpartition(".")[0] if needs_pad_rows and bad.part.name in trained else None
+            owner = bad.part.name.rpartition(".")[0] if needs_pad_rows and bad.part.name in self._trained else None
             try:
                 place = self._on_ranks(follow_backward, setting, inputs_agree, owner)
             except RankError:
                 place = None
             if place is not None:
                 return place
-        return bad.part.name if bad.part.name in trained and bad.flaw != "no gradient" else ""
+        return bad.part.name if bad.part.name in self._trained and bad.flaw != "no gradient" else ""
 
     def _causes(self, length: int) -> Iterator[str]:
         found = self.runs.results[length]

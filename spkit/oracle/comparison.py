@@ -1,8 +1,9 @@
 """A result beside its right value, row by row: how far off it is, and where it first goes wrong."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import inf, isclose
 from typing import Any, NamedTuple
 
@@ -16,7 +17,6 @@ from spkit.text.display import some_text
 
 NOT_FINITE = "is not finite"
 _LEVELLED = "Its huge entries, such as a mask's, count as if they had the size of the rest."
-_UNDERFLOWS = "where it underflows in this dtype"
 _ROWS_AT_ONCE = 1024  # bounds the float64 copies of a long result
 _LEAST_FACTOR = 0.005  # one that is nearer to 1 than this explains nothing
 _FEWEST_OF_A_CHANNEL = 16  # values. Fewer may all be small by chance.
@@ -81,9 +81,7 @@ class Comparison:
     all_zeros: bool = False  # the right value is, so that leaving its computation out would pass
     should_be_zeros: bool = False  # exactly, and not only within rounding
     blind_spot: str = ""  # in words, where something much larger could hide a fault
-    flips: int = 0  # integer entries that differ, and are let off since they change with rounding even unsharded
-    faint_rows: int = 0  # that differ, and are let off since they are within the largest row's rounding
-    faint_channels: int = 0  # the same, beside the largest channel
+    let_off: tuple[str, ...] = ()  # in words, where it passes whatever it holds
     reading: str = ""  # how the ranks' values were put together, where there are several ways
     right_readings: tuple[str, ...] = ()  # those by which it passes
     # The rest describe what is wrong, if anything is.
@@ -184,10 +182,12 @@ class Expected:
     def blunt(self) -> bool:
         return min(self.row_tolerances) >= 0.5
 
-    @property
+    @cached_property
+    def should_be_zeros(self) -> bool:
+        return not self.values.any()
+
+    @cached_property
     def blind_spot(self) -> str:
-        if self.underflows:
-            return _UNDERFLOWS
         if self.part.kind != "gradient" or len(self.values) > 1 or self.all_zeros:  # a parameter's is one row
             return ""
         if self.values[self.values != 0].abs().median() < min(self.row_tolerances) * self.sizes[0]:
@@ -225,10 +225,9 @@ class Expected:
         measures = [(gap / self.sizes, limit) for gap, limit in zip(gaps, self.row_tolerances)]
         errors, limit = max(measures, key=lambda measure: float(measure[0].max()) / measure[1])
         found = Comparison(self.part, float(gaps.largest.max()), self.tolerance, float(errors.max()), limit)
-        found = replace(found, should_be_zeros=not self.values.any())
+        found = replace(found, should_be_zeros=self.should_be_zeros)
         if found.ok:
-            faint_rows = int((gaps.rms > self.faint_limits).sum())
-            found = replace(found, faint_rows=faint_rows, faint_channels=self._faint_channels(got))
+            found = replace(found, let_off=tuple(self._let_off(got, gaps)))
             return replace(found, blunt=self.blunt, all_zeros=self.all_zeros, blind_spot=self.blind_spot)
 
         is_bad = gaps.largest > (inf if self.tolerance is None else self.tolerance)
@@ -249,16 +248,21 @@ class Expected:
             fits=tuple(name for name in FLOATS if got.to(getattr(torch, name)).to(got.dtype).equal(got)),
         )
 
-    def _faint_channels(self, got: Tensor) -> int:
-        """Along any dimension of a row."""
-        if not self.may_mix_scales or self.all_zeros:
-            return 0
-        gaps, count = in_float64(got) - self.values, 0
-        for dim in range(1, got.ndim):
-            gap, size = (x.movedim(dim, 0).flatten(1).norm(dim=1) for x in (gaps, self.values))
-            if got.numel() >= _FEWEST_OF_A_CHANNEL * len(size):
-                count += int((gap > _FAINT * max(self.row_tolerances) * size).sum())
-        return count
+    def _let_off(self, got: Tensor, gaps: Gaps) -> Iterator[str]:
+        if self.underflows:
+            yield "where it underflows in this dtype"
+            return  # and so its rows and channels have no size of their own
+        if (gaps.rms > self.faint_limits).any():
+            yield "in rows that differ, and are too small beside the largest to count"
+        may_have_faint_channels = self.may_mix_scales and not self.all_zeros
+        if may_have_faint_channels and any(self._has_faint_channels(got, dim) for dim in range(1, got.ndim)):
+            yield "in channels that differ, and are too small beside the others to count"
+
+    def _has_faint_channels(self, got: Tensor, dim: int) -> bool:
+        if got.numel() < _FEWEST_OF_A_CHANNEL * got.size(dim):
+            return False
+        theirs, right = got.movedim(dim, 0), self.values.movedim(dim, 0)
+        return bool((row_gaps(theirs, right).rms > _FAINT * max(self.row_tolerances) * row_gaps(right).rms).any())
 
     def _factor(self, got: Tensor) -> float | None:
         if self.tolerance is None or self.all_zeros:  # too many rows, or only noise to divide by
@@ -292,8 +296,9 @@ class Exact(Expected):
         is_bad = differs & is_steady
         if not is_bad.any():
             blunt = bool(is_steady.sum() < is_steady.numel() / 2)
-            zeros, found = not self.values.any(), Comparison(self.part, 0.0, 0.0, 0.0, 0.0, blunt)
-            return replace(found, all_zeros=zeros, should_be_zeros=zeros, flips=int(differs.sum()))
+            zeros, found = self.should_be_zeros, Comparison(self.part, 0.0, 0.0, 0.0, 0.0, blunt)
+            flips = ("in the entries that change with rounding even unsharded",) if differs.any() else ()
+            return replace(found, all_zeros=zeros, should_be_zeros=zeros, let_off=flips)
         gaps = (got.double() - self.values.double()).abs().nan_to_num(inf)
         if not got.is_floating_point():
             gaps = gaps.where(gaps > 2**53, (got.long() - self.values.long()).abs())
@@ -396,21 +401,21 @@ def not_judged(cases: Sequence[Errors]) -> list[str]:
             by_part[found.part].append(found)
     parts_by_reason = defaultdict(list)
     for part, comparisons in by_part.items():
-        blind_spots = [found.blind_spot for found in comparisons if found.blind_spot]
-        noisy = [found for found in comparisons if found.blunt and not found.all_zeros]
-        if all(found.why_unjudged for found in comparisons):
-            parts_by_reason[f"since {comparisons[-1].why_unjudged}"].append(str(part))
-        elif noisy:
-            parts_by_reason[f"in {len(noisy)} of the cases, since {noisy[-1].why_unjudged}"].append(str(part))
-        elif _UNDERFLOWS in blind_spots:
-            parts_by_reason[_UNDERFLOWS].append(str(part))
-        elif len(blind_spots) > sum(not found.all_zeros for found in comparisons) / 2:
-            parts_by_reason[blind_spots[-1]].append(str(part))
-        elif any(found.flips for found in comparisons):
-            parts_by_reason["in the entries that change with rounding even unsharded"].append(str(part))
-        elif any(found.faint_rows for found in comparisons):
-            parts_by_reason["in rows that differ, and are too small beside the largest to count"].append(str(part))
-        elif any(found.faint_channels for found in comparisons):
-            parts_by_reason["in channels that differ, and are too small beside the others to count"].append(str(part))
+        for reason in _why_not_judged(comparisons):
+            parts_by_reason[reason].append(str(part))
     uncompared = dict.fromkeys(words for errors in cases for words in errors.not_compared)
     return [*uncompared, *(f"{some_text(parts, 8)}, {reason}" for reason, parts in parts_by_reason.items())]
+
+
+def _why_not_judged(comparisons: list[Comparison]) -> Iterator[str]:
+    """Of one part, in all the cases."""
+    if all(found.why_unjudged for found in comparisons):
+        yield f"since {comparisons[-1].why_unjudged}"
+        return
+    with_size = [found for found in comparisons if not found.all_zeros]
+    if noisy := [found for found in with_size if found.blunt]:
+        yield f"in {len(noisy)} of the cases, since {noisy[-1].why_unjudged}"
+    yield from dict.fromkeys(words for found in comparisons for words in found.let_off)
+    blind_spots = [found.blind_spot for found in comparisons if found.blind_spot]
+    if len(blind_spots) > len(with_size) / 2:  # in fewer, it is the values' chance
+        yield blind_spots[-1]

@@ -3,7 +3,7 @@
 Results are laid out [rows, ...]. A row is one token's values, or the whole of a tensor that has no tokens.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -62,35 +62,14 @@ def expect(
     """
     # Fused kernels hide their operators from the modes that widen or cut them. But torch.cond must be traced.
     solve, *kernels = (torch.compiler.set_stance(force_backend="eager")(each) for each in (solve, *kernels))
-    kernels, precisely = kernels or [solve], solve
-    results = solve(widened)
-    if is_unknown and any(x.isnan().any() for x in results.values()):  # as where a mask of float64's least is cast down
-        with suppress(Exception):  # it needs its own dtypes
-            results = _in_float64_throughout(solve, widened)
-            precisely = partial(_in_float64_throughout, solve)
+    results, precisely = _in_float64_or_throughout(solve) if is_unknown else (solve(widened), solve)
     reference = {part: as_real(x) for part, x in results.items()}
     floats = {part: in_float64(x) for part, x in reference.items() if x.is_floating_point() and x.numel()}
     exact = [part for part in reference if part not in floats]
+
     runs = Runs(dtype, device, keeps_whole_numbers=is_unknown)
-
-    def measure(runs: Runs) -> tuple[dict[Part, _Noise], Runs]:
-        noise = _measure(floats, precisely, kernels, runs, least_draws) if floats else {}
-        if not is_unknown:
-            return noise, runs
-        if (error := _typical_error(noise)) > _NARROWER * torch.finfo(dtype).eps and dtype == torch.float32:
-            # As under autocast, where a nudge of the last bits makes nothing round anew.
-            runs = replace(runs, least_step=min(error, torch.finfo(torch.bfloat16).eps))
-            noise = _measure(floats, precisely, kernels, runs, least_draws)
-        return noise | _where_the_reference_rounds_alike(noise, solve, replace(runs, least_step=0)), runs
-
-    try:
-        noise, runs = measure(runs)
-    except Exception:
-        if not is_unknown:
-            raise
-        noise, runs = measure(runs.sparing_what_is_refused(solve, measure))
-    if is_unknown and dtype.itemsize >= 4:
-        noise |= _with_the_references_own_rounding(noise, solve)
+    measure = partial(_measure, floats, precisely, kernels or [solve], least_draws)
+    noise, runs = _measure_unknown(measure, solve, runs) if is_unknown else (measure(runs), runs)
     # Attention's tiny rows are products of weights that underflow, which kernels may do at any point.
     allow = partial(_allow, info=torch.finfo(dtype), least_sizes=least_sizes or {}, notes_faint_values=is_unknown)
     expected: dict[Part, Expected] = {}
@@ -122,6 +101,37 @@ def expect(
     return {part: expected[part] for part in reference}
 
 
+def _in_float64_or_throughout(solve: Solve) -> tuple[Results, Solve]:
+    """The reference, and what gave it. Code that casts a mask of float64's least to float32 makes NaN of its own."""
+    results = solve(widened)
+    if any(x.isnan().any() for x in results.values()):
+        with suppress(Exception):  # it needs its own dtypes
+            return _in_float64_throughout(solve, widened), partial(_in_float64_throughout, solve)
+    return results, solve
+
+
+def _measure_unknown(
+    measure: Callable[[Runs], dict[Part, _Noise]], solve: Solve, runs: Runs
+) -> tuple[dict[Part, _Noise], Runs]:
+    """The noise of a user's code, and the runs that bring it out."""
+
+    def in_its_own_steps(runs: Runs) -> tuple[dict[Part, _Noise], Runs]:
+        noise, moved_further = measure(runs), runs
+        if (error := _typical_error(noise)) > _NARROWER * torch.finfo(runs.dtype).eps and runs.dtype == torch.float32:
+            # As under autocast, where a nudge of the last bits makes nothing round anew.
+            moved_further = replace(runs, least_step=min(error, torch.finfo(torch.bfloat16).eps))
+            noise = measure(moved_further)
+        return noise | _where_the_reference_rounds_alike(noise, solve, runs), moved_further
+
+    try:
+        noise, runs = in_its_own_steps(runs)
+    except Exception:
+        noise, runs = in_its_own_steps(runs.sparing_what_is_refused(solve, in_its_own_steps))
+    if runs.dtype.itemsize >= 4:
+        noise |= _with_the_references_own_rounding(noise, solve)
+    return noise, runs
+
+
 def _in_float64_throughout(solve: Solve, convert: Convert) -> Results:
     with InFloat64():
         return solve(convert)
@@ -149,19 +159,21 @@ def _allow(
         is_no_noise = found.gaps.rms < size / SLACK**2
         if has_outliers and len(size) > 1:
             has_size |= is_no_noise & (size > _NO_SIZE * size[is_no_noise].median())
-        underflows = bool(size[has_size].median() < info.tiny / SLACK)
+        usual = size[has_size].median()
         size = size.clamp(min=info.tiny)  # below that, the dtype's steps stop getting smaller
         limits = []
         for gap, value in zip(found.gaps, values[part]):
             rounding = info.eps * max(float((value / size).where(has_size, 0).max()), 1)
             measured = float((gap / size).where(has_size, 0).max())
             limits.append(SLACK * max(measured, rounding / 2) + rounding)
-        own_or_usual = size.where(is_no_noise, size[has_size].median())
-        faint_limits = (SLACK * (found.gaps.rms + max(limits) * own_or_usual)).where(~has_size, inf)
+        faint_limits: Tensor | float = inf
+        if notes_faint_values:
+            own_or_usual = size.where(is_no_noise, usual.clamp(min=info.tiny))
+            faint_limits = (SLACK * (found.gaps.rms + max(limits) * own_or_usual)).where(~has_size, inf)
         size = size.where(has_size, max(tolerance / min(limits), info.tiny))  # held to the absolute tolerance
         expected[part] = Expected(
             part, found.values, size, tuple(limits), tolerance, masked=found.masked, all_zeros=not has_size.any(),
-            underflows=underflows, faint_limits=faint_limits if notes_faint_values else inf,
+            underflows=bool(usual < info.tiny / SLACK), faint_limits=faint_limits,
             may_mix_scales=notes_faint_values and part.kind in ("output", "buffer"),
         )  # fmt: skip
     return expected
@@ -175,8 +187,10 @@ def _faint(noise: dict[Part, _Noise], dtype: torch.dtype) -> list[Part]:
 
 
 def _measure(
-    reference: Results, solve: Solve, kernels: Sequence[Solve], runs: Runs, least_draws: int
+    reference: Results, solve: Solve, kernels: Sequence[Solve], least_draws: int, runs: Runs
 ) -> dict[Part, _Noise]:
+    if not reference:
+        return {}
     gaps = {part: row_gaps(torch.zeros(len(values))) for part, values in reference.items()}
     masks = {part: _find_masked(part, values) for part, values in reference.items()}
     fewest = min(int((~masked.where).sum()) if masked else reference[part].numel() for part, masked in masks.items())
