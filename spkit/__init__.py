@@ -39,7 +39,7 @@ if TYPE_CHECKING:
     from spkit.ops.decode import shard_cache as shard_cache
     from spkit.ops.groups import current_device as current_device
     from spkit.ops.ulysses import all_to_all as all_to_all
-    from spkit.oracle.comparison import Errors as Errors
+    from spkit.oracle.errors import Errors as Errors
     from spkit.oracle.harness import Trial as Trial
     from spkit.oracle.judge import judge as judge
     from spkit.planner.question import plan as plan
@@ -48,7 +48,7 @@ if TYPE_CHECKING:
 
 _SUBMODULES = ("ascend", "compat", "hf", "plots", "studies")
 _HOMES = {
-    "Errors": "oracle.comparison",
+    "Errors": "oracle.errors",
     "Geometry": "models",
     "Layout": "layout.padding",
     "Meter": "meter.meter",

@@ -18,8 +18,8 @@ from spkit.checks.verdict import case_row, cases_table, factor_text
 from spkit.layout.chips import Chip
 from spkit.layout.padding import Layout
 from spkit.oracle import conventions
-from spkit.oracle.comparison import not_judged
 from spkit.oracle.crash import LIMITS
+from spkit.oracle.errors import not_judged
 from spkit.oracle.harness import Attempt
 from spkit.ranks.ranks import Ranks
 

@@ -14,8 +14,9 @@ from spkit.checks.sharded import Returned, Sharded, plain_copy
 from spkit.checks.unsharded import state_of, with_key
 from spkit.ops.groups import current_device
 from spkit.oracle import conventions
-from spkit.oracle.comparison import Comparison, Errors, Exact, Expected, Part, as_real, row_gaps
+from spkit.oracle.comparison import Comparison, Exact, Expected, Part, as_real, row_gaps
 from spkit.oracle.conventions import SHARD, SHARD_TIMES_P, SHARE, SHARE_TIMES_P, WHOLE, Reading
+from spkit.oracle.errors import Errors
 from spkit.oracle.harness import Trial
 from spkit.oracle.runs import Convert, Results, kernels_for
 from spkit.oracle.tolerance import FEW_VALUES, MOST_DRAWS, expect

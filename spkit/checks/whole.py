@@ -8,8 +8,9 @@ from torch import Tensor
 from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle import conventions
 from spkit.oracle.attention_case import AttentionCase
-from spkit.oracle.comparison import OUTPUT, Comparison, Errors
+from spkit.oracle.comparison import OUTPUT, Comparison
 from spkit.oracle.conventions import SHARE, WHOLE, Settled
+from spkit.oracle.errors import Errors
 from spkit.oracle.harness import Trial
 from spkit.oracle.reference import DQ, PARTS, Shape, shape_of
 from spkit.ranks.devices import on_first_rank

@@ -15,7 +15,7 @@ from spkit.lab.columns import COLUMNS, FORMAT_1_EXTRAS, joined, key_text, plain_
 from spkit.lab.study import AXES, Method, Point, Row
 from spkit.layout.chips import first_supported
 from spkit.oracle import conventions
-from spkit.oracle.comparison import not_judged
+from spkit.oracle.errors import not_judged
 from spkit.oracle.harness import Attempt, Job, Timing, attempt, require_dtype
 from spkit.oracle.harness import Trial as Trial
 from spkit.ranks.ranks import Ranks

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from spkit.layout.problem import Problem
 from spkit.ops.groups import Group, current_device, rank_and_size
-from spkit.oracle.comparison import OUTPUT, Errors, Expected, Part
+from spkit.oracle.comparison import OUTPUT, Expected, Part
+from spkit.oracle.errors import Errors
 from spkit.oracle.harness import WRITES_ABOVE, Trial
 from spkit.oracle.inputs import DIRT, Inputs, tokens_of
 from spkit.oracle.long_attention import LongAnswers

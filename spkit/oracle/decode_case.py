@@ -13,7 +13,8 @@ from torch import Tensor
 
 from spkit.models import Geometry
 from spkit.ops.groups import Group, current_device, rank_and_size
-from spkit.oracle.comparison import OUTPUT, Errors, Expected
+from spkit.oracle.comparison import OUTPUT, Expected
+from spkit.oracle.errors import Errors
 from spkit.oracle.harness import Trial
 from spkit.oracle.inputs import DIRT, large_gain, normal_rows
 from spkit.oracle.reference import masked_scores, matmul

@@ -20,8 +20,9 @@ from spkit.meter.internals import always_compiled
 from spkit.meter.meter import Meter
 from spkit.meter.replay import Recording
 from spkit.ops.groups import Group
-from spkit.oracle.comparison import Comparison, Errors
+from spkit.oracle.comparison import Comparison
 from spkit.oracle.crash import Crash, examined
+from spkit.oracle.errors import Errors
 from spkit.oracle.unwritten import MeterWithDirtyMemory
 from spkit.ranks import devices
 from spkit.ranks.blame import RankError

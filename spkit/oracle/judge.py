@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
 from spkit.ops.groups import current_device
-from spkit.oracle.comparison import Comparison, Errors, Part
+from spkit.oracle.comparison import Comparison, Part
+from spkit.oracle.errors import Errors
 from spkit.oracle.leaves import is_dense, not_compared, other_dtypes, outputs_of
 from spkit.oracle.runs import Convert, Results
 from spkit.oracle.tolerance import expect

@@ -16,7 +16,8 @@ from torch import Tensor
 from spkit.layout.problem import Problem
 from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle.blockwise import Blockwise, Rows
-from spkit.oracle.comparison import OUTPUT, Comparison, Errors, Expected, Part, row_gaps
+from spkit.oracle.comparison import OUTPUT, Comparison, Expected, Part, row_gaps
+from spkit.oracle.errors import Errors
 from spkit.oracle.inputs import Inputs, tokens_of
 from spkit.oracle.reference import DK, DQ, DV, PARTS, shape_fault, shape_of
 from spkit.oracle.runs import Convert, Results

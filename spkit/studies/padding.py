@@ -20,7 +20,8 @@ from spkit.layout.chips import DTYPE_BYTES, can
 from spkit.layout.padding import Layout, Padding, extend
 from spkit.ops.collectives import all_reduce
 from spkit.ops.groups import Group, current_device, rank_and_size, sum_dtype
-from spkit.oracle.comparison import OUTPUT, Errors, Expected, Part, row_gaps
+from spkit.oracle.comparison import OUTPUT, Expected, Part, row_gaps
+from spkit.oracle.errors import Errors
 from spkit.oracle.harness import Trial
 from spkit.oracle.runs import Convert, Results
 from spkit.oracle.together import pass_on, solved_once, stacked, widest

@@ -22,7 +22,8 @@ from spkit.lab.study import Method, Point, Row
 from spkit.layout.padding import Layout
 from spkit.models import Geometry
 from spkit.ops.groups import Group, current_device
-from spkit.oracle.comparison import OUTPUT, Errors, Expected, Part
+from spkit.oracle.comparison import OUTPUT, Expected, Part
+from spkit.oracle.errors import Errors
 from spkit.oracle.harness import Trial
 from spkit.oracle.runs import Convert, Results, kernels_for
 from spkit.oracle.tolerance import expect

@@ -18,7 +18,7 @@ from spkit.models.config import Config
 from spkit.models.reading import read_model
 from spkit.ops.collectives import all_reduce
 from spkit.ops.groups import Group, current_device, rank_and_size, stack_ranks
-from spkit.oracle.comparison import Errors
+from spkit.oracle.errors import Errors
 from spkit.oracle.harness import Trial
 from spkit.oracle.judge import judge
 from spkit.planner.cluster import Cluster
