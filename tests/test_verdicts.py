@@ -2550,3 +2550,39 @@ def test_own_means_that_would_pass_as_whole_leave_the_gradients_factor_open(gloo
     verdict = check(gloo2, loss, nearly_alike, dtype="bfloat16")
     assert verdict and "a factor of P in the gradients" in verdict.not_judged[0]
     assert not check(gloo2, loss, nearly_alike, dtype="bfloat16", loss="share_times_p").not_judged
+
+
+def test_a_complex_scalar_gets_a_complex_gradient_from_above(gloo2):
+    def phasor(y):
+        return torch.polar(torch.ones_like(y), y).sum()
+
+    def conjugating(y, **_):
+        share = phasor(y)
+        share.register_hook(torch.conj_physical)
+        return share
+
+    assert check(gloo2, phasor, lambda y, **_: phasor(y), loss="share")
+    assert not check(gloo2, phasor, conjugating, loss="share")
+
+
+@pytest.mark.parametrize("off_at", [4, 6])
+def test_a_loss_that_is_a_plain_zero_at_one_length_is_judged_at_the_others(gloo2, off_at):
+    def with_loss(y, seq_len, factor=1):
+        loss = y.square().sum()
+        return y, 0 if seq_len == off_at else loss.detach() + factor * (loss - loss.detach())
+
+    def verdict(factor):
+        def sharded(y, layout, rank):
+            return with_loss(y, layout.seq_len, factor)
+
+        return check(gloo2, lambda y: with_loss(y, y.size(1)), sharded, seq_lens=[4, 6])
+
+    right, wrong = verdict(1), verdict(2)
+    assert right and not right.not_judged
+    assert [failure.seq_len for failure in wrong.failures] == [10 - off_at]
+
+
+def test_judge_refuses_a_result_whose_shape_changes_with_rounding():
+    x = torch.tensor([[1.0], [2**-10]], dtype=torch.bfloat16)
+    with pytest.raises(spkit.Unsupported, match="shape of the output changes with rounding"):
+        spkit.judge(lambda x: x[x[:, 0] + 1 > 1], x)

@@ -11,7 +11,7 @@ from spkit.oracle.comparison import Part
 
 def upstream(part: Part, shape: torch.Size, dtype: torch.dtype, draw: int = 0) -> Tensor:
     """The whole gradient from above for an output. It fills the dtype's bits, so that a narrower buffer shows."""
-    if shape.numel() == 1:  # even a loss's is not 1, as it is not under loss scaling
+    if shape.numel() == 1 and not dtype.is_complex:  # even a loss's is not 1, as it is not under loss scaling
         return (torch.randint(32, 57, shape, generator=_seeded_by(part.name)) / 64).to(dtype)
     chance = _seeded_by(f"{part}, draw {draw}")  # a small seed would repeat the inputs
     drawn_in = torch.float32 if dtype.itemsize == 2 else dtype  # `wide` would answer otherwise under `InFloat64`

@@ -205,7 +205,8 @@ class ModuleRuns:
         return find_layout(self.runner.order, length, self.ranks, self.mask)
 
     def setting(self, length: int) -> Setting:
-        setting = Setting(self.layout(length), self.runner.dtype, self.runner.seed, self.structure, self.settled)
+        structure = self.structure.at(self.seen[length])
+        setting = Setting(self.layout(length), self.runner.dtype, self.runner.seed, structure, self.settled)
         pad_rows = "zeros" if length == self._with_zeros else "dirt"
         return setting._replace(averages=self.averages, pad_rows=pad_rows, rounded_to=self.runner.dtype)
 

@@ -89,7 +89,7 @@ class ModuleTrial:
         for returned in by_rank:
             extra = [part for part in returned.values if part.kind == "output" and part not in known]
             uncompared += [*returned.not_compared, *(f"{part}, which has no unsharded counterpart" for part in extra)]
-        lost = [part for part in self.structure.changed if part not in by_rank[0].values]
+        lost = [part for part in self.structure.changed if part in self.expected and part not in by_rank[0].values]
         uncompared += [f"{part}, which the sharded module lacks" for part in lost]
         if ran_backward and self.sharded.is_fsdp1:
             uncompared.append("the parameters' gradients, which FSDP1 flattens and fully_shard does not")

@@ -11,6 +11,7 @@ OF_BACKWARD = ("forward under no_grad", "inputs that need no gradient", "a strid
 OF_A_MODULE = (
     "a second call",
     "backward from only some of the outputs",
+    "a gradient from above that is 0, or for a real scalar negative",
     "an optimizer's step",
     "a subgroup",
     "other inputs or weights, which may overflow, take another branch, or carry a state further",

@@ -105,6 +105,11 @@ class Structure(NamedTuple):
     not_tried: tuple[str, ...]  # and of what goes in
     is_guessed: bool  # the module takes only one length
 
+    def at(self, seen: Seen) -> "Structure":
+        """For one length. A loss that is off at some may be a plain 0 there, with another dtype and no gradient."""
+        differentiable = frozenset(seen.differentiable - self.left_out)
+        return self._replace(dtypes=self.dtypes | seen.dtypes, differentiable=differentiable)
+
     def run_backward(self, outputs: Mapping[Part, Tensor], convert: Convert, draw: int = 0) -> None:
         """Unsharded. The gradients from above are converted as the inputs are."""
 

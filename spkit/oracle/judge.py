@@ -12,8 +12,9 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from spkit.errors import Unsupported
 from spkit.ops.groups import current_device
-from spkit.oracle.comparison import Comparison, Part
+from spkit.oracle.comparison import Comparison, Part, as_real
 from spkit.oracle.errors import Errors
 from spkit.oracle.leaves import is_dense, not_compared, other_dtypes, outputs_of
 from spkit.oracle.runs import Convert, Results
@@ -60,6 +61,9 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
         return _by_row(result)
 
     expected = expect(solve, dtype, current_device(), is_unknown=True)
+    for part, x in _by_row(right).items():
+        if part in expected and as_real(x).shape != expected[part].values.shape:  # as where a threshold picks rows
+            raise Unsupported(f"Even unsharded, the shape of {part} changes with rounding. Use a wider dtype.")
 
     def compare(out: Any, grads: Any) -> Errors:
         got = _by_row(out)
