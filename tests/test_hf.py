@@ -424,3 +424,13 @@ def test_check_says_where_the_models_own_loss_differs_only_in_its_gradient(gloo2
     model.loss_function = with_a_penalty
     [words] = hf.check(model, {"input_ids": ids, "labels": ids}, gloo2).not_judged
     assert words.startswith("the loss that the model itself gives")
+
+
+def test_a_gradient_that_a_layer_injects_is_not_taken_for_another_loss(gloo2):
+    def injecting(layer, given, out):
+        if out.requires_grad:
+            out.register_hook(out.detach().add)
+
+    model, ids = tiny("llama", num_hidden_layers=1), torch.arange(6)[None]
+    model.model.layers[0].mlp.register_forward_hook(injecting)
+    assert not hf.check(model, {"input_ids": ids, "labels": ids}, gloo2).not_judged

@@ -166,7 +166,9 @@ class UnshardedBatch:
             return True
         own.backward()
         largest = _largest_gradient(model)
-        (-unweighted).backward()  # which leaves the difference
+        for parameter in model.parameters():  # and not the loss: a router may inject a gradient that ignores its sign
+            parameter.grad = -gradient_of(parameter)
+        unweighted.backward()  # which leaves the difference
         return _largest_gradient(model) <= _SAME_LOSS * largest
 
     def packed(self, x: Tensor) -> Tensor:
