@@ -2586,3 +2586,17 @@ def test_judge_refuses_a_result_whose_shape_changes_with_rounding():
     x = torch.tensor([[1.0], [2**-10]], dtype=torch.bfloat16)
     with pytest.raises(spkit.Unsupported, match="shape of the output changes with rounding"):
         spkit.judge(lambda x: x[x[:, 0] + 1 > 1], x)
+
+
+def test_ranks_that_average_still_do_at_a_length_where_the_loss_is_off(gloo2):
+    def with_loss(y, seq_len, factor=1):
+        return y, y.new_zeros(()) if seq_len == 2 else factor * y.square().sum()
+
+    def times_p(y, layout, rank):
+        return with_loss(y, layout.seq_len, 2)
+
+    def average(module, group):
+        for parameter in module.parameters():
+            parameter.grad = all_reduce(parameter.grad) / 2
+
+    assert check(gloo2, lambda y: with_loss(y, y.size(1)), times_p, seq_lens=[2, 4, 6], sync=average)

@@ -104,11 +104,11 @@ class Structure(NamedTuple):
     not_compared: tuple[str, ...]  # in words, of what comes back
     not_tried: tuple[str, ...]  # and of what goes in
     is_guessed: bool  # the module takes only one length
+    switched_off: frozenset[Part] = frozenset()  # differentiable, but not at the length that `at` was given
 
     def at(self, seen: Seen) -> "Structure":
         """For one length. A loss that is off at some may be a plain 0 there, with another dtype and no gradient."""
-        differentiable = frozenset(seen.differentiable - self.left_out)
-        return self._replace(dtypes=self.dtypes | seen.dtypes, differentiable=differentiable)
+        return self._replace(dtypes=self.dtypes | seen.dtypes, switched_off=self.differentiable - seen.differentiable)
 
     def run_backward(self, outputs: Mapping[Part, Tensor], convert: Convert, draw: int = 0) -> None:
         """Unsharded. The gradients from above are converted as the inputs are."""
