@@ -219,3 +219,4 @@ def test_the_same_arguments_make_a_method(gloo3, new_run):
     table = new_run(on=gloo3, world_size=3, seq_lens=[5, 6]).sweep(methods)
     assert list(table.status) == ["ok", "wrong", "ok", "ok"] and set(table.model) == {"Block"}
     assert (table.bytes_wire > table.bytes_metered).all() and table.grad_row_error.notna().all()
+    assert "another seed" not in table.to_csv()  # what no check tries is no caveat of a point

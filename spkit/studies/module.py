@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping
 
 from torch import nn
 
+from spkit.checks import never_tried
 from spkit.checks.module_trial import ModuleTrial
 from spkit.checks.sharded import Setting, Sharded
 from spkit.checks.unsharded import Inputs, Loss, ModuleUnderTest, Parallelize, Sync
@@ -36,7 +37,8 @@ def method(
 
     def prepare(point: Point, group: Group) -> Trial:
         sharded = Sharded(under_test, Setting(point.padding, point.dtype, point.seed), group)
-        return ModuleTrial(sharded).trial().with_not_compared(list(sharded.structure.not_tried))
+        its_own_gaps = [words for words in sharded.structure.not_tried if words not in never_tried.ALL]
+        return ModuleTrial(sharded).trial().with_not_compared(its_own_gaps)
 
     model = Geometry(1, 1, 1, 1, name=type(module).__name__)  # only its name is used
     return Method(
