@@ -2600,3 +2600,16 @@ def test_ranks_that_average_still_do_at_a_length_where_the_loss_is_off(gloo2):
             parameter.grad = all_reduce(parameter.grad) / 2
 
     assert check(gloo2, lambda y: with_loss(y, y.size(1)), times_p, seq_lens=[2, 4, 6], sync=average)
+
+
+def test_a_wrong_buffer_is_named_with_those_that_it_may_come_from(gloo2):
+    class Counting(nn.Linear):
+        def forward(self, x):
+            self.count += x.size(1)
+            self.share.copy_(1 / self.count)
+            return super().forward(x)
+
+    module = modules.seeded(partial(Counting, 4, 4))
+    module.share, module.count = nn.Buffer(torch.zeros(2)), nn.Buffer(torch.ones(2))
+    (failure,) = spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6).failures
+    assert failure.first_divergence == "share" and "may start in count" in failure.cause

@@ -127,6 +127,8 @@ class Diagnosis:
             return
         if bad and bad.part.kind == "gradient" and any(DETACHED in words for words in found.errors.not_compared):
             yield "spkit backpropagates from every output. If one is only logged, detach it unsharded too."
+        if bad and bad.part.kind == "buffer" and (others := _other_wrong_buffers(found, bad)):
+            yield f"The fault may start in {some_text(others)}, also wrong. spkit does not see which is written first."
         if bad and not bad.flaw:
             yield from self._by_the_pass(length, bad)
             yield from self._by_the_reading(found, bad)
@@ -280,6 +282,11 @@ class Diagnosis:
         parts = self.runs.structure.differentiable - self.runs.structure.with_tokens
         wholes = [each.part for each in found.errors.comparisons if each.reading in ("", conventions.WHOLE.name)]
         return [part for part in wholes if part in parts]
+
+
+def _other_wrong_buffers(found: Attempt, bad: Comparison) -> list[str]:
+    wrong = [each.part for each in found.errors.comparisons if not each.ok and each.part != bad.part]
+    return [part.name for part in dict.fromkeys(wrong) if part.kind == "buffer"]
 
 
 def _worst_error(found: Attempt) -> float:
