@@ -1,6 +1,7 @@
 """No false "ok" and no false alarm: all that comes back is judged or named, and a place or a cause is true."""
 
 import sys
+import weakref
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -2613,3 +2614,43 @@ def test_a_wrong_buffer_is_named_with_those_that_it_may_come_from(gloo2):
     module.share, module.count = nn.Buffer(torch.zeros(2)), nn.Buffer(torch.ones(2))
     (failure,) = spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6).failures
     assert failure.first_divergence == "share" and "may start in count" in failure.cause
+
+
+def _settings():
+    return vars(sys.modules.setdefault("a_librarys_settings", ModuleType("a_librarys_settings")))
+
+
+def test_a_setting_that_acts_only_on_long_sequences_does_not_reach_the_right_answers(gloo2):
+    def finish(y):
+        return y * (2 if _settings().get("long") and y.size(1) > 8 else 1)
+
+    def parallelize(copy, *_):
+        _settings()["long"] = True
+        return copy
+
+    verdict = spkit.check_module(Then(finish), parallelize, states, gloo2, seq_lens=[6, 20])
+    assert [*verdict.cases.status] == ["ok", "wrong"]
+    assert any("got new processes" in words for words in verdict.not_tried)
+
+
+def test_a_setting_from_before_the_check_is_not_dropped_in_silence(gloo2):
+    gloo2.run(lambda: _settings().update(before=2))
+    verdict = check(gloo2, lambda y: y * _settings().get("before", 1))
+    assert verdict.headline.startswith("Passed, but") and "set it up in parallelize" in verdict.not_judged[0]
+
+
+def test_a_weight_outside_ddp_is_said_to_need_a_sync(gloo2):
+    def parallelize(copy, layout, group):
+        copy[0] = nn.parallel.DistributedDataParallel(copy[0], process_group=group)
+        return copy
+
+    module = modules.seeded(lambda: nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+    (failure,) = spkit.check_module(module, parallelize, states, gloo2, seq_lens=6).failures
+    assert "gradient of 1." in failure.message and "the rest needs a sync" in failure.message
+
+
+def test_a_module_that_cannot_be_sent_is_refused_in_words(gloo2):
+    module = Then(torch.tanh)
+    module.linear.parent = weakref.ref(module)
+    with pytest.raises(ValueError, match=r"cannot send the module.*weakref"):
+        spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6)

@@ -7,6 +7,7 @@ that wraps a function would wrap it again at each run.
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from math import isclose
 from typing import Any, NamedTuple, NoReturn
@@ -22,6 +23,11 @@ from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
 
 _ALIKE = 1e-5  # as a share of a result's size. Even a float64 copy may compute some steps in float32.
+_DIFFERS_ON_NEW_RANKS = "the module as it runs here, since even unsharded it gives other results on the ranks"
+_SET_UP_BEFORE = (
+    "the module with what was set up on the ranks before the check, which spkit dropped since it changes the unsharded "
+    "results (set it up in parallelize)"
+)
 
 
 class Communicates(Exception):
@@ -41,34 +47,48 @@ class _Digest(NamedTuple):
     projection: float  # on a fixed random direction
 
 
+class _Probe(NamedTuple):
+    solve: Callable[[], Results]  # the unsharded results at one length
+    here: dict[Part, _Digest]
+
+
 class Leftovers:
     """`solve` gives the unsharded results. The ranks are fit for use while it gives there what it gives here, and
     no function of any library has been replaced since the check began.
     """
 
     def __init__(self, ranks: Ranks, solve: Callable[[], Results]) -> None:
-        self.ranks, self.solve = ranks, solve
-        self.here = _digests(solve())
+        self.ranks, self._probes = ranks, [_Probe(solve, _digests(solve()))]
         self._has_begun = False
-        self.new_ranks_differ = False
+        self.not_judged: set[str] = set()
+
+    def watch_too(self, solve: Callable[[], Results]) -> None:
+        """At the length that runs next, since a setting may act only on long sequences."""
+        del self._probes[1:]
+        with suppress(Exception):  # the run itself will say why
+            self._probes.append(_Probe(solve, _digests(solve())))
 
     def clear(self) -> None:
         """Gives the ranks new processes, if they need them."""
-        if _are_alike(self._on_the_ranks(), self.here):
+        is_from_before = not self._has_begun
+        if all(_are_alike(self._on_the_ranks(probe), probe.here) for probe in self._probes):
             return
         self.ranks.restart()
-        found = self._on_the_ranks()
-        if isinstance(found, Communicates):
+        found = [self._on_the_ranks(probe) for probe in self._probes]
+        if calls := [each for each in found if isinstance(each, Communicates)]:
             raise ValueError(
-                f"On the ranks, the unsharded module communicates, at {found}. Its results are the right answers, so "
-                "it must run alone even where torch.distributed is initialised. Let parallelize turn that on."
+                f"On the ranks, the unsharded module communicates, at {calls[0]}. Its results are the right answers, "
+                "so it must run alone even where torch.distributed is initialised. Let parallelize turn that on."
             )
-        self.new_ranks_differ |= not _are_alike(found, self.here)
+        if not all(_are_alike(each, probe.here) for each, probe in zip(found, self._probes)):
+            self.not_judged.add(_DIFFERS_ON_NEW_RANKS)
+        elif is_from_before:
+            self.not_judged.add(_SET_UP_BEFORE)
 
-    def _on_the_ranks(self) -> dict[Part, _Digest] | Exception:
+    def _on_the_ranks(self, probe: _Probe) -> dict[Part, _Digest] | Exception:
         has_begun, self._has_begun = self._has_begun, True
         try:
-            return self.ranks.run(_on_the_first, self.solve, has_begun)[0]
+            return self.ranks.run(_on_the_first, probe.solve, has_begun)[0]
         except RankError as error:
             return error
 

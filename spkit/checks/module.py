@@ -91,8 +91,7 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     unjudged = not_judged([found.errors for found in runs.results.values() if found.samples])
     if runs.under_test.backward and not runs.under_test.loss:
         unjudged += conventions.left_open(runs.results.values())
-    if runs.leftovers.new_ranks_differ:
-        unjudged.append("the module as it runs here, since even unsharded it gives other results on the ranks")
+    unjudged += sorted(runs.leftovers.not_judged)
     runs.leftovers.clear()  # for whatever the ranks run next
     not_tried = [*gaps_of(runs), *unjudged]
     readings = conventions.readings_of(runs.results.values())

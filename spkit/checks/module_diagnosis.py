@@ -47,6 +47,7 @@ class Diagnosis:
     def _on_ranks(self, function: Any, setting: Setting, *more: Any) -> Any:
         runner, under_test = self.runs.runner, self.runs.under_test
         emulated = is_emulated(runner.chip, runner.ranks)
+        self.runs.turn_to(setting.layout.seq_len)
         self.runs.leftovers.clear()
         with runner.ranks.deadline(runner.timeout, extensions=100):
             return runner.ranks.run(_with_taps, function, under_test, setting, runner.chip, emulated, *more)[0]

@@ -36,7 +36,7 @@ def gaps_of(runs: ModuleRuns) -> Iterator[str]:
     if under_test.backward and not under_test.sync and any(x.requires_grad for x in under_test.module.parameters()):
         yield (
             "a reduction of gradients after backward, since no sync was given "
-            "(spkit itself sums those that are not split, DTensors or under DDP)"
+            "(spkit itself sums those that are not split or DTensors, unless any part is under DDP)"
         )
 
 

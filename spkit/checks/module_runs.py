@@ -1,9 +1,10 @@
 """The lengths at which `check_module` runs a module, and what came of each."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import ceil, isclose, isfinite
+from pickle import PicklingError
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +25,7 @@ from spkit.oracle.comparison import Part
 from spkit.oracle.conventions import Settled
 from spkit.oracle.harness import Attempt, Trial
 from spkit.oracle.leaves import list_lengths
-from spkit.oracle.runs import holds_whole_numbers
+from spkit.oracle.runs import Results, holds_whole_numbers
 from spkit.oracle.tolerance import MOST_DRAWS
 from spkit.oracle.widening import widened
 
@@ -57,6 +58,7 @@ class ModuleRuns:
         self.unsteady: set[int] = set()  # lengths at which two runs of the same inputs erred differently
         self.averages = False  # so that the shards' gradient from above is P times as large
         self._with_zeros: int | None = None  # the length that fails with zeros in the pad rows
+        self._watched: int | None = None  # the length that `leftovers` was last told of
         self._least_tolerances: dict[Part, float] = {}  # known once every length has run
 
     def run_all(self, seq_lens: Any) -> None:
@@ -66,7 +68,10 @@ class ModuleRuns:
         self.wanted = sorted(awkward if is_free else parameters.parse({"seq_lens": seq_lens})["seq_lens"])
         choices = {length: self._in_place_of(length) if is_free else [length] for length in self.wanted}
         self._learn_structure(choices.values(), is_free)
-        self.runner.ranks.run(bool, self.under_test)  # code that cannot be loaded there is an error, and no verdict
+        try:
+            self.runner.ranks.run(bool, self.under_test)  # code that cannot be loaded there is an error, and no verdict
+        except (TypeError, PicklingError) as error:
+            raise ValueError(f"spkit cannot send the module or its functions to the ranks: {error}") from error
         self.runner.before_each_run = self.leftovers.clear
 
         self.left_out = self._run_lengths(choices)
@@ -145,15 +150,23 @@ class ModuleRuns:
             self.layout(length)
         self.structure = find_structure(under_test, self.seen, self.dtype, seed)
         several_tokens_each = min((length for length in self.seen if length > 2 * self.ranks), default=max(self.seen))
-        arguments = self.seen[several_tokens_each].arguments
         try:
-            solve = partial(under_test.solve, under_test.module, arguments, self.structure, widened)
-            self.leftovers = Leftovers(self.runner.ranks, solve)
+            self.leftovers = Leftovers(self.runner.ranks, self._reference(several_tokens_each))
         except RuntimeError as error:
             raise ValueError(
                 f"The reference is a float64 copy of the module, which fails: {error} Where the module makes or casts "
                 "a tensor, bring it to the dtype of its input."
             ) from error
+
+    def _reference(self, length: int) -> Callable[[], Results]:
+        under_test, structure = self.under_test, self.structure.at(self.seen[length])
+        return partial(under_test.solve, under_test.module, self.seen[length].arguments, structure, widened)
+
+    def turn_to(self, length: int) -> None:
+        """Before runs at that length."""
+        if len(self.seen) > 1 and length != self._watched:
+            self._watched = length
+            self.leftovers.watch_too(self._reference(length))
 
     def _run_lengths(self, choices: Mapping[int, list[int]]) -> list[str]:
         """Each length or, where that is excluded or refused, the nearest that is not. In words, what was left out."""
@@ -211,6 +224,7 @@ class ModuleRuns:
         return setting._replace(averages=self.averages, pad_rows=pad_rows, rounded_to=self.runner.dtype)
 
     def _run(self, length: int, settled: Settled) -> Attempt | None:
+        self.turn_to(length)
         found = self._run_allowing_for_flips(length, settled)
         return found and self._unless_rounding_around_zero(found)
 
@@ -262,6 +276,7 @@ class ModuleRuns:
 
     def run_with(self, length: int, **changes: Any) -> Attempt | None:
         """An experiment, with those changes to the length's `Setting`."""
+        self.turn_to(length)
         prepare = partial(_prepare, self.under_test, self.setting(length)._replace(**changes))
         found = self.runner.run_once(prepare, range(self.ranks), set())
         return found and self._unless_rounding_around_zero(found)

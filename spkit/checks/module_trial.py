@@ -24,6 +24,7 @@ from spkit.oracle.widening import widened
 from spkit.ranks.devices import on_first_rank
 
 SEEM_REDUCED = "whether the gradients that are the same on all ranks were averaged already, since spkit sums them"
+_NOT_REDUCED = "It differs among the ranks. Where any part is under DDP, spkit reduces nothing: the rest needs a sync."
 
 
 class ModuleTrial:
@@ -188,6 +189,9 @@ class ModuleTrial:
         allowed = self._readings(right, is_held, is_split, is_distributed)
         settled = {**self.sharded.setting.settled, **self._demanded}
         found = conventions.compare(right, rows, allowed, self.layout.world_size, settled)
+        is_left_to_ddp = is_held and part.kind == "gradient" and self.sharded.under_ddp and not self.under_test.sync
+        if is_left_to_ddp and found.ranks_differ and not found.ok:
+            found = replace(found, note=_NOT_REDUCED)
         if part in self.shards:
             return found.placed(self.layout)
         return found if has_tokens else replace(found, row=None)

@@ -21,6 +21,7 @@ _COLD_START_S = 10  # added to the deadline of the first call in a process, whic
 _EXTENSIONS = 9  # of the deadline, for ranks that are computing or compiling and not waiting
 _HANGS_S = 30  # once hangs have taken this long, cases like them are left out
 _JUST_PAST = 2  # times the tolerance
+_KEPT_STATE = "ranks that keep what was set up on them before the check, since these got new processes on the way"
 
 WHOLE = "whole"  # the order in which the code under test does the cutting
 Prepare = Callable[[Group], Trial]
@@ -63,7 +64,7 @@ class Runner:
         require_dtype(ranks, self.dtype)
         self.before_each_run: Callable[[], None] = lambda: None
         self._warm_up: Job | None = None  # one that is known to finish
-        self._warmed_start = 0
+        self._first_start, self._warmed_start = ranks.starts, 0
         self._hung_traits: list[set[str]] = []
         self._hung_s = 0.0
 
@@ -131,6 +132,7 @@ class Runner:
         return [
             *(never_tried.OF_BACKWARD if self.backward else ["backward"]),
             f"more than {count_text(self.ranks.world_size, 'rank')}",
+            *([_KEPT_STATE] if self.ranks.starts != self._first_start else []),
             *(() if self.cuts_itself else never_tried.OF_SHARDS),
             *never_tried.OF_ANY,
         ]
