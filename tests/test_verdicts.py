@@ -2654,3 +2654,24 @@ def test_a_module_that_cannot_be_sent_is_refused_in_words(gloo2):
     module.linear.parent = weakref.ref(module)
     with pytest.raises(ValueError, match=r"cannot send the module.*weakref"):
         spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6)
+
+
+def test_a_sweep_says_where_parallelize_reaches_the_right_answers(gloo2, new_run):
+    def parallelize(copy, *_):
+        _settings()["swept"] = 2
+        return copy
+
+    method = studies.module.method(Then(lambda y: y * _settings().get("swept", 1)), parallelize, states)
+    table = new_run(on=gloo2, world_size=2, seq_lens=6).sweep([method])
+    assert "later points" in table.caveat[0]
+
+
+def test_a_function_that_forward_stores_is_named(gloo2):
+    class Keeping(nn.Linear):
+        def forward(self, x):
+            self.mean = lambda: x.mean()
+            return super().forward(x)
+
+    module = modules.seeded(partial(Keeping, 4, 4))
+    verdict = spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6)
+    assert "the attribute mean" in verdict.not_judged[0]

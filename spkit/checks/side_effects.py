@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from itertools import chain
+from types import FunctionType
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,8 @@ def _watched(module: nn.Module, inputs: Mapping[Any, Any]) -> dict[str, list[Ten
     }
     places |= {writes_to(f"input {key}"): value for key, value in inputs.items()}
     seen = _submodules_by_id(module)
+    # A new function may hold anything in its closure.
+    places |= {words: [value, id(value)] for words, value in places.items() if isinstance(value, FunctionType)}
     return {words: _as_tensors(list(values_in(value, seen))) for words, value in places.items()}
 
 

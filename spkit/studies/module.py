@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from torch import nn
 
 from spkit.checks import never_tried
+from spkit.checks.leftovers import noting_changes
 from spkit.checks.module_trial import ModuleTrial
 from spkit.checks.sharded import Setting, Sharded
 from spkit.checks.unsharded import Inputs, Loss, ModuleUnderTest, Parallelize, Sync
@@ -15,6 +16,7 @@ from spkit.models import Geometry
 from spkit.ops.groups import Group
 from spkit.oracle.crash import LIMITS
 from spkit.oracle.harness import Trial
+from spkit.oracle.widening import widened
 
 
 def method(
@@ -38,7 +40,8 @@ def method(
     def prepare(point: Point, group: Group) -> Trial:
         sharded = Sharded(under_test, Setting(point.padding, point.dtype, point.seed), group)
         its_own_gaps = [words for words in sharded.structure.not_tried if words not in never_tried.ALL]
-        return ModuleTrial(sharded).trial().with_not_compared(its_own_gaps)
+        trial = ModuleTrial(sharded).trial().with_not_compared(its_own_gaps)
+        return noting_changes(trial, lambda: sharded.solve_unsharded(widened)) if sharded.rank == 0 else trial
 
     model = Geometry(1, 1, 1, 1, name=type(module).__name__)  # only its name is used
     return Method(
