@@ -139,7 +139,7 @@ def _cause(case: Any, smallest: Any, experiments: _Experiments, dtype: str) -> s
     elif cause := _cause_at(smallest, experiments, dtype):
         return cause
     elif isinstance(case, Decode) or case == smallest or _cause_among_difficulties(case, experiments):
-        return ""
+        return ""  # a difficulty of the case is no cause, since the smallest fails without it
     else:  # the smallest input usually has pad rows, and a fault with those may hide the evidence
         larger = _prefill_cause(case, experiments, dtype)
     return larger and f"This is from a larger input than the smallest, and may not hold of the one shown. {larger}"

@@ -274,8 +274,8 @@ class Sharded:
             if x.requires_grad and is_known and part not in self.structure.differentiable:
                 yield f"a gradient through {part}, which has one on the ranks and none unsharded"
             is_in_the_graph = x.grad_fn or isinstance(x, nn.Parameter)
-            should_be = part in self.structure.differentiable - self.structure.switched_off
-            if self.under_test.backward and should_be and not is_in_the_graph:
+            is_trained_here = part in self.structure.differentiable - self.structure.switched_off
+            if self.under_test.backward and is_trained_here and not is_in_the_graph:
                 yield f"a backward from {part} alone, {DETACHED}"
 
 

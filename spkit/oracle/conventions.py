@@ -109,7 +109,8 @@ def readings_of(attempts: Iterable[Attempt]) -> dict[str, str]:
 def left_open(attempts: Iterable[Attempt]) -> Iterator[str]:
     """In words, each loss that was read as the ranks' own means, and would pass as whole at every length too."""
     for part, comparisons in _by_part(attempts).items():
-        if all(found.reading == SHARE_TIMES_P.name and WHOLE.name in found.right_readings for found in comparisons):
+        fits_both = (each.reading == SHARE_TIMES_P.name and WHOLE.name in each.right_readings for each in comparisons)
+        if part.kind == "output" and all(fits_both):
             yield f'a factor of P in the gradients from {part}, which loss="whole" would fit too'
 
 
