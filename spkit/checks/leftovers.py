@@ -57,34 +57,42 @@ class _Probe(NamedTuple):
 
 
 class Leftovers:
-    """`solve` gives the unsharded results. The ranks are fit for use while it gives there what it gives here, and
-    no function of any library has been replaced since the check began.
+    """`reference(length)` gives the function for the unsharded results. The ranks are fit for use while that gives
+    there what it gives here, and no function of any library has been replaced since the check began.
+
+    It is tried at `usual_length` and at `next_length`, since a setting may act only on long sequences.
     """
 
-    def __init__(self, ranks: Ranks, solve: Callable[[], Results]) -> None:
-        self.ranks, self._probes = ranks, [_Probe(solve, _digests(solve()))]
+    def __init__(self, ranks: Ranks, reference: Callable[[int], Callable[[], Results]], usual_length: int) -> None:
+        self.ranks, self._reference = ranks, reference
+        self.usual_length = self.next_length = usual_length
+        self._by_length = {usual_length: self._probe(usual_length)}
         self._has_begun = False
         self.not_judged: set[str] = set()
 
-    def watch_too(self, solve: Callable[[], Results]) -> None:
-        """At the length that runs next, since a setting may act only on long sequences."""
-        del self._probes[1:]
-        with suppress(Exception):  # the run itself will say why
-            self._probes.append(_Probe(solve, _digests(solve())))
+    def _probe(self, length: int) -> _Probe:
+        solve = self._reference(length)
+        return _Probe(solve, _digests(solve()))
+
+    def _probes(self) -> list[_Probe]:
+        if self.next_length not in self._by_length:
+            with suppress(Exception):  # the run itself will say why
+                self._by_length[self.next_length] = self._probe(self.next_length)
+        return [probe for length, probe in self._by_length.items() if length in (self.usual_length, self.next_length)]
 
     def clear(self) -> None:
         """Gives the ranks new processes, if they need them."""
-        is_from_before = not self._has_begun
-        if all(_are_alike(self._on_the_ranks(probe), probe.here) for probe in self._probes):
+        probes, is_from_before = self._probes(), not self._has_begun
+        if all(_are_alike(self._on_the_ranks(probe), probe.here) for probe in probes):
             return
         self.ranks.restart()
-        found = [self._on_the_ranks(probe) for probe in self._probes]
+        found = [self._on_the_ranks(probe) for probe in probes]
         if calls := [each for each in found if isinstance(each, Communicates)]:
             raise ValueError(
                 f"On the ranks, the unsharded module communicates, at {calls[0]}. Its results are the right answers, "
                 "so it must run alone even where torch.distributed is initialised. Let parallelize turn that on."
             )
-        if not all(_are_alike(each, probe.here) for each, probe in zip(found, self._probes)):
+        if not all(_are_alike(each, probe.here) for each, probe in zip(found, probes)):
             self.not_judged.add(_DIFFERS_ON_NEW_RANKS)
         elif is_from_before:
             self.not_judged.add(_SET_UP_BEFORE)

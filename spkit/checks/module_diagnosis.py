@@ -47,7 +47,7 @@ class Diagnosis:
     def _on_ranks(self, function: Any, setting: Setting, *more: Any) -> Any:
         runner, under_test = self.runs.runner, self.runs.under_test
         emulated = is_emulated(runner.chip, runner.ranks)
-        self.runs.turn_to(setting.layout.seq_len)
+        self.runs.leftovers.next_length = setting.layout.seq_len
         self.runs.leftovers.clear()
         with runner.ranks.deadline(runner.timeout, extensions=100):
             return runner.ranks.run(_with_taps, function, under_test, setting, runner.chip, emulated, *more)[0]
@@ -286,13 +286,13 @@ class Diagnosis:
 
 
 def _other_wrong_buffers(found: Attempt, bad: Comparison) -> list[str]:
-    wrong = [each.part for each in found.errors.comparisons if not each.ok and each.part != bad.part]
+    wrong = [each.part for each in found.errors.wrong if each.part != bad.part]
     return [part.name for part in dict.fromkeys(wrong) if part.kind == "buffer"]
 
 
 def _worst_error(found: Attempt) -> float:
     """Of the parts that fail, as a share of a row's size."""
-    return max((each.row_error for each in found.errors.comparisons if not each.ok), default=0)
+    return max((each.row_error for each in found.errors.wrong), default=0)
 
 
 def _is_all_but_exact(found: Attempt | None) -> bool:

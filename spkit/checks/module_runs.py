@@ -58,7 +58,6 @@ class ModuleRuns:
         self.unsteady: set[int] = set()  # lengths at which two runs of the same inputs erred differently
         self.averages = False  # so that the shards' gradient from above is P times as large
         self._with_zeros: int | None = None  # the length that fails with zeros in the pad rows
-        self._watched: int | None = None  # the length that `leftovers` was last told of
         self._least_tolerances: dict[Part, float] = {}  # known once every length has run
 
     def run_all(self, seq_lens: Any) -> None:
@@ -151,7 +150,7 @@ class ModuleRuns:
         self.structure = find_structure(under_test, self.seen, self.dtype, seed)
         several_tokens_each = min((length for length in self.seen if length > 2 * self.ranks), default=max(self.seen))
         try:
-            self.leftovers = Leftovers(self.runner.ranks, self._reference(several_tokens_each))
+            self.leftovers = Leftovers(self.runner.ranks, self._reference, several_tokens_each)
         except RuntimeError as error:
             raise ValueError(
                 f"The reference is a float64 copy of the module, which fails: {error} Where the module makes or casts "
@@ -161,12 +160,6 @@ class ModuleRuns:
     def _reference(self, length: int) -> Callable[[], Results]:
         under_test, structure = self.under_test, self.structure.at(self.seen[length])
         return partial(under_test.solve, under_test.module, self.seen[length].arguments, structure, widened)
-
-    def turn_to(self, length: int) -> None:
-        """Before runs at that length."""
-        if len(self.seen) > 1 and length != self._watched:
-            self._watched = length
-            self.leftovers.watch_too(self._reference(length))
 
     def _run_lengths(self, choices: Mapping[int, list[int]]) -> list[str]:
         """Each length or, where that is excluded or refused, the nearest that is not. In words, what was left out."""
@@ -224,7 +217,7 @@ class ModuleRuns:
         return setting._replace(averages=self.averages, pad_rows=pad_rows, rounded_to=self.runner.dtype)
 
     def _run(self, length: int, settled: Settled) -> Attempt | None:
-        self.turn_to(length)
+        self.leftovers.next_length = length
         found = self._run_allowing_for_flips(length, settled)
         return found and self._unless_rounding_around_zero(found)
 
@@ -232,7 +225,7 @@ class ModuleRuns:
         """A result that is exactly 0 at one length, as a softmax's gradient is at S = 1, shows no rounding there."""
         if not found.first_bad:
             return found
-        wrong = [each for each in found.errors.comparisons if not each.ok]
+        wrong = found.errors.wrong
         if all(bad.should_be_zeros and bad.error <= self._least_tolerances.get(bad.part, 0) for bad in wrong):
             return replace(found, status="ok", reason=f"{found.reason} {_AROUND_ZERO}")
         return found
@@ -276,7 +269,7 @@ class ModuleRuns:
 
     def run_with(self, length: int, **changes: Any) -> Attempt | None:
         """An experiment, with those changes to the length's `Setting`."""
-        self.turn_to(length)
+        self.leftovers.next_length = length
         prepare = partial(_prepare, self.under_test, self.setting(length)._replace(**changes))
         found = self.runner.run_once(prepare, range(self.ranks), set())
         return found and self._unless_rounding_around_zero(found)
@@ -293,8 +286,7 @@ def _least_tolerances(attempts: Iterable[Attempt]) -> dict[Part, float]:
 
 def _errs_alike(found: Attempt, again: Attempt) -> bool:
     errors = {each.part: each.error for each in again.errors.comparisons} if again.samples else {}
-    wrong = [each for each in found.errors.comparisons if not each.ok]
-    return all(isclose(each.error, errors.get(each.part, 0), rel_tol=0.1) for each in wrong)
+    return all(isclose(each.error, errors.get(each.part, 0), rel_tol=0.1) for each in found.errors.wrong)
 
 
 def _prepare(under_test: ModuleUnderTest, setting: Setting, group: Group) -> Trial:

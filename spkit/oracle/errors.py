@@ -63,10 +63,14 @@ class Errors(NamedTuple):
         return {name: getattr(self, name) for names in _COLUMNS_OF.values() for name in names}
 
     @property
+    def wrong(self) -> list[Comparison]:
+        return [found for found in self.comparisons if not found.ok]
+
+    @property
     def first_bad(self) -> Comparison | None:
         """The first output that is wrong, or failing that the first gradient, at its first bad row."""
         for kinds in _COLUMNS_OF:
-            if bad := [c for c in self.comparisons if c.part.kind in kinds and not c.ok]:
+            if bad := [c for c in self.wrong if c.part.kind in kinds]:
                 return min((c for c in bad if c.part == bad[0].part), key=lambda c: c.row or 0)
         return None
 
