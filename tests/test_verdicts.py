@@ -2649,21 +2649,28 @@ def test_a_weight_outside_ddp_is_said_to_need_a_sync(gloo2):
     assert "gradient of 1." in failure.message and "the rest needs a sync" in failure.message
 
 
-def test_a_module_that_cannot_be_sent_is_refused_in_words(gloo2):
+def test_code_that_cannot_be_sent_is_refused_in_words(gloo2):
     module = Then(torch.tanh)
     module.linear.parent = weakref.ref(module)
     with pytest.raises(ValueError, match=r"cannot send the module.*weakref"):
         spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6)
+    with pytest.raises(ValueError, match=r"cannot send the function.*weakref"):
+        spkit.check(lambda q, k, v, layout, group: module(q), gloo2)
 
 
-def test_a_sweep_says_where_parallelize_reaches_the_right_answers(gloo2, new_run):
+@pytest.mark.parametrize(("above", "expected"), [(0, ["wrong", "wrong"]), (8, ["ok", "wrong"])])
+def test_what_parallelize_leaves_does_not_reach_a_sweeps_later_points(gloo2, new_run, above, expected):
+    def finish(y):
+        return y * (2 if _settings().get(above) and y.size(1) > above else 1)
+
     def parallelize(copy, *_):
-        _settings()["swept"] = 2
+        _settings()[above] = True
         return copy
 
-    method = studies.module.method(Then(lambda y: y * _settings().get("swept", 1)), parallelize, states)
-    table = new_run(on=gloo2, world_size=2, seq_lens=6).sweep([method])
-    assert "later points" in table.caveat[0]
+    method = studies.module.method(Then(finish), parallelize, states)
+    table = new_run(on=gloo2, world_size=2, seq_lens=[6, 20]).sweep([method])
+    assert [*table.status] == expected
+    assert "got new processes" in table.caveat[1]
 
 
 def test_a_function_that_forward_stores_is_named(gloo2):

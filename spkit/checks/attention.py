@@ -102,7 +102,7 @@ def check(
         ranks, chip=chip, dtype=dtype, order=order, seed=seed, timeout=timeout, refusals=(Exception,),
         backward=backward if phase == "prefill" else False, where=where, strict=strict,
     )  # fmt: skip
-    ranks.run(callable, fn)  # a function that cannot be loaded there is an error, and no verdict
+    runner.require_sendable(fn, "the function")
     return _Checker(own, runner).verdict()
 
 

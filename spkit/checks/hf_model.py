@@ -181,6 +181,7 @@ class UnshardedBatch:
 @dataclass(frozen=True, kw_only=True)
 class _Model(ModuleUnderTest):
     batch: UnshardedBatch
+    draws_inputs = False
 
     @property
     def takes_pad_rows(self) -> bool:

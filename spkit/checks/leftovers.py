@@ -8,7 +8,6 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from functools import partial
 from math import isclose
 from typing import Any, NamedTuple, NoReturn
@@ -19,8 +18,6 @@ import torch.distributed as dist
 from spkit.meter.collective import Collective, find_origin
 from spkit.meter.watch import Watch
 from spkit.oracle.comparison import Part, in_float64
-from spkit.oracle.errors import Errors
-from spkit.oracle.harness import Trial
 from spkit.oracle.runs import Results
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
@@ -31,7 +28,6 @@ _SET_UP_BEFORE = (
     "the module with what was set up on the ranks before the check, which spkit dropped since it changes the unsharded "
     "results (set it up in parallelize)"
 )
-_SPOILS_LATER_POINTS = "later points, since parallelize changes the unsharded results too (check_module allows for it)"
 
 
 class Communicates(Exception):
@@ -103,20 +99,6 @@ class Leftovers:
             return self.ranks.run(_on_the_first, probe.solve, has_begun)[0]
         except RankError as error:
             return error
-
-
-def noting_changes(trial: Trial, solve: Callable[[], Results]) -> Trial:
-    """For a sweep, whose ranks are kept from point to point. Call it on the rank that works out the right answers."""
-    before = _digests(solve())
-
-    def judge(out: Any, grads: Any) -> Errors:
-        errors = trial.judge(out, grads)
-        with suppress(Exception), Alone():
-            if _are_alike(_digests(solve()), before):
-                return errors
-        return errors.with_not_compared([_SPOILS_LATER_POINTS])
-
-    return replace(trial, judge=judge)
 
 
 def _on_the_first(solve: Callable[[], Results], has_begun: bool) -> dict[Part, _Digest] | Communicates:

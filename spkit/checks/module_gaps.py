@@ -21,6 +21,8 @@ def gaps_of(runs: ModuleRuns) -> Iterator[str]:
     yield from _lengths(runs)
     yield from never_tried.OF_A_MODULE
     yield "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
+    if under_test.draws_inputs:
+        yield from never_tried.OF_DRAWN_INPUTS
     yield from runs.structure.not_tried
     yield from under_test.changed_by_copying(min(runs.seen), runs.dtype)
     if runs.ranks > 1 and len({*runs.runner.ranks.run(hash, "a name")}) == 1:  # as it is among forks

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import ceil, isclose, isfinite
-from pickle import PicklingError
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +26,6 @@ from spkit.oracle.harness import Attempt, Trial
 from spkit.oracle.leaves import list_lengths
 from spkit.oracle.runs import Results, holds_whole_numbers
 from spkit.oracle.tolerance import MOST_DRAWS
-from spkit.oracle.widening import widened
 
 _OTHER_INPUTS = 3  # draws that must all pass before an error counts as a flip
 _AROUND_ZERO = "It counts as rounding, since it is within the least tolerance of the other lengths."
@@ -67,10 +65,7 @@ class ModuleRuns:
         self.wanted = sorted(awkward if is_free else parameters.parse({"seq_lens": seq_lens})["seq_lens"])
         choices = {length: self._in_place_of(length) if is_free else [length] for length in self.wanted}
         self._learn_structure(choices.values(), is_free)
-        try:
-            self.runner.ranks.run(bool, self.under_test)  # code that cannot be loaded there is an error, and no verdict
-        except (TypeError, PicklingError) as error:
-            raise ValueError(f"spkit cannot send the module or its functions to the ranks: {error}") from error
+        self.runner.require_sendable(self.under_test, "the module or its functions")
         self.runner.before_each_run = self.leftovers.clear
 
         self.left_out = self._run_lengths(choices)
@@ -158,8 +153,7 @@ class ModuleRuns:
             ) from error
 
     def _reference(self, length: int) -> Callable[[], Results]:
-        under_test, structure = self.under_test, self.structure.at(self.seen[length])
-        return partial(under_test.solve, under_test.module, self.seen[length].arguments, structure, widened)
+        return self.under_test.reference(self.seen[length], self.structure)
 
     def _run_lengths(self, choices: Mapping[int, list[int]]) -> list[str]:
         """Each length or, where that is excluded or refused, the nearest that is not. In words, what was left out."""

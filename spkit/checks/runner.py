@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pickle import PicklingError
 from typing import Any
 
 from spkit.checks import never_tried
@@ -21,7 +22,7 @@ _COLD_START_S = 10  # added to the deadline of the first call in a process, whic
 _EXTENSIONS = 9  # of the deadline, for ranks that are computing or compiling and not waiting
 _HANGS_S = 30  # once hangs have taken this long, cases like them are left out
 _JUST_PAST = 2  # times the tolerance
-_KEPT_STATE = "ranks that keep what was set up on them before the check, since these got new processes on the way"
+KEPT_STATE = "ranks that keep what was set up on them before the check, since these got new processes on the way"
 
 WHOLE = "whole"  # the order in which the code under test does the cutting
 Prepare = Callable[[Group], Trial]
@@ -67,6 +68,13 @@ class Runner:
         self._first_start, self._warmed_start = ranks.starts, 0
         self._hung_traits: list[set[str]] = []
         self._hung_s = 0.0
+
+    def require_sendable(self, code: object, words: str) -> None:
+        """Code that cannot be loaded on the ranks is an error, and no verdict."""
+        try:
+            self.ranks.run(callable, code)
+        except (TypeError, PicklingError) as error:
+            raise ValueError(f"spkit cannot send {words} to the ranks: {error}") from error
 
     def run(self, prepare: Callable[[str], Prepare], members: range, traits: set[str], dtype: str) -> Attempt | None:
         """`prepare` takes a dtype. An error just past the tolerance that is gone in a wider one is rounding."""
@@ -132,7 +140,7 @@ class Runner:
         return [
             *(never_tried.OF_BACKWARD if self.backward else ["backward"]),
             f"more than {count_text(self.ranks.world_size, 'rank')}",
-            *([_KEPT_STATE] if self.ranks.starts != self._first_start else []),
+            *([KEPT_STATE] if self.ranks.starts != self._first_start else []),
             *(() if self.cuts_itself else never_tried.OF_SHARDS),
             *never_tried.OF_ANY,
         ]

@@ -7,14 +7,14 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spkit.checks import never_tried
 from spkit.checks.arguments import Arguments
 from spkit.checks.backward import run_backward, upstream
 from spkit.checks.copies import converted, hooks_of, register_hooks
@@ -28,6 +28,7 @@ from spkit.oracle.comparison import Part, as_real, is_same
 from spkit.oracle.conventions import OF_A_LOSS
 from spkit.oracle.leaves import hidden_tensors, is_dense, leaves, list_lengths, not_compared, outputs_of, tensors_in
 from spkit.oracle.runs import Convert, Results, holds_whole_numbers
+from spkit.oracle.widening import widened
 from spkit.text.display import some_text
 
 Parallelize = Callable[[nn.Module, Layout, Group], Callable[..., Any]]
@@ -131,6 +132,7 @@ class ModuleUnderTest:
     loss: Loss = None
     sharded_inputs: Collection[int | str] | None = None
     cuts_itself: bool = False  # every rank gets the whole inputs, and returns the whole outputs
+    draws_inputs: ClassVar[bool] = True  # so that another seed may give others
 
     def __post_init__(self) -> None:
         if not isinstance(self.module, nn.Module):
@@ -290,7 +292,6 @@ class ModuleUnderTest:
 
     def hidden_by_inputs(self, seen: Collection[Seen], with_tokens: Collection[Part]) -> Iterator[str]:
         """A batch of one hides a fault in reshaping, and a mask of ones a fault in masking."""
-        yield from never_tried.OF_DRAWN_INPUTS
         draws = defaultdict(list)
         for each in seen:
             for part, x in each.arguments.tensors.items():
@@ -328,6 +329,10 @@ class ModuleUnderTest:
         others = chain(self.module.buffers(), plain_tensors(self.module))
         if self.backward and any(x.requires_grad and x.is_leaf and id(x) not in registered for x in others):
             yield _NO_PARAMETER
+
+    def reference(self, seen: Seen, structure: Structure) -> Callable[[], Results]:
+        """What works out the right answers for the inputs that were seen, in any process."""
+        return partial(self.solve, self.module, seen.arguments, structure.at(seen), widened)
 
     def solve(
         self, module: nn.Module, arguments: Arguments, structure: Structure, convert: Convert, draw: int = 0

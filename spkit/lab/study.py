@@ -4,6 +4,7 @@ Keys, stored columns and the panels of figures all follow from `AXES`, and from 
 """
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -19,6 +20,7 @@ from spkit.models import Geometry
 
 if TYPE_CHECKING:  # it brings torch, which the planner does without
     from spkit.oracle.harness import Trial
+    from spkit.ranks.ranks import Ranks
 
 Row = dict[str, Any]
 
@@ -138,6 +140,8 @@ class Method:
     applies: Collection[str] = ()  # which of batch, window and documents it takes from the point
     family: str = ""  # methods of different families are not compared in one panel
     memory: Callable[[Point], Memory] | None = None  # by default, its shard of the model's width in float32
+    # In the kernel, around each point. It yields a list, to which it may add in words what was not judged.
+    around: "Callable[[Ranks, Point], AbstractContextManager[list[str]]]" = lambda ranks, point: nullcontext([])
 
     def at(self, point: Point) -> Point:
         """The point as this method runs it."""

@@ -159,7 +159,8 @@ def measure(ranks: Ranks, method: Method, point: Point, repeats: int) -> Row:
     timing = None if method.control else Timing(repeats, _LEAST_TIMED_S)
     is_large = point.batch * point.seq_len >= _LARGE_SHARD * point.world_size
     job = Job(partial(method.prepare, point), members, point.chip, method.refusals, timing, is_large)
-    found = attempt(ranks, job)
+    with method.around(ranks, point) as unjudged:
+        found = attempt(ranks, job)
     if found.status == "unsupported":
         caveat = "It refused for what looks more like a bug than a limit." if found.looks_like_a_bug else ""
         return {"status": "unsupported", "reason": found.reason, "caveat": caveat}
@@ -167,7 +168,7 @@ def measure(ranks: Ranks, method: Method, point: Point, repeats: int) -> Row:
         return {**predicted, "status": "failed", "reason": found.reason}
 
     own = predicted | found.samples[0].extras
-    measured = _costs(found, members, links) | {"caveat": " ".join(_caveats(found))}
+    measured = _costs(found, members, links) | {"caveat": " ".join(_caveats(found, unjudged))}
     costs = {name: value for name, value in measured.items() if name not in _ONCE_FREE & {*own}}
     row, faults = joined(own, found.errors.columns, costs), found.errors.faults
     for which, (metered, prediction) in _PREDICTIONS.items():
@@ -177,8 +178,8 @@ def measure(ranks: Ranks, method: Method, point: Point, repeats: int) -> Row:
     return {**row, "status": "wrong" if faults else "ok", "reason": " ".join(faults + notes)}
 
 
-def _caveats(found: Attempt) -> Iterator[str]:
-    if unjudged := not_judged([found.errors]):
+def _caveats(found: Attempt, also_unjudged: list[str]) -> Iterator[str]:
+    if unjudged := [*not_judged([found.errors]), *also_unjudged]:
         yield f"Not judged: {'; '.join(unjudged)}."
     readings = conventions.readings_of([found])
     yield from conventions.in_words({part: name for part, name in readings.items() if name != conventions.WHOLE.name})

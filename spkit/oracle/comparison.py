@@ -81,7 +81,7 @@ class Comparison:
     blind_spot: str = ""  # in words, where something much larger could hide a fault
     let_off: tuple[str, ...] = ()  # in words, where it passes whatever it holds
     reading: str = ""  # how the ranks' values were put together, where there are several ways
-    right_readings: tuple[str, ...] = ()  # those by which it passes
+    right_readings: tuple[str, ...] = ()  # those by which it passes, and "whole" where the mean of equal wholes does
     # The rest describe what is wrong, if anything is.
     flaw: str = ""  # where there are no values to compare: "shape", "no gradient", "missing" or "changed"
     note: str = ""  # the flaw in words, or else how the error was counted
