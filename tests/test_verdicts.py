@@ -2682,3 +2682,31 @@ def test_a_function_that_forward_stores_is_named(gloo2):
     module = modules.seeded(partial(Keeping, 4, 4))
     verdict = spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6)
     assert "the attribute mean" in verdict.not_judged[0]
+
+
+class Clearing(nn.Linear):
+    """It uses a carried state once."""
+
+    def __init__(self, clears):
+        super().__init__(4, 4)
+        self.clears = clears
+        self.register_buffer("carried", torch.randn(4))
+
+    def forward(self, x):
+        y = super().forward(x) + self.carried
+        if self.clears:
+            self.carried = None
+        return y
+
+
+@pytest.mark.parametrize(
+    ("unsharded", "on_ranks", "words"),
+    [(True, True, "Passed on"), (True, False, "should be None or empty after"), (False, True, "writes to carried")],
+)
+def test_a_buffer_that_a_step_sets_to_none_is_judged_or_named(gloo2, unsharded, on_ranks, words):
+    def parallelize(copy, *_):
+        copy.clears = on_ranks
+        return copy
+
+    verdict = spkit.check_module(modules.seeded(partial(Clearing, unsharded)), parallelize, states, gloo2, seq_lens=6)
+    assert words in str(verdict)

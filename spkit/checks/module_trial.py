@@ -204,7 +204,11 @@ class ModuleTrial:
             can_be_read = not has_tokens or self.under_test.has_tokens(piece.shape, rows)
             if not can_be_read or self.under_test.by_row(piece, has_tokens).shape != like.shape:
                 shape = list((like.movedim(0, dim) if has_tokens else like[0]).shape)
-                note = f"On rank {rank}, {right.part} is {list(as_real(piece).shape)}, and should be {shape}."
+                is_now = list(as_real(piece).shape)
+                if is_held and [0] in (is_now, shape):
+                    words = "be None or empty" if shape == [0] else "not be None or empty"
+                    return right.flawed("shape", f"On rank {rank}, {right.part} should {words} after a step.", rank)
+                note = f"On rank {rank}, {right.part} is {is_now}, and should be {shape}."
                 note += " A complex number counts as two." if piece.is_complex() else ""
                 if right.part in self.shards and self._is_gathered(piece):
                     note += " If the ranks gather it, return the rank's shard of it, which is what spkit expects."

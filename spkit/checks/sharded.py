@@ -16,7 +16,7 @@ from spkit.checks.backward import run_backward, upstream
 from spkit.checks.copies import converted
 from spkit.checks.side_effects import writes_to
 from spkit.checks.structure import find_structure
-from spkit.checks.unsharded import ModuleUnderTest, Structure, gradient_of, state_of, writable
+from spkit.checks.unsharded import ModuleUnderTest, Structure, gradient_of, state_of, with_cleared, writable
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle.comparison import Part, is_same
@@ -219,8 +219,8 @@ class Sharded:
     # What came of it
 
     def returned(self, out: Any, ran_backward: bool) -> Returned:
-        held = self._held([*self._state_before, *self.structure.changed])
-        before = {part: x for part, x in self._state_before.items() if part in held}
+        before = self._state_before
+        held = with_cleared(self._held([*before, *self.structure.changed]), before)
         now = {part: plain_copy(held[part]) for part in before}
         reshaped = [part for part, x in now.items() if x.shape != before[part].shape and not self._is_fsdp]
         changed = [part for part, x in now.items() if x.shape == before[part].shape and not is_same(x, before[part])]

@@ -45,6 +45,11 @@ def state_of(module: nn.Module) -> dict[Part, Tensor]:
     return {Part("buffer", name): x for name, x in chain(module.named_buffers(), module.named_parameters())}
 
 
+def with_cleared(now: Mapping[Part, Tensor], before: Iterable[Part]) -> dict[Part, Tensor]:
+    """A buffer that a step deleted, or set to None, counts as empty."""
+    return {**dict.fromkeys(before, torch.empty(0)), **now}
+
+
 def gradient_of(x: Tensor) -> Tensor:
     return torch.zeros_like(x.detach()) if x.grad is None else x.grad.to_dense() if x.grad.is_sparse else x.grad
 
@@ -257,9 +262,8 @@ class ModuleUnderTest:
         # Backward may change buffers too.
         run_backward(outputs, differentiable, lambda part, x: upstream(part, x.shape, x.dtype))
 
-        changed = {
-            part: x for part, x in state_of(module).items() if part not in before or not is_same(x, before[part])
-        }
+        after = with_cleared(state_of(module), before)
+        changed = {part: x for part, x in after.items() if part not in before or not is_same(x, before[part])}
         shapes = {part: x.shape for part, x in (inputs | outputs | changed).items()}
         left_out = [*not_compared(result, outputs), *side_effects]
         left_out += [f"a backward from {part}, which is no output" for part, x in changed.items() if x.grad_fn]
@@ -353,5 +357,6 @@ class ModuleUnderTest:
             structure.run_backward(outputs, convert, draw)
             results |= {Part("gradient", name): gradient_of(trained[name]) for name in [*reached, *trained]}
             results |= {part: gradient_of(x) for part, x in inputs.items() if x.requires_grad}
-        results |= {part: x for part, x in state_of(module).items() if part in structure.changed}
+        after = with_cleared(state_of(module), state_of(self.module))
+        results |= {part: x for part, x in after.items() if part in structure.changed}
         return {part: self.by_row(x, part in structure.with_tokens) for part, x in results.items()}

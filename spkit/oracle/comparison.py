@@ -296,7 +296,8 @@ class Exact(Expected):
             blunt = bool(is_steady.sum() < is_steady.numel() / 2)
             zeros, found = self.should_be_zeros, Comparison(self.part, 0.0, 0.0, 0.0, 0.0, blunt)
             flips = ("in the entries that change with rounding even unsharded",) if differs.any() else ()
-            return replace(found, all_zeros=zeros, should_be_zeros=zeros, let_off=flips)
+            is_cleared = self.part.kind == "buffer" and not self.values.numel()  # which its shape shows in full
+            return replace(found, all_zeros=zeros and not is_cleared, should_be_zeros=zeros, let_off=flips)
         gaps = (got.double() - self.values.double()).abs().nan_to_num(inf)
         if not got.is_floating_point():
             gaps = gaps.where(gaps > 2**53, (got.long() - self.values.long()).abs())
