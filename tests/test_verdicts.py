@@ -2710,3 +2710,39 @@ def test_a_buffer_that_a_step_sets_to_none_is_judged_or_named(gloo2, unsharded, 
 
     verdict = spkit.check_module(modules.seeded(partial(Clearing, unsharded)), parallelize, states, gloo2, seq_lens=6)
     assert words in str(verdict)
+
+
+class Stepping(nn.Module):
+    """`step(self)` changes its state before each use."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.first, self.second, self.step = nn.Linear(4, 4), nn.Linear(4, 4), step
+        self.register_buffer("start", torch.randn(4))
+        self.register_buffer("state", torch.randn(4))
+        self.register_buffer("cache", None)
+
+    def forward(self, x):
+        self.step(self)
+        return self.second(self.first(x).tanh())
+
+
+def check_steps(ranks, unsharded, on_ranks):
+    def parallelize(copy, *_):
+        copy.step = on_ranks
+        return copy
+
+    return spkit.check_module(modules.seeded(partial(Stepping, unsharded)), parallelize, states, ranks, seq_lens=6)
+
+
+@pytest.mark.parametrize(
+    "tie", [lambda m: setattr(m, "state", m.start), lambda m: setattr(m.second, "weight", m.first.weight)]
+)
+def test_a_step_that_ties_one_tensor_to_another_changes_it(gloo2, tie):
+    assert check_steps(gloo2, tie, tie).ok
+    assert not check_steps(gloo2, tie, lambda m: None).ok
+
+
+def test_a_buffer_that_only_the_ranks_fill_is_named(gloo2):
+    verdict = check_steps(gloo2, lambda m: None, lambda m: setattr(m, "cache", torch.ones(4)))
+    assert verdict.not_judged == ["what forward writes to cache"]

@@ -93,7 +93,7 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
         unjudged += conventions.left_open(runs.results.values())
     unjudged += sorted(runs.leftovers.not_judged)
     runs.leftovers.clear()  # for whatever the ranks run next
-    not_tried = [*gaps_of(runs), *unjudged]
+    not_tried = [*dict.fromkeys(gaps_of(runs)), *unjudged]
     readings = conventions.readings_of(runs.results.values())
     if runs.averages:
         readings["the shards' gradient from above"] = conventions.SHARD_TIMES_P.name

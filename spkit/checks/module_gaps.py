@@ -9,7 +9,7 @@ from torch import nn
 
 from spkit.checks import never_tried
 from spkit.checks.module_runs import ModuleRuns
-from spkit.checks.unsharded import state_of
+from spkit.checks.unsharded import state_of, untied
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout
 from spkit.text.display import some_text
@@ -69,7 +69,8 @@ def _splits_a_document(layout: Layout, mask: Mask) -> bool:
 
 def _hidden_by_weights(module: nn.Module) -> Iterator[str]:
     """Where weights are alike, code may take one for another."""
-    weights = {part.name: x.detach().to_dense() for part, x in state_of(module).items() if x.is_floating_point()}
+    state = untied(state_of(module))
+    weights = {part.name: x.detach().to_dense() for part, x in state.items() if x.is_floating_point()}
     if plain := [name for name, x in weights.items() if (x == 0).all() or (x == 1).all()]:
         yield f"other values than 0 or 1, which hide faults, in {some_text(plain)}"
     others = {name: x for name, x in weights.items() if name not in plain and x.numel() > 1}

@@ -169,9 +169,9 @@ class ModuleTrial:
             rank = next(rank for rank, piece in enumerate(by_rank) if piece is None)
             return right.flawed("missing", note) if is_held else right.missing(rank)
 
-        is_split = is_held and part.name in self.under_test.split and not is_distributed
-        if is_split:
-            whole, dim = list(right.values.shape[1:]), self.under_test.split[part.name]
+        dim = self.under_test.cut_along(part.name) if is_held and not is_distributed else None
+        if dim is not None:
+            whole = list(right.values.shape[1:])
             try:
                 pieces = [torch.cat(pieces, dim)]
             except (RuntimeError, IndexError):
@@ -186,7 +186,7 @@ class ModuleTrial:
         rows = [self.under_test.by_row(piece, has_tokens) for piece in pieces]
         if part in self.shards:
             rows = [self.layout.from_rank_order(torch.cat(rows))]
-        allowed = self._readings(right, is_held, is_split, is_distributed)
+        allowed = self._readings(right, is_held, dim is not None, is_distributed)
         settled = {**self.sharded.setting.settled, **self._demanded}
         found = conventions.compare(right, rows, allowed, self.layout.world_size, settled)
         is_left_to_ddp = is_held and part.kind == "gradient" and self.sharded.under_ddp and not self.under_test.sync

@@ -130,7 +130,7 @@ class Sharded:
             raise ValueError(f"parallelize must return the module that takes shards, not {self.call!r}.")
         # It may change the copy, wrap it, or build another module, with or without the copy's parts.
         root = self.call if isinstance(self.call, nn.Module) else copy
-        self._in_use = set(root.modules())
+        self._root, self._in_use = root, set(root.modules())
         names = _names_in(self.unsharded)
         base = copy if copy in self._in_use else max(root.modules(), key=lambda each: len(names & _names_in(each)))
         self.submodules = _counterparts(self._before, base)
@@ -139,6 +139,7 @@ class Sharded:
         self._added = [name for name, x in root.named_parameters() if x.requires_grad and id(x) not in known]
         state = [part for part, x in state_of(self.unsharded).items() if not (x.requires_grad and self._is_fsdp)]
         self._state_before = {part: plain_copy(x) for part, x in self._held(state).items()}
+        self._buffers_before = {name for name, _ in root.named_buffers(remove_duplicate=False)}
 
     def _noting_wrappers(self) -> Any:
         """DDP may sit in a closure, or be made at the first call, as `replicate` makes it."""
@@ -235,12 +236,19 @@ class Sharded:
         uncompared = [*not_compared(out, values, placed=spread), *self._unlike(outputs)]
         uncompared += [writes_to(part.name) for part, x in self.inputs.items() if not is_same(self._given[part], x)]
         uncompared += [writes_to(part.name) for part in reshaped if part not in self.structure.changed]
+        uncompared += map(writes_to, self._new_buffers())
         uncompared += self._unjudged_in_backward(replaced) if ran_backward else []
         unsharded = state_of(self.unsharded)
         own_weights = {part.name: x for part, x in before.items() if not is_same(x, unsharded[part])}
         shards = {part: x for part, x in spread.items() if part in self.shards}
         misplaced = {part: str(list(x.placements)) for part, x in shards.items() if not self._is_placed_as_shard(x)}
         return Returned(values, {*distributed, *self._gathered}, misplaced, changed, uncompared, own_weights)
+
+    def _new_buffers(self) -> list[str]:
+        """Those that a step makes on the ranks, and not unsharded."""
+        known = set(map(id, self._held([*self.structure.changed, *self.structure.left_out]).values()))
+        buffers = self._root.named_buffers(remove_duplicate=False)
+        return [name for name, x in buffers if name not in self._buffers_before and id(x) not in known]
 
     def _is_placed_as_shard(self, x: Any) -> bool:
         dims = [self.under_test.dim % x.ndim, self.under_test.dim % x.ndim - x.ndim] if x.ndim else []

@@ -41,8 +41,23 @@ _UNSENDABLE = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "
 
 
 def state_of(module: nn.Module) -> dict[Part, Tensor]:
-    """Parameters too, since forward may change one that is not trained, as it does a codebook."""
-    return {Part("buffer", name): x for name, x in chain(module.named_buffers(), module.named_parameters())}
+    """Parameters too, since forward may change one that is not trained, as it does a codebook.
+
+    Tensors that are tied have an entry each, since a step may tie or untie them.
+    """
+    return {
+        Part("buffer", f"{owner}.{name}".lstrip(".")): x
+        for kind in ("_buffers", "_parameters")
+        for owner, holder in module.named_modules()
+        for name, x in getattr(holder, kind).items()
+        if x is not None
+    }
+
+
+def untied(state: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
+    """Each tensor under its first name."""
+    first = {id(x): part for part, x in reversed(list(state.items()))}
+    return {part: x for part, x in state.items() if first[id(x)] == part}
 
 
 def with_cleared(now: Mapping[Part, Tensor], before: Iterable[Part]) -> dict[Part, Tensor]:
@@ -156,7 +171,7 @@ class ModuleUnderTest:
             raise ValueError(
                 f"split must give each cut parameter's dimension, as in {{'up.weight': 0}}, not {self.split!r}."
             )
-        state = {part.name: x for part, x in state_of(self.module).items()}
+        state = {part.name: x for part, x in untied(state_of(self.module)).items()}
         by_every_name = dict(self.module.named_parameters(remove_duplicate=False))
         for name, dim in self.split.items():
             if name not in state and name in by_every_name:
@@ -192,6 +207,11 @@ class ModuleUnderTest:
     def takes_pad_rows(self) -> bool:
         """As spkit fills them."""
         return not self.cuts_itself
+
+    def cut_along(self, name: str) -> int | None:
+        """The dimension that `split` gives for a parameter or buffer, or for the one to which it is tied."""
+        state = {part.name: x for part, x in state_of(self.module).items()}
+        return next((dim for first, dim in self.split.items() if state[first] is state.get(name)), None)
 
     def call(self, module: nn.Module, arguments: Arguments, tensors: Mapping[Part, Tensor]) -> Any:
         """The unsharded forward pass."""
@@ -314,7 +334,7 @@ class ModuleUnderTest:
 
     def changed_by_copying(self, seq_len: int, dtype: torch.dtype) -> Iterator[str]:
         """In words, how the copies that are checked differ from the user's own module and inputs."""
-        state = state_of(self.module)
+        state = untied(state_of(self.module))
         with torch.random.fork_rng(devices=[]):
             inputs = Arguments.of(self.inputs(seq_len)).tensors
         yield from (f"the attributes of {part.name}" for part, x in inputs.items() if vars(x))
@@ -346,11 +366,14 @@ class ModuleUnderTest:
         Another `draw` has other gradients from above.
         """
         module, inputs = converted(module, convert), self.leaves_of(arguments, convert)
+        names = {name for name, _ in module.named_parameters()}
         with torch.set_grad_enabled(self.backward):
             outputs = outputs_of(self.call(module, arguments, inputs))
         results = {part: x for part, x in outputs.items() if part not in structure.left_out}
         if self.backward:
-            trained = {name: x for name, x in module.named_parameters() if x.requires_grad}
+            names |= {name for name, _ in module.named_parameters()}  # forward may have made or tied some
+            parameters = module.named_parameters(remove_duplicate=False)
+            trained = {name: x for name, x in parameters if name in names and x.requires_grad}
             reached: list[str] = []
             for name, parameter in trained.items():
                 parameter.register_post_accumulate_grad_hook(lambda _, name=name: reached.append(name))
