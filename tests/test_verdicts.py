@@ -2746,3 +2746,14 @@ def test_a_step_that_ties_one_tensor_to_another_changes_it(gloo2, tie):
 def test_a_buffer_that_only_the_ranks_fill_is_named(gloo2):
     verdict = check_steps(gloo2, lambda m: None, lambda m: setattr(m, "cache", torch.ones(4)))
     assert verdict.not_judged == ["what forward writes to cache"]
+
+
+def test_a_case_without_pad_rows_is_not_put_down_to_them(gloo2):
+    def two_faults(q, k, v, *, seq_len, group, causal):
+        if q.size(0) > 1 or seq_len % 2:
+            k = k.detach() + 0 * k
+        return spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal)
+
+    failures = spkit.check(two_faults, gloo2, where=lambda case: case.seq_len < 40 and case.world_size == 2).failures
+    causes = [failure.cause for failure in failures if not failure.case.padded]
+    assert causes and all("Only where B > 1" in cause for cause in causes)

@@ -68,6 +68,14 @@ class _Experiments:
     def passes(self, case: Case) -> bool:
         return self.symptom(case).status == "ok"
 
+    def fails_like(self, case: Case, other: Case) -> bool:
+        """Not by a second fault, which needs the pad rows that only `other` has."""
+        if self.symptom(other) != self.symptom(case):
+            return False
+        if isinstance(case, Prefill) and isinstance(other, Prefill) and other.padded and not case.padded:
+            return not self.passes(replace(other, seq_len=other.padding.padded_len))
+        return True
+
     def skips_the_exchange(self, case: Case) -> bool:
         return self._on_shards and case.world_size > 1 and self.known[case].bytes_sent == 0
 
@@ -172,10 +180,10 @@ def _dtype_cause(case: Case, experiments: _Experiments, dtype: str) -> str:
 
 def _shrink(case: Case, experiments: _Experiments) -> Any:
     """Take one difficulty away after another, for as long as the case fails in the same way."""
-    symptom, seen = experiments.symptom(case), {case}
+    fails_alike, seen = partial(experiments.fails_like, case), {case}
     while True:
         untried = (other for other in _neighbours(case) if other not in seen)
-        if not (simpler := next((other for other in untried if experiments.symptom(other) == symptom), None)):
+        if not (simpler := next(filter(fails_alike, untried), None)):
             return case
         case = simpler
         seen.add(case)
@@ -236,11 +244,7 @@ def _shrink_prefill(case: Prefill, experiments: _Experiments, known_lengths: lis
         plain = replace(case, values="random")
         if experiments.symptom(plain).status == "wrong":
             case = plain
-    symptom = experiments.symptom(case)
-
-    def fails_alike(other: Prefill) -> bool:
-        return experiments.symptom(other) == symptom
-
+    symptom, fails_alike = experiments.symptom(case), partial(experiments.fails_like, case)
     case = _shortest(_shrink(case, experiments), fails_alike, known_lengths)
     probe = replace(case, values="tokens")
     return probe if case.values == "random" and symptom.part == "output" and fails_alike(probe) else case
