@@ -11,13 +11,12 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
+from spkit.checks.arrangements import ON_OTHER_RANKS, REORDERED, TOKENS, arrangements
 from spkit.checks.copies import converted
 from spkit.checks.recording import Invocation, Recording, Tap
 from spkit.checks.sharded import Sharded
-from spkit.layout.padding import Layout
 from spkit.ops.groups import current_device
 from spkit.oracle.comparison import Comparison, Expected, Part
 from spkit.oracle.leaves import outputs_of
@@ -25,9 +24,6 @@ from spkit.oracle.runs import Convert, Results, kernels_for
 from spkit.oracle.tolerance import expect
 from spkit.oracle.unwritten import MeterWithDirtyMemory
 from spkit.ranks.devices import on_first_rank
-
-_TOKENS, _FEATURES = "a shard of the tokens", "a slice of the features"
-_REORDERED, _ON_OTHER_RANKS = "in another order", "on other ranks"
 
 
 class Depths(NamedTuple):
@@ -96,7 +92,7 @@ def _source_of_leak(owner: str | None, lined_up: dict[Tap, _LinedUp], unsharded:
     for tap, found in lined_up.items():
         if not found.comparison.ok:
             return None
-        if found.how == (_TOKENS,):
+        if found.how == (TOKENS,):
             source = (source or tap) if found.fills_pad_rows else None
         if source and tap.call.module == owner and not tap.is_result:
             return source.call.module if source.is_result else unsharded.around(source.call)
@@ -211,88 +207,58 @@ def _line_up(
     sharded: Sharded, unsharded: Recording, expected: dict[str, Expected], by_rank: list[dict[Tap, Tensor]]
 ) -> dict[Tap, _LinedUp]:
     """For each tap that the ranks have too, the arrangement of theirs that comes nearest."""
-    lined_up, in_rank_order = {}, {name.rpartition(".")[0] for name in sharded.under_test.split}
+    lined_up: dict[Tap, _LinedUp] = {}
+    counterparts: dict[Invocation, Invocation] = {}  # the ranks may call one submodule in another order
+    unmatched: set[str] = set()  # submodules that were given something else in every call
     is_repeated = unsharded.of_backward  # by every rank so far, as a loss on gathered logits is
     for tap, like in unsharded.values.items():
-        right = expected.get(str(tap))
-        if not right or not like.numel() or not all(tap in values for values in by_rank):
+        right, theirs = expected.get(str(tap)), tap._replace(call=counterparts.get(tap.call, tap.call))
+        if not right or not like.numel() or not all(theirs in values for values in by_rank):
             continue
-        pieces, options = [values[tap] for values in by_rank], []
-        is_repeated = is_repeated and all(x.equal(pieces[0]) for x in pieces)
-        for words, wholes in arrangements(pieces, like, sharded.layout, is_repeated):
-            worst = max((right.compare(_by_row(sharded, x)) for x in wholes), key=lambda found: found.excess)
-            fills_pad_rows = words == (_TOKENS,) and _count_nonzero(pieces) > _count_nonzero(wholes)
-            options.append(_LinedUp(worst, words, fills_pad_rows))
-        # A rank that holds another's slice has the right numbers too, in another order.
-        misplaced = [each.how for each in options if _ON_OTHER_RANKS in each.how and each.comparison.ok]
-        unfit = {_ON_OTHER_RANKS, _REORDERED} if misplaced or tap.call.module in in_rank_order else {_ON_OTHER_RANKS}
-        options = [each for each in options if unfit.isdisjoint(each.how)]
-        if passing := [each for each in options if each.comparison.ok]:
-            lined_up[tap] = passing[0]
-        elif options:
-            nearest = min((each.comparison for each in options), key=lambda found: found.excess)
-            lined_up[tap] = _LinedUp(nearest, misplaced[0] if misplaced else ())
+        is_repeated = is_repeated and all(values[theirs].equal(by_rank[0][theirs]) for values in by_rank)
+        nearest = partial(_nearest, sharded, right, like, by_rank, is_repeated)
+        found = nearest(theirs)
+        is_first_given = not tap.is_result and tap.call not in counterparts
+        if found and not found.comparison.ok and is_first_given and tap.call.module not in unmatched:
+            for other in _in_other_calls(tap, by_rank, set(counterparts.values())):
+                if (there := nearest(other)) and there.comparison.ok:
+                    theirs, found = other, there
+                    break
+            else:
+                unmatched.add(tap.call.module)
+        counterparts[tap.call] = theirs.call
+        if found:
+            lined_up[tap] = found
     return lined_up
+
+
+def _in_other_calls(tap: Tap, by_rank: list[dict[Tap, Tensor]], taken: set[Invocation]) -> Iterator[Tap]:
+    for other in by_rank[0]:
+        is_its_like = other.call.module == tap.call.module and other._replace(call=tap.call) == tap
+        if is_its_like and other.call not in taken and all(other in values for values in by_rank):
+            yield other
+
+
+def _nearest(
+    sharded: Sharded, right: Expected, like: Tensor, by_rank: list[dict[Tap, Tensor]], is_repeated: bool, tap: Tap
+) -> _LinedUp | None:
+    pieces, options = [values[tap] for values in by_rank], []
+    for words, wholes in arrangements(pieces, like, sharded.layout, is_repeated):
+        worst = max((right.compare(_by_row(sharded, x)) for x in wholes), key=lambda found: found.excess)
+        fills_pad_rows = words == (TOKENS,) and _count_nonzero(pieces) > _count_nonzero(wholes)
+        options.append(_LinedUp(worst, words, fills_pad_rows))
+    # A rank that holds another's slice has the right numbers too, in another order.
+    misplaced = [each.how for each in options if ON_OTHER_RANKS in each.how and each.comparison.ok]
+    is_in_rank_order = any(name.rpartition(".")[0] == tap.call.module for name in sharded.under_test.split)
+    unfit = {ON_OTHER_RANKS, REORDERED} if misplaced or is_in_rank_order else {ON_OTHER_RANKS}
+    options = [each for each in options if unfit.isdisjoint(each.how)]
+    if passing := [each for each in options if each.comparison.ok]:
+        return passing[0]
+    if not options:
+        return None
+    nearest = min((each.comparison for each in options), key=lambda found: found.excess)
+    return _LinedUp(nearest, misplaced[0] if misplaced else ())
 
 
 def _count_nonzero(tensors: list[Tensor]) -> int:
     return sum(int(x.count_nonzero()) for x in tensors)
-
-
-class Arrangement(NamedTuple):
-    words: tuple[str, ...]
-    wholes: list[Tensor]  # each must equal the unsharded tensor
-
-
-def arrangements(
-    pieces: list[Tensor], right: Tensor, layout: Layout, is_repeated: bool = False
-) -> Iterator[Arrangement]:
-    """`pieces` are by rank, and `right` is the unsharded tensor. A step that `is_repeated` may be shared equally."""
-    if any(piece.ndim != right.ndim for piece in pieces):
-        return
-    found = [Arrangement((), pieces)]
-    for dim in range(right.ndim):
-        found = [further for arrangement in found for further in _along(dim, arrangement, right, layout)]
-    for words, wholes in found:
-        if len(wholes) == 1:
-            yield Arrangement(words, wholes)
-        else:
-            yield Arrangement((*words, "a copy on each rank"), wholes)
-            # Copies that happen to be 1/P of the right value are no partial sums. But single numbers may round alike.
-            if is_repeated or right.ndim == 0 or not all(x.equal(wholes[0]) for x in wholes):
-                yield Arrangement((*words, "partial sums"), [torch.stack(wholes).double().sum(0)])
-    for words, wholes in found:  # as a fused projection's are, when each rank takes its heads of q, k and v
-        for dim in range(right.ndim):
-            if words[-1:] == (_FEATURES,) and pieces[0].size(dim) != right.size(dim) != layout.seq_len:
-                ranked = torch.empty_like(wholes[0]).scatter_(dim, right.argsort(dim), wholes[0].sort(dim).values)
-                yield Arrangement((*words, _REORDERED), [ranked])
-                if moved := _slices_moved(wholes[0], right, dim, len(pieces)):
-                    yield Arrangement((*words, _ON_OTHER_RANKS), [torch.cat(moved, dim)])
-
-
-def _slices_moved(joined: Tensor, right: Tensor, dim: int, ranks: int) -> list[Tensor]:
-    """For each rank's right slice, the one that comes nearest to it on any rank."""
-    if right.size(dim) % ranks:
-        return []
-    slices = joined.chunk(ranks, dim)
-    return [min(slices, key=lambda x: float((x - its).abs().sum())) for its in right.chunk(ranks, dim)]
-
-
-def _along(dim: int, arrangement: Arrangement, right: Tensor, layout: Layout) -> Iterator[Arrangement]:
-    """The ways of bringing one dimension to its unsharded size."""
-    words, pieces = arrangement
-    size, sizes = right.size(dim), {piece.size(dim) for piece in pieces}
-    if sizes == {size}:
-        yield arrangement
-    if size == layout.seq_len and sizes == {layout.padded_len}:
-        if layout.pad_len:
-            yield Arrangement((*words, "all tokens, padded"), [piece.narrow(dim, 0, size) for piece in pieces])
-        if layout.order != "contiguous":
-            yield Arrangement((*words, "all tokens, in rank order"), [layout.from_rank_order(x, dim) for x in pieces])
-    others = {piece.shape[:dim] + piece.shape[dim + 1 :] for piece in pieces}
-    if len(pieces) > 1 and len(others) == 1:
-        joined = torch.cat(pieces, dim)
-        if size == layout.seq_len and sizes == {layout.shard_len}:
-            yield Arrangement((*words, _TOKENS), [layout.from_rank_order(joined, dim)])
-        if joined.size(dim) == size:
-            yield Arrangement((*words, _FEATURES), [joined])
