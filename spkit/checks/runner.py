@@ -14,6 +14,7 @@ from spkit.layout.padding import ALL_ORDERS, Layout, find_layout
 from spkit.layout.problem import float_dtype
 from spkit.ops.groups import Group
 from spkit.oracle.harness import Attempt, Job, Trial, attempt, is_emulated, require_dtype
+from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
 from spkit.text.display import count_text
 from spkit.text.values import flag
@@ -75,6 +76,8 @@ class Runner:
             self.ranks.run(callable, code)
         except (TypeError, PicklingError) as error:
             raise ValueError(f"spkit cannot send {words} to the ranks: {error}") from error
+        except RankError as error:
+            raise RankError(error.rank, error.kind, f"could not load {words}. It {error.summary}") from error
 
     def run(self, prepare: Callable[[str], Prepare], members: range, traits: set[str], dtype: str) -> Attempt | None:
         """`prepare` takes a dtype. An error just past the tolerance that is gone in a wider one is rounding."""

@@ -17,6 +17,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import _lru_cache_wrapper, lru_cache
 from importlib import import_module, metadata
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -41,6 +42,10 @@ def _registered_model(kind: type, recordable: Any) -> Any:
     return object.__new__(kind)
 
 
+def _cached(function: Any, parameters: dict[str, Any]) -> Any:
+    return lru_cache(**parameters)(function)
+
+
 class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         # cloudpickle takes only plain modules by name, and so refuses a function that mentions torch.ops.
@@ -48,6 +53,8 @@ class _Pickler(cloudpickle.Pickler):
             return import_module, (obj.__name__,)
         if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks and the meter show
             return marshal.loads, (marshal.dumps(obj),)
+        if isinstance(obj, _lru_cache_wrapper) and obj.__module__ == "__main__":  # pickle would look it up by name
+            return _cached, (obj.__wrapped__, obj.cache_parameters())
         # Unpickling a device's tensor would initialise that device in the notebook's kernel.
         torch = sys.modules.get("torch")
         if torch and isinstance(obj, torch.Tensor) and obj.device.type not in ("cpu", "meta"):
