@@ -5,7 +5,7 @@ import weakref
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import pairwise
 from types import ModuleType
 
@@ -18,6 +18,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.nn.functional import all_gather, all_reduce
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
 from torch.nn.attention.flex_attention import flex_attention
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 from zoo import attention as zoo
 from zoo import modules
@@ -2757,3 +2758,66 @@ def test_a_case_without_pad_rows_is_not_put_down_to_them(gloo2):
     failures = spkit.check(two_faults, gloo2, where=lambda case: case.seq_len < 40 and case.world_size == 2).failures
     causes = [failure.cause for failure in failures if not failure.case.padded]
     assert causes and all("Only where B > 1" in cause for cause in causes)
+
+
+@pytest.mark.parametrize("compile_it", [torch.jit.script, lambda copy: torch.jit.trace(copy, states(3))])
+def test_parallelize_may_return_torchscript(gloo2, compile_it):
+    module = modules.seeded(lambda: nn.Sequential(nn.Linear(4, 4), nn.Tanh()))
+    assert spkit.check_module(module, lambda copy, *_: compile_it(copy), states, gloo2, seq_lens=6).ok
+
+
+def test_a_weight_that_parallelize_computes_is_not_said_to_have_a_gradient_of_zero(gloo2):
+    class Times(nn.Module):
+        def __init__(self, factor):
+            super().__init__()
+            self.factor = factor
+
+        def forward(self, weight):
+            return weight.detach() + self.factor * (weight - weight.detach())
+
+    def verdict(change):
+        module = modules.seeded(partial(nn.Linear, 4, 4))
+        return spkit.check_module(module, lambda copy, *_: change(copy), states, gloo2, seq_lens=6)
+
+    def parametrized(factor):
+        return verdict(lambda copy: nn.utils.parametrize.register_parametrization(copy, "weight", Times(factor)))
+
+    assert parametrized(1).headline.startswith("Passed on")
+    assert parametrized(0.5).failures[0].factor == pytest.approx(0.5)
+    assert "has no parameter weight" in verdict(lambda copy: prune.identity(copy, "weight")).failures[0].message
+
+
+def test_spkits_own_hook_is_no_side_effect(gloo2):
+    class Direct(nn.Linear):
+        def __call__(self, x):
+            return self.forward(x)
+
+    module = modules.seeded(partial(Direct, 4, 4))
+    (words,) = spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6).not_judged
+    assert "own __call__ skips hooks" in words
+
+
+def test_calls_of_a_submodule_in_another_order_are_not_the_place(gloo2):
+    class Shared(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.key, self.mix, self.is_swapped = nn.LayerNorm(4), nn.Linear(4, 4), Then(torch.tanh), False
+
+        def forward(self, x):
+            if self.is_swapped:
+                k, q = self.norm(self.key(x)), self.norm(x)
+            else:
+                q, k = self.norm(x), self.norm(self.key(x))
+            return self.mix(k) * q
+
+    def parallelize(copy, *_):
+        copy.is_swapped, copy.mix.finish = True, torch.sin
+        return copy
+
+    assert spkit.check_module(modules.seeded(Shared), parallelize, states, gloo2, seq_lens=6).first_divergence == "mix"
+
+
+def test_a_notebooks_cached_function_reaches_the_ranks(gloo2):
+    notebook = {"__name__": "__main__", "lru_cache": lru_cache}
+    exec("@lru_cache(4)\ndef factorial(n): return n * factorial(n - 1) if n else 1", notebook)
+    assert gloo2.run(notebook["factorial"], 4) == [24, 24]

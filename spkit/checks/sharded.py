@@ -151,7 +151,7 @@ class Sharded:
         for part in parts:
             owner, _, attribute = part.name.rpartition(".")
             holders = [each for each in (self.submodules.get(owner), self._before.get(owner)) if each in self._in_use]
-            if found := [x for module in holders if isinstance(x := getattr(module, attribute, None), Tensor)]:
+            if found := [x for module in holders if isinstance(x := _stored(module, attribute), Tensor)]:
                 held[part] = found[0]
         return held
 
@@ -229,7 +229,8 @@ class Sharded:
         replaced = self._replaced_parameters() if ran_backward else {}
         if ran_backward:
             self.parameters |= replaced
-            values |= {part: gradient_of(x) for part, x in (self.parameters | self.inputs).items()}
+            # A weight that is computed from another, as a pruned one is, has no gradient of its own.
+            values |= {part: gradient_of(x) for part, x in (self.parameters | self.inputs).items() if x.is_leaf}
         distributed = {part: x.full_tensor() for part, x in values.items() if is_dtensor(x)}
         outputs, spread = self.outputs(out), self._spread(out)
         values = {part: plain_copy(x) for part, x in (outputs | values | distributed).items()}
@@ -287,12 +288,19 @@ class Sharded:
                 yield f"a backward from {part} alone, {DETACHED}"
 
 
+def _stored(module: nn.Module, name: str) -> Any:
+    """Under a parametrization, the tensor that is trained."""
+    if nn.utils.parametrize.is_parametrized(module, name):
+        return getattr(module.get_submodule(f"parametrizations.{name}"), "original", None)
+    return getattr(module, name, None)
+
+
 def _counterparts(before: dict[str, nn.Module], root: nn.Module) -> dict[str, nn.Module]:
     """Of each submodule: a new one in its place, or else itself under any name, as when a rank renumbers experts."""
     found, originals = {"": root}, set(before.values())
     for name in filter(None, before):
         parent, _, key = name.rpartition(".")
-        in_its_place = found[parent]._modules.get(key)
+        in_its_place = dict(found[parent]._modules.items()).get(key)  # TorchScript's is no dict
         found[name] = before[name] if in_its_place is None or in_its_place in originals else in_its_place
     return found
 

@@ -79,6 +79,9 @@ class SideEffects:
         self.before |= _copies({words: found[words] for words in found.keys() - self.before.keys()})
 
     def __iter__(self) -> Iterator[str]:
+        if self.hook.id in self.module._forward_pre_hooks:
+            self.hook.remove()
+            yield "any write to its inputs, since the module's own __call__ skips hooks"
         for words, now in _watched(self.module, self.inputs).items():
             before = self.before.get(words, [])
             if len(now) != len(before) or not all(map(is_same, now, before)):
