@@ -2821,3 +2821,29 @@ def test_a_notebooks_cached_function_reaches_the_ranks(gloo2):
     notebook = {"__name__": "__main__", "lru_cache": lru_cache}
     exec("@lru_cache(4)\ndef factorial(n): return n * factorial(n - 1) if n else 1", notebook)
     assert gloo2.run(notebook["factorial"], 4) == [24, 24]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("rewards", [[1, 0, 0, 0], [1, 0, 0, 1]])
+def test_a_loss_whose_terms_cancel_may_round_as_they_do(gloo3, rewards, dtype):
+    class OnPolicy(nn.Linear):
+        weights, offset = None, 0
+
+        def forward(self, x):
+            score, reward = super().forward(x)[..., 0], torch.tensor(rewards).to(x)
+            advantage = (reward - reward.mean()) / (reward.std() + 1e-4)
+            losses = -(score - score.detach()).exp() * advantage[:, None]
+            return (losses.mean() if self.weights is None else (losses * self.weights.to(x)).sum()) + self.offset
+
+    def verdict(offset):
+        def parallelize(copy, layout, group):
+            real = ~layout.is_padding(group.rank())
+            copy.weights, copy.offset = real.double() / (4 * layout.seq_len), offset
+            return copy
+
+        module, settings = modules.seeded(partial(OnPolicy, 4, 1)), {"seq_lens": [5, 17, 48], "dtype": dtype}
+        return spkit.check_module(module, parallelize, lambda n: torch.randn(4, n, 4), gloo3, loss="share", **settings)
+
+    right = verdict(0)
+    assert right.ok and any(words.startswith("the output") for words in right.not_judged)
+    assert [*verdict(1e-5).cases.status] == ["wrong"] * 3

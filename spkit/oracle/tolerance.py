@@ -17,6 +17,7 @@ from spkit.errors import Unsupported
 from spkit.oracle.comparison import Exact, Expected, Gaps, Part, as_real, in_float64, row_gaps
 from spkit.oracle.masked import Masked
 from spkit.oracle.runs import Convert, Results, Runs, Solve
+from spkit.oracle.terms import sizes_of_terms
 from spkit.oracle.widening import InFloat64, widened
 
 SLACK = 4  # times the error of the same computation, unsharded, in the same dtype
@@ -25,6 +26,7 @@ MOST_DRAWS = 8
 _DRAWS_OF_INTEGERS = 32  # made only where one differs, to see whether it changes with rounding
 FEW_VALUES = 4  # in a row
 _NO_SIZE = 2**-22  # a row below this share of the largest one is rounding noise around a right value of 0
+_MAY_BE_ZERO = 1e-3  # the terms of a larger scalar are not looked at, which saves two runs
 _MOST_ROUNDING = 0.01  # of the largest value. A result that float32 changes by more has flipped.
 _NARROWER = 256  # times the dtype's epsilon. An error above that comes from steps in a narrower dtype.
 
@@ -129,7 +131,7 @@ def _measure_unknown(
         noise, runs = in_its_own_steps(runs.sparing_what_is_refused(solve, in_its_own_steps))
     if runs.dtype.itemsize >= 4:
         noise |= _with_the_references_own_rounding(noise, solve)
-    return noise, runs
+    return noise | _where_terms_cancel(noise, solve, runs.dtype), runs
 
 
 def _in_float64_throughout(solve: Solve, convert: Convert) -> Results:
@@ -249,6 +251,22 @@ def _with_the_references_own_rounding(noise: dict[Part, _Noise], solve: Solve) -
             gaps = row_gaps(as_real(exact[part]), found.values)
             if gaps.largest.max() <= _MOST_ROUNDING * found.values.abs().max():
                 wider[part] = replace(found, gaps=Gaps(*map(torch.maximum, found.gaps, gaps)))
+    return wider
+
+
+def _where_terms_cancel(noise: dict[Part, _Noise], solve: Solve, dtype: torch.dtype) -> dict[Part, _Noise]:
+    """A scalar that they bring to 0 may come out exact in one order of summing, and in no other."""
+    outputs = {part: found.values for part, found in noise.items() if part.kind == "output" and not found.masked}
+    near_zero = {part: x for part, x in outputs.items() if x.numel() == 1 and x.abs() < _MAY_BE_ZERO}
+    try:
+        sizes = sizes_of_terms(solve, near_zero) if near_zero else {}
+    except Exception:  # it refuses a moved sum, as when it asserts that probabilities add up to 1
+        return {}
+    wider = {}
+    for part, size in sizes.items():
+        if near_zero[part].abs() < _NO_SIZE * size:
+            gaps = (gap.clamp(min=torch.finfo(dtype).eps / 2 * size) for gap in noise[part].gaps)
+            wider[part] = replace(noise[part], gaps=Gaps(*gaps))
     return wider
 
 
