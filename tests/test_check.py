@@ -109,7 +109,7 @@ def test_the_verdict_says_what_was_not_tried(gloo, only):
     assert verdict and list(verdict.table.case) == ["plain", "a window"]
     assert "Not tried: lengths above 24; more than" in repr(verdict)
     assert "Never tried: forward under no_grad; inputs that need no gradient; a strided gradient" in repr(verdict)
-    assert "a strided gradient from above; shards that are strided" in repr(verdict)
+    assert "a gradient of a gradient; shards that are strided" in repr(verdict)
     assert "cu_seqlens, scale, which the function does not name;" in repr(verdict)
 
 

@@ -7,7 +7,12 @@ OF_ANY = (
     "ranks seeded otherwise than these, on which a random draw that nothing broadcasts may happen to agree",
 )
 OF_SHARDS = ("shards that are strided, or hold NaN in pad rows",)
-OF_BACKWARD = ("forward under no_grad", "inputs that need no gradient", "a strided gradient from above")
+OF_BACKWARD = (
+    "forward under no_grad",
+    "inputs that need no gradient",
+    "a strided gradient from above",
+    "a second backward, or a gradient of a gradient",
+)
 OF_A_MODULE = (
     "a second call",
     "backward from only some of the outputs",

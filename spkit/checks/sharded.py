@@ -230,7 +230,8 @@ class Sharded:
         if ran_backward:
             self.parameters |= replaced
             # A weight that is computed from another, as a pruned one is, has no gradient of its own.
-            values |= {part: gradient_of(x) for part, x in (self.parameters | self.inputs).items() if x.is_leaf}
+            weights = {} if self.is_fsdp1 else {part: x for part, x in self.parameters.items() if x.is_leaf}
+            values |= {part: gradient_of(x) for part, x in (weights | self.inputs).items()}
         distributed = {part: x.full_tensor() for part, x in values.items() if is_dtensor(x)}
         outputs, spread = self.outputs(out), self._spread(out)
         values = {part: plain_copy(x) for part, x in (outputs | values | distributed).items()}
