@@ -2847,3 +2847,25 @@ def test_a_loss_whose_terms_cancel_may_round_as_they_do(gloo3, rewards, dtype):
     right = verdict(0)
     assert right.ok and any(words.startswith("the output") for words in right.not_judged)
     assert [*verdict(1e-5).cases.status] == ["wrong"] * 3
+
+
+def test_a_wrong_output_of_a_tensor_subclass_gets_a_verdict(gloo2):
+    class Tagged(torch.Tensor):
+        pass
+
+    assert not check(gloo2, lambda y: y.as_subclass(Tagged), lambda y, layout, rank: 2 * y.as_subclass(Tagged)).ok
+
+
+def test_an_output_without_values_is_named(gloo2):
+    verdict = check(gloo2, lambda y: {"states": y, "like": torch.empty(3, device="meta")})
+    assert verdict.ok and "'like'" in verdict.not_judged[0]
+
+
+def test_a_fault_is_placed_beside_a_scripted_submodule(gloo2):
+    def parallelize(copy, *_):
+        copy[0] = torch.jit.script(copy[0])
+        copy[1].linear.forward = lambda x: 2 * x
+        return copy
+
+    module = modules.seeded(lambda: nn.Sequential(nn.Linear(4, 4), Then(torch.sin)))
+    assert spkit.check_module(module, parallelize, states, gloo2, seq_lens=6).first_divergence == "1.linear"

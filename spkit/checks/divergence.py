@@ -157,7 +157,7 @@ def _depths(sharded: Sharded, right: _Unsharded | None, by_rank: list[Any]) -> D
             note = "its output differs, or is laid out in a way that spkit does not know"
             rows.append(row | {"status": "not lined up", "note": note})
         else:
-            rows.append(row | {"status": "not lined up", "note": "the ranks did not call it"})
+            rows.append(row | {"status": "not lined up", "note": "the ranks did not call it, or it is TorchScript"})
     first, faded = (next(_blamed(lined_up, unsharded, taps), None) for taps in (set(lined_up) - harmless, harmless))
     return Depths(rows, first, faded)
 

@@ -57,7 +57,8 @@ class Recording:
     def _hooked(self) -> Iterator[None]:
         with ExitStack() as hooks:
             for name, module in self._submodules.items():
-                if name:  # outside the module's own hooks, which may gather its input or reduce its output
+                if name and not isinstance(module, torch.jit.ScriptModule):  # which takes no hooks
+                    # Outside the module's own hooks, which may gather its input or reduce its output.
                     enter = partial(self._enter, name)
                     hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True, with_kwargs=True))
                     hooks.enter_context(module.register_forward_hook(self._returns_or_raises, always_call=True))
@@ -149,7 +150,7 @@ def _floats(tree: Any) -> dict[str, Tensor]:
 
 def _can_be_tapped(x: Tensor) -> bool:
     is_under_torch_func = torch._C._functorch.is_functorch_wrapped_tensor(x)  # and so cannot be copied out
-    return (x.is_floating_point() or x.is_complex()) and not x.is_nested and not is_under_torch_func
+    return (x.is_floating_point() or x.is_complex()) and not (x.is_nested or x.is_meta or is_under_torch_func)
 
 
 def _aliased(tree: Any) -> Any:

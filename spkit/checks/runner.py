@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from pickle import PicklingError
+from pickle import PickleError
 from typing import Any
 
 from spkit.checks import never_tried
@@ -74,7 +74,7 @@ class Runner:
         """Code that cannot be loaded on the ranks is an error, and no verdict."""
         try:
             self.ranks.run(callable, code)
-        except (TypeError, PicklingError) as error:
+        except (TypeError, PickleError) as error:
             raise ValueError(f"spkit cannot send {words} to the ranks: {error}") from error
         except RankError as error:
             raise RankError(error.rank, error.kind, f"could not load {words}. It {error.summary}") from error

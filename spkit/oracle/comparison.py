@@ -188,7 +188,10 @@ class Expected:
     def blind_spot(self) -> str:
         if self.part.kind != "gradient" or len(self.values) > 1 or self.all_zeros:  # a parameter's is one row
             return ""
-        if self.values[self.values != 0].abs().median() < min(self.row_tolerances) * self.sizes[0]:
+        entries = self.values[self.values != 0].abs()
+        if entries.median() < min(self.row_tolerances) * self.sizes[0]:
+            if entries.max() < self.sizes[0]:  # which then comes from its terms
+                return "in entries that are near 0 by chance, beside their terms"
             return "in the smaller entries, which a few huge ones hide"
         if self.is_faint:
             return "in what that branch passes on, which is too faint beside the rest, as behind a layer scale"
@@ -233,9 +236,9 @@ class Expected:
             is_bad |= errors > limit
         first = int(is_bad.nonzero()[0])
         shown = slice(max(first + 1 - _SHOWN, 0), first + 1)
-        right, theirs = (in_float64(x[shown]).reshape(len(x[shown]), -1) for x in (self.values, got))
-        channel = (theirs[-1] - right[-1]).abs().nan_to_num(inf).argmax()
-        right, theirs = right[:, channel], theirs[:, channel]
+        rows = [in_float64(x[shown]).reshape(len(x[shown]), -1) for x in (self.values, got)]
+        channel = (rows[1][-1] - rows[0][-1]).abs().nan_to_num(inf).argmax()
+        right, theirs = (x[:, channel].tolist() for x in rows)
         digits = next((n for n in (5, 9) if f"{right[-1]:.{n}g}" != f"{theirs[-1]:.{n}g}"), 17)
         return replace(
             found,

@@ -91,7 +91,7 @@ def outputs_of(result: Any) -> dict[Part, Tensor]:
     for path, leaf in leaves(result):
         if isinstance(leaf, Number | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind in "biufc":
             leaf = torch.from_numpy(np.array(leaf))
-        if isinstance(leaf, Tensor) and not leaf.is_nested:
+        if isinstance(leaf, Tensor) and not (leaf.is_nested or leaf.is_meta):
             leaf = leaf.dequantize() if leaf.is_quantized else local(leaf)
             outputs[Part("output", path)] = leaf if leaf.layout == torch.strided else leaf.to_dense()
     return outputs
