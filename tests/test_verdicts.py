@@ -2869,3 +2869,9 @@ def test_a_fault_is_placed_beside_a_scripted_submodule(gloo2):
 
     module = modules.seeded(lambda: nn.Sequential(nn.Linear(4, 4), Then(torch.sin)))
     assert spkit.check_module(module, parallelize, states, gloo2, seq_lens=6).first_divergence == "1.linear"
+
+
+def test_an_fx_graph_is_not_taken_for_a_patch(gloo2):
+    module = modules.seeded(lambda: nn.Sequential(torch.fx.symbolic_trace(nn.Linear(4, 4)), nn.Tanh()))
+    verdict = spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=[3, 8])
+    assert verdict.ok and not verdict.not_judged

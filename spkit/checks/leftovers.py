@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from math import isclose
+from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -130,8 +131,13 @@ def _was_patched(now: Mapping[str, Any], before: dict[str, Any]) -> bool:
     if all(map(operator.is_, now.values(), before.values())):
         return False
     replaced = [new for name, new in now.items() if new is not before.get(name, new) and callable(before[name])]
-    authors = {getattr(new, "__globals__", {}).get("__name__", "").partition(".")[0] for new in replaced}
-    return bool(authors - {"torch", "spkit"})
+    return any(_author(new) not in ("torch", "spkit") for new in replaced)
+
+
+def _author(function: Any) -> str:
+    if isinstance(function, FunctionType) and function.__code__.co_filename.startswith("<eval_with_key>"):
+        return "torch"  # whose fx writes a forward anew whenever it loads a graph
+    return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
 
 
 def _digests(results: Results) -> dict[Part, _Digest]:
