@@ -2875,3 +2875,16 @@ def test_an_fx_graph_is_not_taken_for_a_patch(gloo2):
     module = modules.seeded(lambda: nn.Sequential(torch.fx.symbolic_trace(nn.Linear(4, 4)), nn.Tanh()))
     verdict = spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=[3, 8])
     assert verdict.ok and not verdict.not_judged
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_ids_that_the_ranks_return_unsigned_are_judged(gloo2, shift):
+    def sharded(y, layout, rank):
+        return y, (y.argmax(-1) + shift).to(torch.uint32)
+
+    assert check(gloo2, lambda y: (y, y.argmax(-1)), sharded).ok == (shift == 0)
+
+
+def test_a_buffer_that_the_ranks_move_to_meta_counts_as_empty(gloo2):
+    verdict = check_steps(gloo2, lambda m: m.state.add_(1), lambda m: setattr(m, "state", m.state.to("meta")))
+    assert "should not be None or empty" in verdict.failures[0].message

@@ -16,7 +16,15 @@ from spkit.checks.backward import run_backward, upstream
 from spkit.checks.copies import converted
 from spkit.checks.side_effects import writes_to
 from spkit.checks.structure import find_structure
-from spkit.checks.unsharded import ModuleUnderTest, Structure, gradient_of, state_of, with_cleared, writable
+from spkit.checks.unsharded import (
+    ModuleUnderTest,
+    Structure,
+    gradient_of,
+    is_sendable,
+    state_of,
+    with_cleared,
+    writable,
+)
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle.comparison import Part, is_same
@@ -60,8 +68,10 @@ class Returned(NamedTuple):
 def plain_copy(x: Tensor) -> Tensor:
     """This rank's values on the CPU, whatever kind of tensor held them."""
     x = local(x).detach()
-    is_float8 = x.is_floating_point() and x.itemsize == 1  # which pickle loses
-    return torch.empty(x.shape, dtype=torch.float32 if is_float8 else x.dtype).copy_(x.to_dense()).as_subclass(Tensor)
+    dtype = x.dtype
+    if not is_sendable(dtype):
+        dtype = torch.float32 if dtype.is_floating_point else torch.int64
+    return torch.empty(x.shape, dtype=dtype).copy_(x.to_dense()).as_subclass(Tensor)
 
 
 class Sharded:
@@ -136,7 +146,9 @@ class Sharded:
         self.submodules = _counterparts(self._before, base)
         self.parameters = self._held(Part("gradient", name) for name, _ in self.unsharded.named_parameters())
         known = {id(x) for x in self.parameters.values()}
-        self._added = [name for name, x in root.named_parameters() if x.requires_grad and id(x) not in known]
+        self._added = [
+            name for name, x in root.named_parameters() if x.requires_grad and not (x.is_meta or id(x) in known)
+        ]
         state = [part for part, x in state_of(self.unsharded).items() if not (x.requires_grad and self._is_fsdp)]
         self._state_before = {part: plain_copy(x) for part, x in self._held(state).items()}
         self._buffers_before = {name for name, _ in root.named_buffers(remove_duplicate=False)}
@@ -151,7 +163,8 @@ class Sharded:
         for part in parts:
             owner, _, attribute = part.name.rpartition(".")
             holders = [each for each in (self.submodules.get(owner), self._before.get(owner)) if each in self._in_use]
-            if found := [x for module in holders if isinstance(x := _stored(module, attribute), Tensor)]:
+            stored = [_stored(module, attribute) for module in holders]
+            if found := [x for x in stored if isinstance(x, Tensor) and not x.is_meta]:
                 held[part] = found[0]
         return held
 

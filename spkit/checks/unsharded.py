@@ -86,9 +86,13 @@ def writable(inputs: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
     return {part: x.clone() for part, x in inputs.items()}
 
 
+def is_sendable(dtype: torch.dtype) -> bool:
+    return not str(dtype).startswith(_UNSENDABLE)
+
+
 def _require_sendable(tensors: Mapping[Part, Tensor]) -> None:
     for part, x in tensors.items():
-        if str(x.dtype).startswith(_UNSENDABLE):
+        if not is_sendable(x.dtype):
             raise ValueError(f"torch cannot send {part.name or part} to the ranks in {x.dtype}. Use another dtype.")
 
 
