@@ -1,5 +1,6 @@
 """No false "ok" and no false alarm: all that comes back is judged or named, and a place or a cause is true."""
 
+import os
 import sys
 import weakref
 from collections import Counter
@@ -2888,3 +2889,16 @@ def test_ids_that_the_ranks_return_unsigned_are_judged(gloo2, shift):
 def test_a_buffer_that_the_ranks_move_to_meta_counts_as_empty(gloo2):
     verdict = check_steps(gloo2, lambda m: m.state.add_(1), lambda m: setattr(m, "state", m.state.to("meta")))
     assert "should not be None or empty" in verdict.failures[0].message
+
+
+def test_a_weight_whose_memory_is_released_is_not_read(gloo2):
+    def parallelize(copy, *_):
+        copy.start.untyped_storage().resize_(0)
+        return copy
+
+    assert spkit.check_module(Stepping(lambda m: None), parallelize, states, gloo2, seq_lens=6).ok
+
+
+def test_a_death_in_parallelize_is_not_said_to_be_in_forward(gloo2):
+    verdict = spkit.check_module(Then(torch.sin), lambda *_: os._exit(1), states, gloo2, seq_lens=6)
+    assert "That was in setting up" in verdict.failures[0].message

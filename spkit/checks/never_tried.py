@@ -18,7 +18,8 @@ OF_A_MODULE = (
     "backward from only some of the outputs",
     "a gradient from above that is 0, or for a real scalar negative",
     "an optimizer's step",
-    "a subgroup",
+    "a subgroup, or fewer ranks",
+    "a global or class cache that starts empty (spkit's unsharded runs fill it, which may hide a fault or cause one)",
     "other inputs or weights, which may overflow, take another branch, or carry a state further",
     "what forward keeps outside the module, as in a global tracker of losses",
 )

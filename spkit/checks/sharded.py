@@ -30,7 +30,7 @@ from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle.comparison import Part, is_same
 from spkit.oracle.conventions import WHOLE, Settled
 from spkit.oracle.harness import WRITES_ABOVE
-from spkit.oracle.leaves import dtensors_of, is_dtensor, local, not_compared, other_dtypes, outputs_of
+from spkit.oracle.leaves import dtensors_of, is_dense, is_dtensor, local, not_compared, other_dtypes, outputs_of
 from spkit.oracle.runs import Convert, Results, holds_whole_numbers
 from spkit.oracle.widening import InFloat64
 from spkit.ranks.devices import on_first_rank
@@ -72,6 +72,13 @@ def plain_copy(x: Tensor) -> Tensor:
     if not is_sendable(dtype):
         dtype = torch.float32 if dtype.is_floating_point else torch.int64
     return torch.empty(x.shape, dtype=dtype).copy_(x.to_dense()).as_subclass(Tensor)
+
+
+def _snapshot(x: Tensor) -> Tensor:
+    """Of a buffer or weight. One whose memory was released, as ZeRO-3 does between uses, cannot be read."""
+    x = local(x).detach()
+    is_released = type(x) is Tensor and is_dense(x) and x.numel() and not x.untyped_storage().nbytes()
+    return torch.empty(0) if is_released else plain_copy(x)
 
 
 class Sharded:
@@ -150,7 +157,7 @@ class Sharded:
             name for name, x in root.named_parameters() if x.requires_grad and not (x.is_meta or id(x) in known)
         ]
         state = [part for part, x in state_of(self.unsharded).items() if not (x.requires_grad and self._is_fsdp)]
-        self._state_before = {part: plain_copy(x) for part, x in self._held(state).items()}
+        self._state_before = {part: _snapshot(x) for part, x in self._held(state).items()}
         self._buffers_before = {name for name, _ in root.named_buffers(remove_duplicate=False)}
 
     def _noting_wrappers(self) -> Any:
@@ -235,7 +242,7 @@ class Sharded:
     def returned(self, out: Any, ran_backward: bool) -> Returned:
         before = self._state_before
         held = with_cleared(self._held([*before, *self.structure.changed]), before)
-        now = {part: plain_copy(held[part]) for part in before}
+        now = {part: _snapshot(held[part]) for part in before}
         reshaped = [part for part, x in now.items() if x.shape != before[part].shape and not self._is_fsdp]
         changed = [part for part, x in now.items() if x.shape == before[part].shape and not is_same(x, before[part])]
         values: dict[Part, Any] = {part: x for part, x in held.items() if part in self.structure.changed}

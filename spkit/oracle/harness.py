@@ -30,7 +30,12 @@ from spkit.ranks.ranks import Ranks
 
 _MOST_LAPS, _MOST_LAPS_OF_THE_EXCHANGE = 25, 7
 _LONGEST_REASON = 1000
-_PHASES = ("forward", "the first collective after forward, which may have left one of its own open", "backward")
+_PHASES = (
+    "setting up",
+    "forward",
+    "the first collective after forward, which may have left one of its own open",
+    "backward",
+)
 WRITES_ABOVE = "what backward writes to the gradient from above, which a residual would share"
 
 
@@ -225,9 +230,16 @@ def _phases(job: Job, emulated: bool) -> Iterator[Sample | None]:
 
     recording, meter, backward_meter, grads = Recording(), MeterWithDirtyMemory(), None, None
     is_timed = job.timing is not None and not emulated  # emulation slows every operator, and models no speed
+    with (
+        on_chip(job.chip, emulated),
+        torch.set_grad_enabled(trial.backward is not None),
+        examined("setting up", job.refusals, setup_meter := MeterWithDirtyMemory()),
+        setup_meter,
+    ):
+        trial.setup()
+    yield None
+
     with on_chip(job.chip, emulated), torch.set_grad_enabled(trial.backward is not None):  # also the laps' warm-up
-        with examined("setting up", job.refusals, setup_meter := MeterWithDirtyMemory()), setup_meter:
-            trial.setup()
         devices.take_peak_memory()
         with examined("forward", job.refusals, meter), meter, recording if is_timed else nullcontext():
             out = trial.forward()
