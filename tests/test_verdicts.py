@@ -2686,34 +2686,6 @@ def test_a_function_that_forward_stores_is_named(gloo2):
     assert "the attribute mean" in verdict.not_judged[0]
 
 
-class Clearing(nn.Linear):
-    """It uses a carried state once."""
-
-    def __init__(self, clears):
-        super().__init__(4, 4)
-        self.clears = clears
-        self.register_buffer("carried", torch.randn(4))
-
-    def forward(self, x):
-        y = super().forward(x) + self.carried
-        if self.clears:
-            self.carried = None
-        return y
-
-
-@pytest.mark.parametrize(
-    ("unsharded", "on_ranks", "words"),
-    [(True, True, "Passed on"), (True, False, "should be None or empty after"), (False, True, "writes to carried")],
-)
-def test_a_buffer_that_a_step_sets_to_none_is_judged_or_named(gloo2, unsharded, on_ranks, words):
-    def parallelize(copy, *_):
-        copy.clears = on_ranks
-        return copy
-
-    verdict = spkit.check_module(modules.seeded(partial(Clearing, unsharded)), parallelize, states, gloo2, seq_lens=6)
-    assert words in str(verdict)
-
-
 class Stepping(nn.Module):
     """`step(self)` changes its state before each use."""
 
@@ -2743,6 +2715,50 @@ def check_steps(ranks, unsharded, on_ranks):
 def test_a_step_that_ties_one_tensor_to_another_changes_it(gloo2, tie):
     assert check_steps(gloo2, tie, tie).ok
     assert not check_steps(gloo2, tie, lambda m: None).ok
+
+
+@pytest.mark.parametrize(
+    ("unsharded", "on_ranks", "words"),
+    [(True, True, "Passed on"), (True, False, "should be None or empty after"), (False, True, "writes to state")],
+)
+def test_a_buffer_that_a_step_sets_to_none_is_judged_or_named(gloo2, unsharded, on_ranks, words):
+    steps = {True: lambda m: setattr(m, "state", None), False: lambda m: None}
+    assert words in str(check_steps(gloo2, steps[unsharded], steps[on_ranks]))
+
+
+@pytest.mark.parametrize(
+    ("on_ranks", "words"),
+    [
+        (lambda m: setattr(m, "state", m.start.double()), "the dtype of the value of state"),
+        (lambda m: setattr(m, "state", m.start + 0 * m.first.bias), "a backward from the value of state"),
+        (lambda m: m.state.untyped_storage().resize_(0), "any change to state"),
+    ],
+)
+def test_a_changed_buffer_that_is_of_another_kind_on_the_ranks_is_named(gloo2, on_ranks, words):
+    assert words in " ".join(check_steps(gloo2, lambda m: m.state.copy_(m.start), on_ranks).not_judged)
+
+
+def test_a_weight_that_cannot_be_read_is_named(gloo2):
+    class Packed(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            if function in (torch.Tensor.copy_, torch.zeros_like):
+                raise NotImplementedError
+            return super().__torch_function__(function, types, args, kwargs)
+
+    def parallelize(copy, *_):
+        copy.start = nn.Parameter(copy.start.as_subclass(Packed), requires_grad=False)
+        return copy
+
+    module = Stepping(lambda m: None)
+    module.start = nn.Parameter(module.start, requires_grad=False)
+    verdict = spkit.check_module(module, parallelize, states, gloo2, seq_lens=6)
+    assert verdict and "any change to start" in verdict.not_judged[0]
+
+
+def test_a_none_that_the_ranks_omit_is_named(gloo2):
+    verdict = check(gloo2, lambda y: {"y": y, "cache": None}, lambda y, layout, rank: {"y": y})
+    assert verdict and "['cache'], which is None unsharded" in verdict.not_judged[0]
 
 
 def test_a_buffer_that_only_the_ranks_fill_is_named(gloo2):

@@ -6,7 +6,7 @@ only locates a fault: it passes nothing.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,6 +17,7 @@ from spkit.checks.arrangements import ON_OTHER_RANKS, REORDERED, TOKENS, arrange
 from spkit.checks.copies import converted
 from spkit.checks.recording import Invocation, Recording, Tap
 from spkit.checks.sharded import Sharded
+from spkit.checks.shared_state import putting_back
 from spkit.ops.groups import current_device
 from spkit.oracle.comparison import Comparison, Expected, Part
 from spkit.oracle.leaves import outputs_of
@@ -174,11 +175,12 @@ def error_columns(found: Comparison) -> dict[str, Any]:
 def _record(sharded: Sharded, convert: Convert, of_backward: bool, with_graph: bool = False) -> Recording:
     under_test, module = sharded.under_test, converted(sharded.unsharded, convert)
     inputs = under_test.leaves_of(sharded.arguments, convert)
-    recording = Recording(dict(module.named_modules()), of_backward).run(
-        lambda: under_test.call(module, sharded.arguments, inputs),
-        lambda out: sharded.structure.run_backward(outputs_of(out), convert),
-        with_graph or under_test.backward,  # code may take another path without one
-    )
+    with putting_back(under_test.module):
+        recording = Recording(dict(module.named_modules()), of_backward).run(
+            lambda: under_test.call(module, sharded.arguments, inputs),
+            lambda out: sharded.structure.run_backward(outputs_of(out), convert),
+            with_graph or under_test.backward,  # code may take another path without one
+        )
     for tap, x in recording.values.items():
         if tap.call.module:  # what the root returns is arranged so already
             recording.values[tap] = under_test.as_sharded(x)
@@ -220,16 +222,21 @@ def _line_up(
         found = nearest(theirs)
         is_first_given = not tap.is_result and tap.call not in counterparts
         if found and not found.comparison.ok and is_first_given and tap.call.module not in unmatched:
-            for other in _in_other_calls(tap, by_rank, set(counterparts.values())):
-                if (there := nearest(other)) and there.comparison.ok:
-                    theirs, found = other, there
-                    break
+            if agreeing := _first_agreeing(_in_other_calls(tap, by_rank, set(counterparts.values())), nearest):
+                theirs, found = agreeing
             else:
                 unmatched.add(tap.call.module)
         counterparts[tap.call] = theirs.call
         if found:
             lined_up[tap] = found
     return lined_up
+
+
+def _first_agreeing(taps: Iterator[Tap], nearest: Callable[[Tap], _LinedUp | None]) -> tuple[Tap, _LinedUp] | None:
+    for tap in taps:
+        if (found := nearest(tap)) and found.comparison.ok:
+            return tap, found
+    return None
 
 
 def _in_other_calls(tap: Tap, by_rank: list[dict[Tap, Tensor]], taken: set[Invocation]) -> Iterator[Tap]:

@@ -18,7 +18,8 @@ from spkit.checks.module import verdict_on
 from spkit.checks.module_runs import ModuleRuns
 from spkit.checks.module_verdict import COLUMNS, ModuleCheck
 from spkit.checks.runner import Runner
-from spkit.checks.unsharded import ModuleUnderTest, Seen, gradient_of
+from spkit.checks.state import gradient_of
+from spkit.checks.unsharded import ModuleUnderTest, Seen
 from spkit.checks.verdict import case_row, cases_table
 from spkit.errors import Unsupported
 from spkit.hf.batch import IGNORE, Packing, shard_batch
@@ -187,8 +188,8 @@ class _Model(ModuleUnderTest):
     def takes_pad_rows(self) -> bool:
         return False  # shard_batch fills them
 
-    def observe(self, unsharded: nn.Module, arguments: Arguments) -> Seen:
-        seen = super().observe(unsharded, arguments)
+    def _observe(self, unsharded: nn.Module, arguments: Arguments) -> Seen:
+        seen = super()._observe(unsharded, arguments)
         with torch.no_grad():
             _, *others = self.batch.all_outputs_of(converted(unsharded))
         left_out = [f"the model's {name}" for name in others]

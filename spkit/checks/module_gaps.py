@@ -9,7 +9,7 @@ from torch import nn
 
 from spkit.checks import never_tried
 from spkit.checks.module_runs import ModuleRuns
-from spkit.checks.unsharded import state_of, untied
+from spkit.checks.state import state_of, untied
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout
 from spkit.text.display import some_text

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from spkit.checks.leftovers import Alone
-from spkit.checks.sharded import Returned, Sharded, plain_copy
-from spkit.checks.unsharded import state_of, with_key
+from spkit.checks.sharded import Returned, Sharded
+from spkit.checks.state import plain_copy, state_of
+from spkit.checks.unsharded import with_key
 from spkit.ops.groups import current_device
 from spkit.oracle import conventions
 from spkit.oracle.comparison import Comparison, Exact, Expected, Part, as_real, row_gaps
@@ -50,7 +51,8 @@ class ModuleTrial:
 
         That matters in half precision, where each rank rounds its part, and an unsharded sum rounds only its total.
         """
-        sharded, is_half = self.sharded, any(dtype.itemsize == 2 for dtype in self.structure.dtypes.values())
+        sharded = self.sharded
+        is_half = any(dtype.itemsize == 2 for part, dtype in self.structure.dtypes.items() if part.kind == "output")
         few = [name for name, x in sharded.unsharded.named_parameters() if x.requires_grad and x.numel() < FEW_VALUES]
         if not (few and self.under_test.backward and (is_half or sharded.dtype.itemsize == 2)):
             return {}
@@ -169,7 +171,7 @@ class ModuleTrial:
             rank = next(rank for rank, piece in enumerate(by_rank) if piece is None)
             return right.flawed("missing", note) if is_held else right.missing(rank)
 
-        dim = self.under_test.cut_along(part.name) if is_held and not is_distributed else None
+        dim = self.under_test.cut_along.get(part.name) if is_held and not is_distributed else None
         if dim is not None:
             whole = list(right.values.shape[1:])
             try:

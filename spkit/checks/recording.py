@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from spkit.checks.running import Running, nodes_before
-from spkit.checks.sharded import plain_copy
+from spkit.checks.state import plain_copy
 from spkit.meter.meter import Meter
 from spkit.oracle.comparison import as_real
-from spkit.oracle.leaves import leaves
+from spkit.oracle.leaves import has_values, leaves
 
 
 class Invocation(NamedTuple):
@@ -150,7 +150,7 @@ def _floats(tree: Any) -> dict[str, Tensor]:
 
 def _can_be_tapped(x: Tensor) -> bool:
     is_under_torch_func = torch._C._functorch.is_functorch_wrapped_tensor(x)  # and so cannot be copied out
-    return (x.is_floating_point() or x.is_complex()) and not (x.is_nested or x.is_meta or is_under_torch_func)
+    return (x.is_floating_point() or x.is_complex()) and not (x.is_nested or is_under_torch_func) and has_values(x)
 
 
 def _aliased(tree: Any) -> Any:

@@ -77,7 +77,8 @@ class Runner:
         except (TypeError, PickleError) as error:
             raise ValueError(f"spkit cannot send {words} to the ranks: {error}") from error
         except RankError as error:
-            raise RankError(error.rank, error.kind, f"could not load {words}. It {error.summary}") from error
+            summary = f"could not load {words}. It {error.summary}"
+            raise RankError(error.rank, error.kind, summary, error.traceback, error.raised) from None
 
     def run(self, prepare: Callable[[str], Prepare], members: range, traits: set[str], dtype: str) -> Attempt | None:
         """`prepare` takes a dtype. An error just past the tolerance that is gone in a wider one is rounding."""

@@ -1,7 +1,7 @@
 """A user's module on shards: its inputs, its forward and backward, and what each rank then holds."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -15,22 +15,15 @@ from torch.nn.parallel import DistributedDataParallel
 from spkit.checks.backward import run_backward, upstream
 from spkit.checks.copies import converted
 from spkit.checks.side_effects import writes_to
+from spkit.checks.state import gradient_of, plain_copy, state_of, with_cleared, writable
 from spkit.checks.structure import find_structure
-from spkit.checks.unsharded import (
-    ModuleUnderTest,
-    Structure,
-    gradient_of,
-    is_sendable,
-    state_of,
-    with_cleared,
-    writable,
-)
+from spkit.checks.unsharded import ModuleUnderTest, Structure, backward_from
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle.comparison import Part, is_same
 from spkit.oracle.conventions import WHOLE, Settled
 from spkit.oracle.harness import WRITES_ABOVE
-from spkit.oracle.leaves import dtensors_of, is_dense, is_dtensor, local, not_compared, other_dtypes, outputs_of
+from spkit.oracle.leaves import dtensors_of, has_values, is_dtensor, leaves, not_compared, other_dtypes, outputs_of
 from spkit.oracle.runs import Convert, Results, holds_whole_numbers
 from spkit.oracle.widening import InFloat64
 from spkit.ranks.devices import on_first_rank
@@ -65,22 +58,6 @@ class Returned(NamedTuple):
     own_weights: dict[str, Tensor]  # those that parallelize cut or changed
 
 
-def plain_copy(x: Tensor) -> Tensor:
-    """This rank's values on the CPU, whatever kind of tensor held them."""
-    x = local(x).detach()
-    dtype = x.dtype
-    if not is_sendable(dtype):
-        dtype = torch.float32 if dtype.is_floating_point else torch.int64
-    return torch.empty(x.shape, dtype=dtype).copy_(x.to_dense()).as_subclass(Tensor)
-
-
-def _snapshot(x: Tensor) -> Tensor:
-    """Of a buffer or weight. One whose memory was released, as ZeRO-3 does between uses, cannot be read."""
-    x = local(x).detach()
-    is_released = type(x) is Tensor and is_dense(x) and x.numel() and not x.untyped_storage().nbytes()
-    return torch.empty(0) if is_released else plain_copy(x)
-
-
 class Sharded:
     """Every rank of the group makes one. `parallelize` is not called until `set_up`."""
 
@@ -98,6 +75,7 @@ class Sharded:
             mine = self._dirty_shard(x, others.get(part, x)) if part in self.shards else x.detach()
             self.inputs[part] = mine.to(current_device()).requires_grad_(under_test.backward and x.requires_grad)
         self.is_set_up = False
+        self._unreadable: dict[Part, None] = {}
         self._wrappers: list[nn.Module] = []  # that were given a submodule while the code under test ran
         self.averages = setting.averages  # its loss is P times too large, to make up for an average over the ranks
 
@@ -106,7 +84,7 @@ class Sharded:
         arguments, structure = under_test.draw(seq_len, self.dtype, seed, self._rounded_to), self.setting.structure
         if not structure:
             seen = {seq_len: under_test.observe(self.unsharded, arguments)}
-            structure = find_structure(under_test, seen, self.dtype, seed)
+            structure = find_structure(under_test, seen, self.dtype, seed).at(seen[seq_len])
         others = under_test.draw(seq_len, self.dtype, seed + 1, self._rounded_to).tensors if self.layout.pad_len else {}
         return cloudpickle.dumps((arguments, others, structure))
 
@@ -157,8 +135,18 @@ class Sharded:
             name for name, x in root.named_parameters() if x.requires_grad and not (x.is_meta or id(x) in known)
         ]
         state = [part for part, x in state_of(self.unsharded).items() if not (x.requires_grad and self._is_fsdp)]
-        self._state_before = {part: _snapshot(x) for part, x in self._held(state).items()}
+        self._state_before = self._snapshots(self._held(state))
         self._buffers_before = {name for name, _ in root.named_buffers(remove_duplicate=False)}
+
+    def _snapshots(self, state: dict[Part, Tensor]) -> dict[Part, Tensor]:
+        """Of those that can be read. A quantised weight may implement no more than its layer needs."""
+        copies = {}
+        for part, x in state.items():
+            with suppress(Exception):
+                if has_values(x):
+                    copies[part] = plain_copy(x)
+        self._unreadable |= dict.fromkeys(part for part in state if part not in copies)
+        return copies
 
     def _noting_wrappers(self) -> Any:
         """DDP may sit in a closure, or be made at the first call, as `replicate` makes it."""
@@ -242,16 +230,14 @@ class Sharded:
     def returned(self, out: Any, ran_backward: bool) -> Returned:
         before = self._state_before
         held = with_cleared(self._held([*before, *self.structure.changed]), before)
-        now = {part: _snapshot(held[part]) for part in before}
+        now = self._snapshots({part: held[part] for part in before})
         reshaped = [part for part, x in now.items() if x.shape != before[part].shape and not self._is_fsdp]
         changed = [part for part, x in now.items() if x.shape == before[part].shape and not is_same(x, before[part])]
         values: dict[Part, Any] = {part: x for part, x in held.items() if part in self.structure.changed}
         replaced = self._replaced_parameters() if ran_backward else {}
         if ran_backward:
             self.parameters |= replaced
-            # A weight that is computed from another, as a pruned one is, has no gradient of its own.
-            weights = {} if self.is_fsdp1 else {part: x for part, x in self.parameters.items() if x.is_leaf}
-            values |= {part: gradient_of(x) for part, x in (weights | self.inputs).items()}
+            values |= {part: gradient_of(x) for part, x in (self._trained_weights() | self.inputs).items()}
         distributed = {part: x.full_tensor() for part, x in values.items() if is_dtensor(x)}
         outputs, spread = self.outputs(out), self._spread(out)
         values = {part: plain_copy(x) for part, x in (outputs | values | distributed).items()}
@@ -259,6 +245,11 @@ class Sharded:
         uncompared += [writes_to(part.name) for part, x in self.inputs.items() if not is_same(self._given[part], x)]
         uncompared += [writes_to(part.name) for part in reshaped if part not in self.structure.changed]
         uncompared += map(writes_to, self._new_buffers())
+        if unreadable := [part.name for part in self._unreadable]:
+            uncompared.append(f"any change to {some_text(unreadable)}, whose values spkit cannot read on the ranks")
+        uncompared += self._unlike_buffers(held)
+        omitted = sorted(self.structure.nones - {path for path, _ in leaves(out)})
+        uncompared += [f"{Part('output', path)}, which is None unsharded, and not on the ranks" for path in omitted]
         uncompared += self._unjudged_in_backward(replaced) if ran_backward else []
         unsharded = state_of(self.unsharded)
         own_weights = {part.name: x for part, x in before.items() if not is_same(x, unsharded[part])}
@@ -266,11 +257,23 @@ class Sharded:
         misplaced = {part: str(list(x.placements)) for part, x in shards.items() if not self._is_placed_as_shard(x)}
         return Returned(values, {*distributed, *self._gathered}, misplaced, changed, uncompared, own_weights)
 
+    def _trained_weights(self) -> dict[Part, Tensor]:
+        """Here or unsharded. One that is computed from another, as a pruned one is, has no gradient of its own."""
+        frozen = {name for name, x in self.unsharded.named_parameters() if not x.requires_grad}
+        weights = {} if self.is_fsdp1 else {part: x for part, x in self.parameters.items() if x.is_leaf}
+        return {part: x for part, x in weights.items() if x.requires_grad or part.name not in frozen}
+
     def _new_buffers(self) -> list[str]:
         """Those that a step makes on the ranks, and not unsharded."""
         known = set(map(id, self._held([*self.structure.changed, *self.structure.left_out]).values()))
         buffers = self._root.named_buffers(remove_duplicate=False)
         return [name for name, x in buffers if name not in self._buffers_before and id(x) not in known]
+
+    def _unlike_buffers(self, held: dict[Part, Tensor]) -> Iterator[str]:
+        """In words, how those that a step changes differ from the unsharded ones in more than their values."""
+        changed = {part: x for part, x in held.items() if part in self.structure.changed and x.numel()}
+        yield from other_dtypes(changed, self.structure.dtypes)
+        yield from (backward_from(part) for part, x in changed.items() if x.grad_fn)
 
     def _is_placed_as_shard(self, x: Any) -> bool:
         dims = [self.under_test.dim % x.ndim, self.under_test.dim % x.ndim - x.ndim] if x.ndim else []

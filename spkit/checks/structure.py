@@ -6,7 +6,8 @@ from itertools import chain
 
 import torch
 
-from spkit.checks.unsharded import NO_BACKWARD, ModuleUnderTest, Seen, Structure, state_of, with_key
+from spkit.checks.state import state_of
+from spkit.checks.unsharded import NO_BACKWARD, ModuleUnderTest, Seen, Structure, with_key
 from spkit.oracle.comparison import Part
 from spkit.oracle.leaves import leaves
 from spkit.text.display import count_text
@@ -93,7 +94,8 @@ def _list_that_follows_the_length(part: Part, seen: Collection[Seen]) -> str | N
 
 def _require_an_output(under_test: ModuleUnderTest, seen: Seen, shapes: Shapes, left_out: Mapping[Part, str]) -> None:
     """One that can be judged, and from which backward can start."""
-    outputs = [part for part in seen.dtypes if part in seen.differentiable or not under_test.backward]
+    outputs = [part for part in seen.dtypes if part.kind == "output"]
+    outputs = [part for part in outputs if part in seen.differentiable or not under_test.backward]
     if all(part in left_out for part in outputs):
         part, by_length = outputs[0], shapes[outputs[0]]
         without_tokens = [n for n, shape in by_length.items() if not under_test.has_tokens(shape, n)]

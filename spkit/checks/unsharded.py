@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,7 +19,9 @@ from spkit.checks.arguments import Arguments
 from spkit.checks.backward import run_backward, upstream
 from spkit.checks.copies import converted, hooks_of, register_hooks
 from spkit.checks.running import nodes_before
+from spkit.checks.shared_state import putting_back
 from spkit.checks.side_effects import SideEffects, plain_tensors
+from spkit.checks.state import gradient_of, in_dtype, require_sendable, state_of, untied, with_cleared, writable
 from spkit.checks.ties import Ties
 from spkit.errors import one_of, suggestion
 from spkit.layout.padding import Layout
@@ -37,36 +39,6 @@ Sync = Callable[[Any, Group], Any]
 Loss = str | Mapping[Any, str] | None
 NO_BACKWARD = "backward from an output that was not judged"
 _NO_PARAMETER = "the gradient of a tensor that the module holds or reaches, and that is not among its parameters"
-_UNSENDABLE = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")  # pickle loses them
-
-
-def state_of(module: nn.Module) -> dict[Part, Tensor]:
-    """Parameters too, since forward may change one that is not trained, as it does a codebook.
-
-    Tensors that are tied have an entry each, since a step may tie or untie them.
-    """
-    return {
-        Part("buffer", f"{owner}.{name}".lstrip(".")): x
-        for kind in ("_buffers", "_parameters")
-        for owner, holder in module.named_modules()
-        for name, x in getattr(holder, kind).items()
-        if x is not None
-    }
-
-
-def untied(state: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
-    """Each tensor under its first name."""
-    first = {id(x): part for part, x in reversed(list(state.items()))}
-    return {part: x for part, x in state.items() if first[id(x)] == part}
-
-
-def with_cleared(now: Mapping[Part, Tensor], before: Iterable[Part]) -> dict[Part, Tensor]:
-    """A buffer that a step deleted, or set to None, counts as empty."""
-    return {**dict.fromkeys(before, torch.empty(0)), **now}
-
-
-def gradient_of(x: Tensor) -> Tensor:
-    return torch.zeros_like(x.detach()) if x.grad is None else x.grad.to_dense() if x.grad.is_sparse else x.grad
 
 
 def with_key(outputs: list[Part], key: object) -> list[Part]:
@@ -75,25 +47,8 @@ def with_key(outputs: list[Part], key: object) -> list[Part]:
     return at_the_top or [part for part in outputs if part.name.endswith(f"[{key!r}]")]
 
 
-def in_dtype(x: Tensor, dtype: torch.dtype, rounded_to: torch.dtype | None = None) -> Tensor:
-    if rounded_to:
-        x = in_dtype(x, rounded_to)
-    return x.detach().to("cpu", dtype if x.is_floating_point() else x.dtype, copy=x.is_inference())
-
-
-def writable(inputs: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
-    """Copies, as a model's activations are, so that a module may write to them."""
-    return {part: x.clone() for part, x in inputs.items()}
-
-
-def is_sendable(dtype: torch.dtype) -> bool:
-    return not str(dtype).startswith(_UNSENDABLE)
-
-
-def _require_sendable(tensors: Mapping[Part, Tensor]) -> None:
-    for part, x in tensors.items():
-        if not is_sendable(x.dtype):
-            raise ValueError(f"torch cannot send {part.name or part} to the ranks in {x.dtype}. Use another dtype.")
+def backward_from(buffer: Part) -> str:
+    return f"a backward from {buffer}, which is no output"
 
 
 def _random_state() -> bytes:
@@ -110,8 +65,9 @@ class Seen(NamedTuple):
     """In one unsharded forward pass."""
 
     shapes: dict[Part, torch.Size]  # of the inputs, the outputs, and the buffers that it changed
-    dtypes: dict[Part, torch.dtype]  # of the outputs
+    dtypes: dict[Part, torch.dtype]  # of the outputs and those buffers
     list_lengths: dict[str, int]  # of the lists that hold outputs, by their paths
+    nones: set[str]  # the paths at which it returned None
     differentiable: set[Part]
     not_compared: list[str]
     not_tried: list[str]
@@ -124,16 +80,18 @@ class Structure(NamedTuple):
     with_tokens: frozenset[Part]  # along `dim`
     left_out: frozenset[Part]  # its shape follows S in some other way, so nothing says how ranks should hold it
     changed: tuple[Part, ...]  # buffers
-    dtypes: dict[Part, torch.dtype]  # of the outputs
+    dtypes: dict[Part, torch.dtype]  # of the outputs and those buffers
     differentiable: frozenset[Part]
     not_compared: tuple[str, ...]  # in words, of what comes back
     not_tried: tuple[str, ...]  # and of what goes in
     is_guessed: bool  # the module takes only one length
     switched_off: frozenset[Part] = frozenset()  # differentiable, but not at the length that `at` was given
+    nones: frozenset[str] = frozenset()  # the paths that hold None at that length
 
     def at(self, seen: Seen) -> "Structure":
         """For one length. A loss that is off at some may be a plain 0 there, with another dtype and no gradient."""
-        return self._replace(dtypes=self.dtypes | seen.dtypes, switched_off=self.differentiable - seen.differentiable)
+        switched_off = self.differentiable - seen.differentiable
+        return self._replace(dtypes=self.dtypes | seen.dtypes, switched_off=switched_off, nones=frozenset(seen.nones))
 
     def run_backward(self, outputs: Mapping[Part, Tensor], convert: Convert, draw: int = 0) -> None:
         """Unsharded. The gradients from above are converted as the inputs are."""
@@ -212,10 +170,12 @@ class ModuleUnderTest:
         """As spkit fills them."""
         return not self.cuts_itself
 
-    def cut_along(self, name: str) -> int | None:
-        """The dimension that `split` gives for a parameter or buffer, or for the one to which it is tied."""
+    @cached_property
+    def cut_along(self) -> dict[str, int]:
+        """`split`, with the other names of tensors that are tied."""
         state = {part.name: x for part, x in state_of(self.module).items()}
-        return next((dim for first, dim in self.split.items() if state[first] is state.get(name)), None)
+        dims = {id(state[name]): dim for name, dim in self.split.items()}
+        return {name: dims[id(x)] for name, x in state.items() if id(x) in dims}
 
     def call(self, module: nn.Module, arguments: Arguments, tensors: Mapping[Part, Tensor]) -> Any:
         """The unsharded forward pass."""
@@ -243,7 +203,7 @@ class ModuleUnderTest:
         tensors = given.tensors
         if not_dense := [part.name for part, x in tensors.items() if not is_dense(x)]:
             raise ValueError(f"{not_dense[0]} must be a dense tensor. The module may make it sparse or nested.")
-        _require_sendable(tensors)
+        require_sendable(tensors)
         trained = [part for part, x in tensors.items() if x.requires_grad]
         trained = trained or [part for part, x in tensors.items() if not holds_whole_numbers(x)]
         given = given.with_tensors(
@@ -264,6 +224,10 @@ class ModuleUnderTest:
         }
 
     def observe(self, unsharded: nn.Module, arguments: Arguments) -> Seen:
+        with putting_back(self.module):
+            return self._observe(unsharded, arguments)
+
+    def _observe(self, unsharded: nn.Module, arguments: Arguments) -> Seen:
         module, inputs = converted(unsharded), self.leaves_of(arguments, lambda x: x)
         side_effects, random_state = SideEffects(module), _random_state()
         known = [*module.parameters(), *inputs.values()]
@@ -276,7 +240,7 @@ class ModuleUnderTest:
         outputs, before = outputs_of(result), state_of(unsharded)
         if not outputs:
             raise ValueError("The module must return a tensor, or a tuple, dict or dataclass with some.")
-        _require_sendable(state_of(self.module) | outputs)
+        require_sendable(state_of(self.module) | outputs)
         for part, x in outputs.items():
             if x.isnan().any():
                 raise ArithmeticError(f"{part} is not finite")
@@ -290,7 +254,7 @@ class ModuleUnderTest:
         changed = {part: x for part, x in after.items() if part not in before or not is_same(x, before[part])}
         shapes = {part: x.shape for part, x in (inputs | outputs | changed).items()}
         left_out = [*not_compared(result, outputs), *side_effects]
-        left_out += [f"a backward from {part}, which is no output" for part, x in changed.items() if x.grad_fn]
+        left_out += [backward_from(part) for part, x in changed.items() if x.grad_fn]
         others = [leaf for path, leaf in leaves(result) if Part("output", path) not in outputs]
         left_out += [NO_BACKWARD] if any(x.requires_grad for x in tensors_in(others, {})) else []
         not_tried = list(self.unset_parameters(arguments))
@@ -304,8 +268,9 @@ class ModuleUnderTest:
             floats = {part: x for part, x in inputs.items() if x.is_floating_point() and x.numel()}
             constant = [part for part, x in floats.items() if not x.requires_grad]
             not_tried += [f"{part}, which is taken for a constant, as a mask is" for part in constant]
-        dtypes = {part: x.dtype for part, x in outputs.items()}
-        return Seen(shapes, dtypes, list_lengths(result), differentiable, left_out, not_tried, arguments)
+        dtypes = {part: x.dtype for part, x in (outputs | changed).items()}
+        nones = {path for path, leaf in leaves(result) if leaf is None}
+        return Seen(shapes, dtypes, list_lengths(result), nones, differentiable, left_out, not_tried, arguments)
 
     def unset_parameters(self, arguments: Arguments) -> Iterable[str]:
         parameters = list(inspect.signature(self.module.forward).parameters.values())[len(arguments.by_position) :]
@@ -332,7 +297,8 @@ class ModuleUnderTest:
                 yield f"unequal entries in {part.name}"
 
     def meets_ties(self, module: nn.Module, arguments: Arguments) -> bool:
-        with Ties() as ties, suppress(RuntimeError):  # as from a top-k with out=, which loses only this cause
+        # A top-k with out= raises, which loses only this cause.
+        with putting_back(self.module), Ties() as ties, suppress(RuntimeError):
             self.call(converted(module), arguments, self.leaves_of(arguments, lambda x: x))
         return ties.were_met
 
@@ -369,11 +335,19 @@ class ModuleUnderTest:
 
         Another `draw` has other gradients from above.
         """
-        module, inputs = converted(module, convert), self.leaves_of(arguments, convert)
+        with putting_back(self.module):
+            results = self._step(converted(module, convert), arguments, structure, convert, draw)
+        return {part: self.by_row(x, part in structure.with_tokens) for part, x in results.items()}
+
+    def _step(
+        self, module: nn.Module, arguments: Arguments, structure: Structure, convert: Convert, draw: int
+    ) -> Results:
+        inputs = self.leaves_of(arguments, convert)
         names = {name for name, _ in module.named_parameters()}
         with torch.set_grad_enabled(self.backward):
             outputs = outputs_of(self.call(module, arguments, inputs))
-        results = {part: x for part, x in outputs.items() if part not in structure.left_out}
+        # An output may be a view of a workspace that is about to be put back.
+        results = {part: x.detach().clone() for part, x in outputs.items() if part not in structure.left_out}
         if self.backward:
             names |= {name for name, _ in module.named_parameters()}  # forward may have made or tied some
             parameters = module.named_parameters(remove_duplicate=False)
@@ -385,5 +359,4 @@ class ModuleUnderTest:
             results |= {Part("gradient", name): gradient_of(trained[name]) for name in [*reached, *trained]}
             results |= {part: gradient_of(x) for part, x in inputs.items() if x.requires_grad}
         after = with_cleared(state_of(module), state_of(self.module))
-        results |= {part: x for part, x in after.items() if part in structure.changed}
-        return {part: self.by_row(x, part in structure.with_tokens) for part, x in results.items()}
+        return results | {part: x for part, x in after.items() if part in structure.changed}

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten_with_path
 
 from spkit.oracle.comparison import Part
@@ -75,6 +75,12 @@ def is_dense(x: Tensor) -> bool:
     return x.layout == torch.strided and not x.is_nested
 
 
+def has_values(x: Tensor) -> bool:
+    """Not on the meta device, nor once its memory is released, as ZeRO-3 does between uses. A read would then crash."""
+    is_plain = type(x) in (Tensor, nn.Parameter) and is_dense(x)
+    return not (x.is_meta or (is_plain and x.numel() and not x.untyped_storage().nbytes()))
+
+
 def is_dtensor(x: object) -> bool:
     """Without importing its package, which is slow."""
     return hasattr(x, "full_tensor")
@@ -91,7 +97,7 @@ def outputs_of(result: Any) -> dict[Part, Tensor]:
     for path, leaf in leaves(result):
         if isinstance(leaf, Number | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind in "biufc":
             leaf = torch.from_numpy(np.array(leaf))
-        if isinstance(leaf, Tensor) and not (leaf.is_nested or leaf.is_meta):
+        if isinstance(leaf, Tensor) and not leaf.is_nested and has_values(leaf):
             leaf = leaf.dequantize() if leaf.is_quantized else local(leaf)
             outputs[Part("output", path)] = leaf if leaf.layout == torch.strided else leaf.to_dense()
     return outputs
@@ -124,7 +130,9 @@ def not_compared(result: Any, known: Collection[Part], placed: Collection[Part] 
         if part in comparable:
             yield f"{part}, which has no unsharded counterpart"
         else:
-            kind = "nested tensor" if isinstance(leaf, Tensor) else type(leaf).__name__
+            kind = type(leaf).__name__
+            if isinstance(leaf, Tensor):
+                kind = "nested tensor" if leaf.is_nested else "tensor without values"
             yield f"{part}, since a {kind} cannot be compared"
 
 

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from spkit.meter.internals import OperatorMode
 from spkit.oracle.comparison import Part
+from spkit.oracle.leaves import is_dense
 from spkit.oracle.runs import Results, Solve
 from spkit.oracle.widening import widened
 
@@ -43,4 +44,4 @@ class _MovedSums(OperatorMode):
 
 
 def _is_dense_float(x: Tensor) -> bool:
-    return x.layout == torch.strided and x.is_floating_point()
+    return is_dense(x) and x.is_floating_point()

@@ -1,0 +1,160 @@
+"""What the copies of a user's module share, in the globals, classes and closures of the user's own code.
+
+An unsharded run would leave a cache there, such as a table of positions for the whole sequence. The sharded module
+would then find it filled, as it never does in training.
+"""
+
+import inspect
+import sys
+import threading
+from argparse import Namespace
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import _lru_cache_wrapper, cached_property, partial
+from gc import get_referents
+from operator import is_
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from spkit.meter.collective import is_installed
+from spkit.oracle.leaves import has_values, is_dense
+
+_WRAPPERS = (tuple, partial, MethodType, staticmethod, classmethod, property, cached_property)
+_RECORDS = (nn.Module, SimpleNamespace, Namespace, threading.local)
+
+
+@contextmanager
+def putting_back(module: nn.Module) -> Iterator[None]:
+    """Undoes what the block writes to anything that the module's code names."""
+    with ExitStack() as stack:
+        state = _SharedState(stack.callback)
+        seen: dict[int, Any] = {id(x): x for x in module.buffers()}  # of which each run has its own copy
+        waiting: list[Any] = [module]
+        while waiting:
+            if id(node := waiting.pop()) not in seen:
+                seen[id(node)] = node
+                waiting += state.save(node)
+        yield
+
+
+class _SharedState:
+    """`afterwards(function, *arguments)` is told how to put each thing back."""
+
+    def __init__(self, afterwards: Callable[..., Any]) -> None:
+        self.afterwards = afterwards
+
+    def save(self, node: Any) -> Iterator[Any]:
+        """Yields what it leads to."""
+        kind = type(node)  # since a proxy or a lazy module would act on isinstance
+        if kind is FunctionType:
+            yield from self._function(node)
+        elif kind is _lru_cache_wrapper:
+            self.afterwards(_empty_if_filled, node, node.cache_info().misses)
+            yield node.__wrapped__
+        elif kind is CellType:
+            with suppress(ValueError):  # it is not set yet
+                self.afterwards(setattr, node, "cell_contents", node.cell_contents)
+                yield node.cell_contents
+        elif issubclass(kind, type):
+            yield from self._class(node)
+        elif kind is Tensor and is_dense(node) and has_values(node) and not node.is_inference():
+            self.afterwards(_refill_tensor, node, node.detach().clone(), node._version)
+        elif kind is np.ndarray and node.flags.writeable:
+            self.afterwards(np.copyto, node, node.copy())
+        elif issubclass(kind, _WRAPPERS):
+            yield from get_referents(node)
+        else:
+            yield from self._object(node)
+
+    def _function(self, function: FunctionType) -> Iterator[Any]:
+        yield vars(function).get("__wrapped__")
+        if is_installed(function.__code__.co_filename):
+            return
+        yield from (vars(function), function.__defaults__, function.__kwdefaults__, *(function.__closure__ or ()))
+        names = set(_names_in(function.__code__))
+        cells = get_referents(*(function.__closure__ or ()))
+        namespaces = [function.__globals__, *_own_namespaces([*cells, *map(sys.modules.get, names)], [])]
+        for namespace in namespaces:  # which grows by the modules that it names
+            variables = {name: namespace[name] for name in names if name in namespace}
+            self.afterwards(namespace.update, variables)
+            namespaces += _own_namespaces(variables.values(), namespaces)
+            yield from variables.values()
+
+    def _class(self, kind: type) -> Iterator[Any]:
+        if _is_own(kind.__module__):
+            self.afterwards(_reset_class, kind, dict(vars(kind)))
+            yield from (*kind.__bases__, *vars(kind).values())
+
+    def _object(self, node: Any) -> Iterator[Any]:
+        kind = type(node)
+        is_own = _is_own(kind.__module__)
+        if issubclass(kind, dict | list | set | deque) and (is_own or kind.__module__ in ("builtins", "collections")):
+            self.afterwards(_refill, node, entries := _entries(node))
+            yield from entries
+        if is_own or issubclass(kind, _RECORDS):
+            yield kind
+            with suppress(TypeError):  # it has slots
+                yield vars(node)
+
+
+def _is_own(module_name: str) -> bool:
+    if module_name.partition(".")[0] in sys.stdlib_module_names or module_name.startswith("torch."):
+        return False
+    file = inspect.getattr_static(sys.modules.get(module_name), "__file__", None)
+    return module_name == "__main__" or not is_installed(file or "")
+
+
+def _own_namespaces(values: Iterable[Any], known: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    found = [vars(x) for x in values if type(x) is ModuleType and _is_own(x.__name__)]
+    return [namespace for namespace in found if id(namespace) not in map(id, known)]
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    """Of globals, attributes and imports."""
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+def _entries(container: Any) -> list[Any]:
+    """A dict's keys, and then its values."""
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
+def _refill(container: Any, before: list[Any]) -> None:
+    now = _entries(container)
+    if len(now) == len(before) and all(map(is_, now, before)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(before, before[len(before) // 2 :]):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(before)
+    else:
+        container.extend(before)
+
+
+def _refill_tensor(x: Tensor, before: Tensor, version: int) -> None:
+    if x._version != version:
+        with torch.no_grad():
+            (x if x.shape == before.shape else x.resize_as_(before)).copy_(before)
+
+
+def _empty_if_filled(cached: Any, misses: int) -> None:
+    if cached.cache_info().misses != misses:
+        cached.cache_clear()
+
+
+def _reset_class(kind: type, before: dict[str, Any]) -> None:
+    for name in vars(kind).keys() - before.keys():
+        delattr(kind, name)
+    for name, value in before.items():
+        if vars(kind).get(name) is not value:
+            setattr(kind, name, value)

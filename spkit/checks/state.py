@@ -1,0 +1,72 @@
+"""A module's parameters and buffers, and copies of tensors that can be sent and compared."""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor, nn
+
+from spkit.oracle.comparison import Part
+from spkit.oracle.leaves import has_values, local
+
+_UNSENDABLE = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")  # pickle loses them
+
+
+def state_of(module: nn.Module) -> dict[Part, Tensor]:
+    """Parameters too, since forward may change one that is not trained, as it does a codebook.
+
+    Tensors that are tied have an entry each, since a step may tie or untie them.
+    """
+    return {
+        Part("buffer", f"{owner}.{name}".lstrip(".")): x
+        for kind in ("_buffers", "_parameters")
+        for owner, holder in module.named_modules()
+        for name, x in getattr(holder, kind).items()
+        if x is not None
+    }
+
+
+def untied(state: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
+    """Each tensor under its first name."""
+    first = {id(x): part for part, x in reversed(list(state.items()))}
+    return {part: x for part, x in state.items() if first[id(x)] == part}
+
+
+def with_cleared(now: Mapping[Part, Tensor], before: Iterable[Part]) -> dict[Part, Tensor]:
+    """A buffer that a step deleted, or set to None, counts as empty."""
+    return {**dict.fromkeys(before, torch.empty(0)), **now}
+
+
+def gradient_of(x: Tensor) -> Tensor:
+    return torch.zeros_like(x.detach()) if x.grad is None else x.grad.to_dense() if x.grad.is_sparse else x.grad
+
+
+def in_dtype(x: Tensor, dtype: torch.dtype, rounded_to: torch.dtype | None = None) -> Tensor:
+    if rounded_to:
+        x = in_dtype(x, rounded_to)
+    return x.detach().to("cpu", dtype if x.is_floating_point() else x.dtype, copy=x.is_inference())
+
+
+def writable(inputs: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
+    """Copies, as a model's activations are, so that a module may write to them."""
+    return {part: x.clone() for part, x in inputs.items()}
+
+
+def _is_sendable(dtype: torch.dtype) -> bool:
+    return not str(dtype).startswith(_UNSENDABLE)
+
+
+def require_sendable(tensors: Mapping[Part, Tensor]) -> None:
+    for part, x in tensors.items():
+        if not _is_sendable(x.dtype):
+            raise ValueError(f"torch cannot send {part.name or part} to the ranks in {x.dtype}. Use another dtype.")
+
+
+def plain_copy(x: Tensor) -> Tensor:
+    """This rank's values on the CPU, whatever kind of tensor held them. It is empty where there are none."""
+    x = local(x).detach()
+    if not has_values(x):
+        return torch.empty(0)
+    dtype = x.dtype
+    if not _is_sendable(dtype):
+        dtype = torch.float32 if dtype.is_floating_point else torch.int64
+    return torch.empty(x.shape, dtype=dtype).copy_(x.to_dense()).as_subclass(Tensor)

@@ -1,0 +1,141 @@
+"""The unsharded runs leave nothing in the user's globals, classes or closures for the sharded module to find."""
+
+import importlib
+import sys
+from textwrap import dedent
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+
+import spkit
+from spkit.checks.shared_state import putting_back
+
+# Each gives `longest(n)`, the longest length that it has been asked for, by which dynamic NTK scales its angles.
+HOMES = {
+    "global": """
+        _LONGEST = 0
+        def longest(n):
+            global _LONGEST
+            _LONGEST = max(_LONGEST, n)
+            return _LONGEST
+    """,
+    "dict": """
+        _STATE = {"seen": [0]}
+        def longest(n):
+            _STATE["seen"].append(n)
+            return max(_STATE["seen"])
+    """,
+    "class": """
+        class Rope:
+            @classmethod
+            def longest(cls, n):
+                cls.seen = max(getattr(cls, "seen", 0), n)
+                return cls.seen
+        longest = Rope.longest
+    """,
+    "object": """
+        class Rope:
+            def __init__(self):
+                self.seen = {0}
+            def __call__(self, n):
+                self.seen.add(n)
+                return max(self.seen)
+        longest = Rope()
+    """,
+    "closure": """
+        import torch
+        def make(seen):
+            @torch.no_grad()
+            def longest(n):
+                nonlocal seen
+                seen = max(seen, n)
+                return seen
+            return longest
+        longest = make(0)
+    """,
+    "tensor": """
+        import torch
+        _LONGEST = torch.zeros(())
+        def longest(n):
+            return int(_LONGEST.clamp_(min=n))
+    """,
+    "array": """
+        import numpy
+        def longest(n, seen=numpy.zeros(1)):
+            seen[0] = max(seen[0], n)
+            return int(seen[0])
+    """,
+    "lru_cache": """
+        import functools
+        @functools.cache
+        def seen():
+            return []
+        def longest(n):
+            seen().append(n)
+            return max(seen())
+    """,
+}
+
+
+@pytest.fixture
+def library(home, tmp_path, monkeypatch):
+    name = f"rope_{tmp_path.name}"
+    (tmp_path / f"{name}.py").write_text(dedent(HOMES[home]))
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module(name)
+    del sys.modules[name]
+
+
+def scaled_by(library):
+    class Scaled(nn.Linear):
+        length = None
+
+        def forward(self, x):
+            return super().forward(x) / library.longest(self.length or x.size(1))
+
+    return Scaled(4, 4)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("home", HOMES)
+def test_all_is_put_back_even_after_an_error(library):
+    module = scaled_by(library)
+    with pytest.raises(RuntimeError), putting_back(module):
+        module(torch.ones(1, 9, 4))
+        assert library.longest(2) == 9
+        module(torch.ones(1, 9, 5))
+    assert library.longest(2) == 2
+
+
+@pytest.mark.parametrize("home", ["global", "lru_cache"])
+@pytest.mark.parametrize("is_right", [False, True])
+def test_a_port_does_not_find_an_imported_cache_filled(gloo2, library, is_right):
+    def parallelize(copy, layout, group):
+        if is_right or dist.get_rank(group):  # the unsharded runs are on the first
+            copy.length = layout.seq_len
+        return copy
+
+    verdict = spkit.check_module(scaled_by(library), parallelize, lambda n: torch.randn(2, n, 4), gloo2, seq_lens=8)
+    assert verdict.ok == is_right and not verdict.not_judged
+    assert library.longest(2) == 2
+
+
+@pytest.mark.parametrize("is_right", [False, True])
+def test_a_port_is_not_sent_a_filled_cache(gloo2, is_right):
+    seen = []
+
+    class Scaled(nn.Linear):
+        ranks = 1
+
+        def forward(self, x):
+            seen.append(x.size(1) * self.ranks)
+            return super().forward(x) / max(seen)
+
+    def parallelize(copy, layout, group):
+        copy.ranks = layout.world_size if is_right else 1
+        return copy
+
+    verdict = spkit.check_module(Scaled(4, 4), parallelize, lambda n: torch.randn(2, n, 4), gloo2, seq_lens=[4, 8])
+    assert verdict.ok == is_right and not seen
