@@ -44,6 +44,16 @@ HOMES = {
                 return max(self.seen)
         longest = Rope()
     """,
+    "slots": """
+        import dataclasses
+        @dataclasses.dataclass(slots=True)
+        class Rope:
+            seen: int = 0
+            def __call__(self, n):
+                self.seen = max(self.seen, n)
+                return self.seen
+        longest = Rope()
+    """,
     "closure": """
         import torch
         def make(seen):

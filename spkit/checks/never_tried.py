@@ -19,7 +19,7 @@ OF_A_MODULE = (
     "a gradient from above that is 0, or for a real scalar negative",
     "an optimizer's step",
     "a subgroup, or fewer ranks",
-    "an empty cache in an installed library, or one that the module's code does not name (unsharded runs fill it)",
+    "an empty cache that inputs fills, or that spkit cannot empty after unsharded runs, as in an installed library",
     "other inputs or weights, which may overflow, take another branch, or carry a state further",
     "what forward keeps outside the module, as in a global tracker of losses",
 )

@@ -98,8 +98,16 @@ class _SharedState:
             yield from entries
         if is_own or issubclass(kind, _RECORDS):
             yield kind
-            with suppress(TypeError):  # it has slots
+            with suppress(TypeError):  # it has only slots
                 yield vars(node)
+            yield from self._slots(node)
+
+    def _slots(self, node: Any) -> Iterator[Any]:
+        for base in type(node).__mro__:
+            for slot in filter(inspect.ismemberdescriptor, vars(base).values() if "__slots__" in vars(base) else ()):
+                with suppress(AttributeError):  # it is not set yet
+                    self.afterwards(slot.__set__, node, value := slot.__get__(node))
+                    yield value
 
 
 def _is_own(module_name: str) -> bool:
