@@ -2918,3 +2918,59 @@ def test_a_weight_whose_memory_is_released_is_not_read(gloo2):
 def test_a_death_in_parallelize_is_not_said_to_be_in_forward(gloo2):
     verdict = spkit.check_module(Then(torch.sin), lambda *_: os._exit(1), states, gloo2, seq_lens=6)
     assert "That was in setting up" in verdict.failures[0].message
+
+
+def test_an_output_that_may_be_a_windows_cache_is_named(gloo2):
+    verdict = check(gloo2, lambda y: (y, y[:, -256:].detach()))
+    assert any("if the output [1] is a window's cache" in words for words in verdict.not_tried)
+
+
+def test_a_wrong_output_is_not_excused_by_another_view_of_its_tensor(gloo2):
+    class Halves(nn.Module):
+        factor = 1
+
+        def forward(self, x):
+            first, second = (x := x.tanh())[..., :2], x[..., 2:]
+            return first if self.factor == 1 else first * self.factor, second
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.halves, self.first, self.second = Halves(), nn.Linear(2, 2), nn.Linear(2, 2)
+
+        def forward(self, x):
+            first, second = self.halves(x)
+            return self.first(first) + self.second(second)
+
+    def parallelize(copy, *_):
+        copy.halves.factor = 1.5
+        return copy
+
+    verdict = spkit.check_module(modules.seeded(Model), parallelize, states, gloo2, seq_lens=6)
+    assert verdict.first_divergence == "halves"
+
+
+def test_equal_shares_of_a_latents_gradient_are_no_fault(gloo2):
+    class Read(nn.Module):
+        gather = staticmethod(lambda x: x)
+
+        def forward(self, latents, x):
+            x = self.gather(x)
+            return (latents @ x.mT).softmax(-1) @ x
+
+    class Perceiver(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.latents, self.early, self.read = nn.Parameter(torch.randn(1, 3, 4)), nn.Linear(4, 4), Read()
+
+        def forward(self, x):
+            return self.read(self.latents.expand(2, -1, -1), self.early(x)).square().mean()
+
+    def parallelize(copy, layout, group):
+        early = copy.early.forward
+        copy.early.forward = lambda x: 1.5 * early(x) - 0.5 * early(x).detach()
+        copy.read.gather = partial(spkit.all_gather, seq_len=layout.seq_len, group=group, dim=1)
+        return lambda x: copy(x) / 2
+
+    verdict = spkit.check_module(modules.seeded(Perceiver), parallelize, states, gloo2, seq_lens=6)
+    assert verdict.first_divergence == "early"

@@ -9,7 +9,7 @@ from torch import Tensor
 from spkit.layout.padding import Layout
 
 TOKENS, _FEATURES = "a shard of the tokens", "a slice of the features"
-REORDERED, ON_OTHER_RANKS = "in another order", "on other ranks"
+REORDERED, ON_OTHER_RANKS, PARTIAL_SUMS = "in another order", "on other ranks", "partial sums"
 
 
 class Arrangement(NamedTuple):
@@ -33,7 +33,7 @@ def arrangements(
             yield Arrangement((*words, "a copy on each rank"), wholes)
             # Copies that happen to be 1/P of the right value are no partial sums. But single numbers may round alike.
             if is_repeated or right.ndim == 0 or not all(x.equal(wholes[0]) for x in wholes):
-                yield Arrangement((*words, "partial sums"), [torch.stack(wholes).double().sum(0)])
+                yield Arrangement((*words, PARTIAL_SUMS), [torch.stack(wholes).double().sum(0)])
     for words, wholes in found:  # as a fused projection's are, when each rank takes its heads of q, k and v
         for dim in range(right.ndim):
             if words[-1:] == (_FEATURES,) and pieces[0].size(dim) != right.size(dim) != layout.seq_len:

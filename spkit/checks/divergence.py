@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from spkit.checks.arrangements import ON_OTHER_RANKS, REORDERED, TOKENS, arrangements
+from spkit.checks.arrangements import ON_OTHER_RANKS, PARTIAL_SUMS, REORDERED, TOKENS, arrangements
 from spkit.checks.copies import converted
 from spkit.checks.recording import Invocation, Recording, Tap
 from spkit.checks.sharded import Sharded
@@ -129,6 +129,9 @@ def _harmless(lined_up: dict[Tap, _LinedUp], unsharded: Recording) -> set[Tap]:
         return within_a_right_call | (gross & unsharded.ending_in(telling, differing - within_a_right_call))
     wrong_outputs = {tap for tap in differing if tap.is_result and not tap.call.module}
     beside_the_fault = differing - wrong_outputs - unsharded.feeding(wrong_outputs) if wrong_outputs else set()
+    # Two outputs of one call may be views of one tensor, and the graph does not tell them apart.
+    spoilt = {(tap.call, unsharded.nodes[tap]) for tap in differing if tap.is_result}
+    telling = [tap for tap in telling if (tap.call, unsharded.nodes[tap]) not in spoilt]
     gone = unsharded.feeding(set(lined_up) - differing) - unsharded.feeding(wrong_outputs, avoiding=telling)
     return within_a_right_call | ((gross | beside_the_fault) & gone)
 
@@ -153,6 +156,7 @@ def _depths(sharded: Sharded, right: _Unsharded | None, by_rank: list[Any]) -> D
         row = {"name": name, "kind": "submodule", "bytes_sent": sum(sent[name] for _, sent in by_rank)}
         if judged := [found for tap, found in own.items() if tap not in harmless]:
             comparison, how, _ = max(judged, key=lambda found: found.comparison.excess)
+            how += ("but another of its outputs is not lined up",) if len(judged) < len(own) else ()
             rows.append(row | error_columns(comparison) | {"note": ", ".join(how)})
         elif any(name in sent for _, sent in by_rank):
             note = "its output differs, or is laid out in a way that spkit does not know"
@@ -213,12 +217,13 @@ def _line_up(
     counterparts: dict[Invocation, Invocation] = {}  # the ranks may call one submodule in another order
     unmatched: set[str] = set()  # submodules that were given something else in every call
     is_repeated = unsharded.of_backward  # by every rank so far, as a loss on gathered logits is
+    is_shared_equally = False  # such a step was, so the gradient of any whole tensor before it may be too
     for tap, like in unsharded.values.items():
         right, theirs = expected.get(str(tap)), tap._replace(call=counterparts.get(tap.call, tap.call))
         if not right or not like.numel() or not all(theirs in values for values in by_rank):
             continue
         is_repeated = is_repeated and all(values[theirs].equal(by_rank[0][theirs]) for values in by_rank)
-        nearest = partial(_nearest, sharded, right, like, by_rank, is_repeated)
+        nearest = partial(_nearest, sharded, right, like, by_rank, is_repeated or is_shared_equally)
         found = nearest(theirs)
         is_first_given = not tap.is_result and tap.call not in counterparts
         if found and not found.comparison.ok and is_first_given and tap.call.module not in unmatched:
@@ -229,6 +234,7 @@ def _line_up(
         counterparts[tap.call] = theirs.call
         if found:
             lined_up[tap] = found
+            is_shared_equally |= is_repeated and PARTIAL_SUMS in found.how
     return lined_up
 
 

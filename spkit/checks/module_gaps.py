@@ -30,6 +30,8 @@ def gaps_of(runs: ModuleRuns) -> Iterator[str]:
     if runs.padded_ids:
         yield f"more than a few values in the pad rows of {some_text(runs.padded_ids)}"
     yield from _hidden_by_weights(runs.unsharded)
+    if caches := _possible_caches(runs):
+        yield f"lengths past a window, if {some_text(caches)} is a window's cache and not the shard that it was read as"
     if pooled := _pooled_outputs(runs):
         yield (
             f"a gradient from above that differs among the ranks for {some_text(pooled)}, as from a layer that "
@@ -86,3 +88,11 @@ def _pooled_outputs(runs: ModuleRuns) -> list[str]:
         return []
     shapes, parts = runs.seen[max(runs.seen)].shapes, runs.structure.differentiable - runs.structure.with_tokens
     return [str(part) for part, shape in shapes.items() if part in parts and shape.numel() > 1]
+
+
+def _possible_caches(runs: ModuleRuns) -> list[str]:
+    """The outputs with tokens beside the first."""
+    if runs.under_test.cuts_itself or runs.ranks == 1:
+        return []
+    shapes = runs.seen[max(runs.seen)].shapes
+    return [str(part) for part in shapes if part.kind == "output" and part in runs.structure.with_tokens][1:]

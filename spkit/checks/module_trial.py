@@ -214,6 +214,7 @@ class ModuleTrial:
                 note += " A complex number counts as two." if piece.is_complex() else ""
                 if right.part in self.shards and self._is_gathered(piece):
                     note += " If the ranks gather it, return the rank's shard of it, which is what spkit expects."
+                    note += " If it is a window's cache, add a length beyond the window."
                 return right.flawed("shape", f"{note} If it is cut, name it in split." if is_held else note, rank)
         return None
 
