@@ -149,3 +149,14 @@ def test_a_port_is_not_sent_a_filled_cache(gloo2, is_right):
 
     verdict = spkit.check_module(Scaled(4, 4), parallelize, lambda n: torch.randn(2, n, 4), gloo2, seq_lens=[4, 8])
     assert verdict.ok == is_right and not seen
+
+
+@pytest.mark.quick
+def test_a_global_is_not_walked_for_sharing_its_name_with_an_attribute():
+    notebook = {"data": [], "__name__": "__main__"}
+    exec("def forward(x): return x.data", notebook)
+    module = nn.Identity()
+    module.forward = notebook["forward"]
+    with putting_back(module):
+        notebook["data"].append("loaded meanwhile")
+    assert notebook["data"] == ["loaded meanwhile"]

@@ -4,6 +4,7 @@ An unsharded run would leave a cache there, such as a table of positions for the
 would then find it filled, as it never does in training.
 """
 
+import dis
 import inspect
 import sys
 import threading
@@ -11,7 +12,7 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import _lru_cache_wrapper, cached_property, partial
+from functools import _lru_cache_wrapper, cached_property, lru_cache, partial
 from gc import get_referents
 from operator import is_
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
@@ -76,11 +77,12 @@ class _SharedState:
         if is_installed(function.__code__.co_filename):
             return
         yield from (vars(function), function.__defaults__, function.__kwdefaults__, *(function.__closure__ or ()))
-        names = set(_names_in(function.__code__))
+        of_globals, names = _names_in(function.__code__)
         cells = get_referents(*(function.__closure__ or ()))
         namespaces = [function.__globals__, *_own_namespaces([*cells, *map(sys.modules.get, names)], [])]
         for namespace in namespaces:  # which grows by the modules that it names
-            variables = {name: namespace[name] for name in names if name in namespace}
+            named = of_globals if namespace is function.__globals__ else names  # x.data is not a notebook's `data`
+            variables = {name: namespace[name] for name in named if name in namespace}
             self.afterwards(namespace.update, variables)
             namespaces += _own_namespaces(variables.values(), namespaces)
             yield from variables.values()
@@ -122,12 +124,15 @@ def _own_namespaces(values: Iterable[Any], known: list[dict[str, Any]]) -> list[
     return [namespace for namespace in found if id(namespace) not in map(id, known)]
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
-    """Of globals, attributes and imports."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+@lru_cache(maxsize=1024)
+def _names_in(code: CodeType) -> tuple[set[str], set[str]]:
+    """Those of globals, and those of attributes and imports too."""
+    of_globals = {each.argval for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
+    names = set(code.co_names)
+    for inner_globals, inner_names in (_names_in(each) for each in code.co_consts if isinstance(each, CodeType)):
+        of_globals |= inner_globals
+        names |= inner_names
+    return of_globals, names
 
 
 def _entries(container: Any) -> list[Any]:
