@@ -2974,3 +2974,48 @@ def test_equal_shares_of_a_latents_gradient_are_no_fault(gloo2):
 
     verdict = spkit.check_module(modules.seeded(Perceiver), parallelize, states, gloo2, seq_lens=6)
     assert verdict.first_divergence == "early"
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_tree_with_links_to_its_parents_is_judged(gloo2, factor):
+    def tree(y, factor=1, **_):
+        root = {"value": y}
+        root["child"] = {"value": y * factor, "parent": root}
+        return root
+
+    verdict = check(gloo2, tree, partial(tree, factor=factor))
+    assert verdict.ok == (factor == 1)
+    assert "['child']['parent']" in str(verdict.not_judged)
+
+
+def test_a_module_is_not_blamed_for_inputs_that_cannot_be_copied(gloo2):
+    class Batch(dict):
+        __getattr__ = dict.__getitem__
+
+    with pytest.raises(ValueError, match=r"its deep copies of .* the inputs at S = 6. KeyError: '__deepcopy__'"):
+        spkit.check_module(nn.Identity(), lambda copy, *_: copy, lambda n: [Batch(x=states(n))], gloo2, seq_lens=6)
+
+
+@pytest.mark.parametrize("forgotten", [None, "config", "batch"])
+def test_a_dict_that_is_its_own_attributes_keeps_them(gloo2, forgotten):
+    class AttrDict(dict):
+        def __init__(self, **entries):
+            super().__init__(entries)
+            self.__dict__ = self
+
+    class Scaled(nn.Linear):
+        forgets = None
+
+        def forward(self, batch):
+            holders = {"config": self.config, "batch": batch}
+            scales = [getattr(holder, "scale", 1) for name, holder in holders.items() if name != self.forgets]
+            return super().forward(batch["x"]) * sum(scale - 1 for scale in [2, *scales])
+
+    def parallelize(copy, layout, group):
+        copy.forgets = forgotten
+        return copy
+
+    module = Scaled(4, 4)
+    module.config = AttrDict(scale=2)
+    verdict = spkit.check_module(module, parallelize, lambda n: [AttrDict(x=states(n), scale=3)], gloo2, seq_lens=6)
+    assert verdict.ok == (forgotten is None)

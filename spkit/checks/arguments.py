@@ -1,12 +1,12 @@
 """The arguments with which a user's module is called, in any structure."""
 
-import copy
 from collections.abc import Callable, Collection, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from spkit.checks.copies import deep_copy
 from spkit.oracle.comparison import Part
 from spkit.oracle.leaves import leaves
 
@@ -37,11 +37,11 @@ class Arguments(NamedTuple):
         return dict(found.values())
 
     def with_tensors(self, new: Mapping[Part, Tensor]) -> "Arguments":
-        return copy.deepcopy(self, {id(x): new[part] for part, x in self.tensors.items()})
+        return deep_copy(self, {id(x): new[part] for part, x in self.tensors.items()})
 
     def apart(self, keys: Collection[int | str]) -> "Arguments":
         """Those arguments share no tensor with the others, so ids may be cut and the same ids as labels stay whole."""
-        by_key = self.by_key | copy.deepcopy({str(key): self.by_key.get(str(key)) for key in keys})
+        by_key = self.by_key | deep_copy({str(key): self.by_key.get(str(key)) for key in keys}, {})
         by_position = tuple(by_key[str(index)] for index in range(len(self.by_position)))
         return Arguments(by_position, {name: by_key[name] for name in self.by_name})
 

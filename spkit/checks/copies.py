@@ -5,19 +5,30 @@ from collections.abc import Callable
 from contextlib import suppress
 from itertools import chain
 from types import CellType, FunctionType
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 
 from spkit.checks.side_effects import plain_tensors
 from spkit.oracle.runs import Convert
 
+T = TypeVar("T")
+
+
+def deep_copy(original: T, copies: dict[int, Any]) -> T:
+    """`deepcopy` leaves a dict that says `self.__dict__ = self`, as configs and batches do, without attributes."""
+    new = copy.deepcopy(original, copies)
+    for each in copies.get(id(copies), ()):  # all that was copied
+        if isinstance(each, dict) and getattr(each, "__dict__", None) is each:
+            copies[id(each)].__dict__ = copies[id(each)]
+    return new
+
 
 def converted(module: nn.Module, convert: Convert = lambda x: x) -> nn.Module:
     """A copy with every parameter and buffer passed through `convert`."""
     # It may keep results of an earlier call with their graphs, which torch refuses to copy.
     copies = {id(x): x.detach().clone() for x in plain_tensors(module) if not x.is_leaf}
-    originals, module = list(module.parameters()), copy.deepcopy(module, copies)
+    originals, module = list(module.parameters()), deep_copy(module, copies)
     for original, new in zip(originals, module.parameters()):  # torch's copy of a parameter has only its values
         vars(new).update(copy.deepcopy(vars(original), copies))
         register_hooks(new, [(method, _using(copies, hook)) for method, hook in hooks_of(original)])

@@ -137,7 +137,10 @@ class ModuleRuns:
         if failed and not (is_free and self.seen):
             length = max(failed)
             error = self.errors[length]
-            raise ValueError(f"The unsharded module cannot be run at S = {length}: {error}") from error
+            raise ValueError(
+                f"spkit cannot run its deep copies of the unsharded module and the inputs at S = {length}. "
+                f"{type(error).__name__}: {error}"
+            ) from error
         if not self.seen:
             raise ValueError("where excludes every length, and their multiples of P too. Give seq_lens that it takes.")
         for length in self.seen:

@@ -24,12 +24,14 @@ def list_lengths(tree: Any) -> dict[str, int]:
     return {path: len(node) for path, node, _ in _nodes(tree) if isinstance(node, tuple | list)}
 
 
-def _nodes(tree: Any, path: str = "") -> Iterator[tuple[str, Any, Mapping[Any, Any] | None]]:
-    """Each container and leaf, with its path and its children."""
-    children = _children(tree)
+def _nodes(
+    tree: Any, path: str = "", above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, Any, Mapping[Any, Any] | None]]:
+    """Each container and leaf, with its path and its children. A link back to a container `above` is a leaf."""
+    children = None if id(tree) in above else _children(tree)
     yield path, tree, children
     for key, child in (children or {}).items():
-        yield from _nodes(child, f"{path}[{key!r}]")
+        yield from _nodes(child, f"{path}[{key!r}]", (*above, id(tree)))
 
 
 def tensors_in(node: Any, seen: dict[int, Any]) -> Iterator[Tensor]:
