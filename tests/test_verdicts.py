@@ -3019,3 +3019,12 @@ def test_a_dict_that_is_its_own_attributes_keeps_them(gloo2, forgotten):
     module.config = AttrDict(scale=2)
     verdict = spkit.check_module(module, parallelize, lambda n: [AttrDict(x=states(n), scale=3)], gloo2, seq_lens=6)
     assert verdict.ok == (forgotten is None)
+
+
+def test_it_says_why_the_unsharded_module_has_no_answer_at_a_length(gloo2):
+    def finish(y):
+        return y, torch.tensor(torch.nan if y.size(1) <= 2 else 1.0)
+
+    verdict = check(gloo2, finish, lambda y, **_: (y, torch.tensor(1.0)), seq_lens=None)
+    gap = "S = 1, 2, at which the unsharded module gives no answer (at 2: the output [1] is not finite)"
+    assert verdict.ok and gap in str(verdict)

@@ -46,8 +46,10 @@ def gaps_of(runs: ModuleRuns) -> Iterator[str]:
 
 def _lengths(runs: ModuleRuns) -> Iterator[str]:
     yield from runs.left_out
-    if failed := [str(length) for length in runs.wanted if length in runs.errors]:
-        yield f"S = {', '.join(failed)}, at which the unsharded module fails"
+    if failed := [length for length in runs.wanted if length in runs.errors]:
+        error, lengths = runs.errors[failed[-1]], ", ".join(map(str, failed))
+        why = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+        yield f"S = {lengths}, at which the unsharded module gives no answer (at {failed[-1]}: {why})"
     if excluded := [str(length) for length in runs.wanted if length not in runs.seen and length not in runs.errors]:
         yield f"S = {', '.join(excluded)}, which where excludes"
     ran = {length: runs.layout(length) for length, found in runs.results.items() if found.status != "unsupported"}
