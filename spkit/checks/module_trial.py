@@ -106,7 +106,7 @@ class ModuleTrial:
         for part in self.shards.intersection(self.sharded.inputs, self.expected, by_rank[0].values):
             shards = [self.under_test.by_row(returned.values[part], True) for returned in by_rank]
             uncompared += self.expected[part].left_in_pad_rows(shards, self.layout)
-        uncompared += self._nan_in_pad_rows(by_rank)
+        uncompared += self._not_finite_in_pad_rows(by_rank)
         if self._seem_reduced(by_rank):
             uncompared.append(SEEM_REDUCED)
         errors = Errors.of(self._compare(by_rank, ran_backward, lost), uncompared)
@@ -121,12 +121,17 @@ class ModuleTrial:
                 if Part("gradient", name) in self.expected and held.shape == whole.shape and not held.equal(whole):
                     yield Part("gradient", name), held.flatten().msort().equal(whole.flatten().msort())
 
-    def _nan_in_pad_rows(self, by_rank: list[Returned]) -> Iterator[str]:
+    def _not_finite_in_pad_rows(self, by_rank: list[Returned]) -> Iterator[str]:
         for rank, returned in enumerate(by_rank):
             for part, x in returned.values.items():
-                is_a_shard = part.kind == "output" and part in self.shards and self.sharded.is_shard(x)
-                if is_a_shard and self.under_test.by_row(x, True)[self.layout.is_padding(rank)].isnan().any():
+                is_a_shard = part in self.shards and self.sharded.is_shard(x)
+                if part.kind != "output" or part not in self.expected or not is_a_shard:
+                    continue
+                pad_rows = self.under_test.by_row(x, True)[self.layout.is_padding(rank)]
+                if pad_rows.isnan().any():
                     yield f"{part} in pad rows, whose NaN would reach the next layer's gradients"
+                elif pad_rows.isinf().any() and not self.expected[part].masked:  # a mask's is in real rows too
+                    yield f"{part} in pad rows, whose inf would make NaN of the next layer's gradients"
 
     def _seem_reduced(self, by_rank: list[Returned]) -> bool:
         if self.sharded.may_average or self.under_test.cuts_itself:
