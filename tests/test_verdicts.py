@@ -3028,3 +3028,31 @@ def test_it_says_why_the_unsharded_module_has_no_answer_at_a_length(gloo2):
     verdict = check(gloo2, finish, lambda y, **_: (y, torch.tensor(1.0)), seq_lens=None)
     gap = "S = 1, 2, at which the unsharded module gives no answer (at 2: the output [1] is not finite)"
     assert verdict.ok and gap in str(verdict)
+
+
+def test_inf_in_an_outputs_pad_rows_is_named_unless_it_is_a_masks(gloo2):
+    def with_inf(y, layout, rank):
+        return y.masked_fill(layout.is_padding(rank)[:, None], torch.inf)
+
+    def masked(y):
+        return y.masked_fill(torch.arange(4) == 0, -torch.inf)
+
+    assert "whose inf would make NaN" in check(gloo2, lambda y: y, with_inf, seq_lens=5).not_judged[0]
+    assert not any("whose inf" in words for words in check(gloo2, masked, seq_lens=5).not_judged)
+
+
+@pytest.mark.quick
+def test_judge_finds_gradients_in_a_dicts_values_or_says_that_it_found_none():
+    x = torch.ones(3)
+    judge, grads = spkit.judge(torch.clone, x), {"weight": x * torch.nan}
+    assert not judge(x, grads.values()).ok
+    assert "no tensor was found in their generator" in judge(x, (each for each in grads.values())).not_compared[0]
+
+
+@pytest.mark.quick
+def test_a_wrong_integer_says_which_entries_were_left_out_as_unsteady():
+    x = torch.tensor([[0.3, 0.3], [0.1, 0.9], [0.1, 0.9]])
+    judge = spkit.judge(lambda x: x.argmax(1), x)
+    (fault,) = judge(torch.tensor([1, 1, 0]), None).faults
+    assert "first bad row is 2" in fault and "of which 1 differ too, from row 0 on" in fault
+    assert "leaves out" not in judge(torch.tensor([0, 1, 0]), None).faults[0]

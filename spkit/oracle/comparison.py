@@ -307,4 +307,8 @@ class Exact(Expected):
         error = float(gaps[is_bad].max()) or 1.0  # a float may differ by less than it can show
         first = tuple(is_bad.nonzero()[0].tolist())
         right, theirs = self.values[first].item(), got[first].item()
-        return Comparison(self.part, error, 0.0, error, 0.0, row=first[0], expected=(right,), got=(theirs,))
+        found = Comparison(self.part, error, 0.0, error, 0.0, row=first[0], expected=(right,), got=(theirs,))
+        if len(uncounted := (differs & ~is_steady).nonzero()):
+            note = f"That leaves out the entries that change with rounding even unsharded, of which {len(uncounted)}"
+            return replace(found, note=f"{note} differ too, from row {int(uncounted[0, 0])} on.")
+        return found

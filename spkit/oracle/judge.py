@@ -72,6 +72,8 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
             note = "A gradient is not finite."
             found.append(Comparison(Part("gradient", ""), inf, 0.0, inf, 0.0, flaw="not finite", note=note))
         uncompared = [*not_compared(right, expected), *not_compared(out, expected)]
+        if grads is not None and not outputs_of(grads):
+            uncompared.append(f"the gradients, since no tensor was found in their {type(grads).__name__}")
         uncompared += other_dtypes(got, {part: x.dtype for part, x in outputs.items()})
         return Errors.of(found, uncompared).needing_sharp_outputs()
 

@@ -1,6 +1,6 @@
 """What is inside the things that users' code takes and returns. Each leaf is known by the keys that lead to it."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, ValuesView
 from dataclasses import astuple, fields, is_dataclass
 from numbers import Number
 from types import ModuleType, SimpleNamespace
@@ -61,7 +61,7 @@ def _attributes(node: Any) -> Mapping[Any, Any]:
 def _children(node: Any) -> Mapping[Any, Any] | None:
     if isinstance(node, Mapping):
         return node
-    if isinstance(node, tuple | list):
+    if isinstance(node, tuple | list | ValuesView):
         return dict(zip(getattr(node, "_fields", range(len(node))), node))
     if is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name, None) for field in fields(node)}
