@@ -105,7 +105,7 @@ def _record_shards(sharded: Sharded, chip: AbstractContextManager[None], of_back
         with MeterWithDirtyMemory():
             sharded.set_up()
         with MeterWithDirtyMemory() as meter:
-            recording = Recording(sharded.submodules, of_backward, meter)
+            recording = Recording(sharded.module.submodules, of_backward, meter)
             try:
                 return recording.run(sharded.forward, sharded.backward, with_graph=sharded.under_test.backward)
             except Exception as error:

@@ -94,7 +94,7 @@ class ModuleTrial:
             uncompared += [*returned.not_compared, *(f"{part}, which has no unsharded counterpart" for part in extra)]
         lost = [part for part in self.structure.changed if part in self.expected and part not in by_rank[0].values]
         uncompared += [f"{part}, which the sharded module lacks" for part in lost]
-        if ran_backward and self.sharded.is_fsdp1:
+        if ran_backward and self.sharded.module.is_fsdp1:
             uncompared.append("the parameters' gradients, which FSDP1 flattens and fully_shard does not")
             lost += [Part("gradient", name) for name, _ in self.sharded.unsharded.named_parameters()]
         for part, is_reordered in self._altered_weights(by_rank):
@@ -196,8 +196,8 @@ class ModuleTrial:
         allowed = self._readings(right, is_held, dim is not None, is_distributed)
         settled = {**self.sharded.setting.settled, **self._demanded}
         found = conventions.compare(right, rows, allowed, self.layout.world_size, settled)
-        is_left_to_ddp = is_held and part.kind == "gradient" and self.sharded.under_ddp and not self.under_test.sync
-        if is_left_to_ddp and found.ranks_differ and not found.ok:
+        is_left_to_ddp = self.sharded.module.under_ddp and not self.under_test.sync
+        if is_left_to_ddp and is_held and part.kind == "gradient" and found.ranks_differ and not found.ok:
             found = replace(found, note=_NOT_REDUCED)
         if part in self.shards:
             return found.placed(self.layout)
@@ -237,7 +237,7 @@ class ModuleTrial:
                 return [WHOLE]
             return [WHOLE, SHARE] if isinstance(right, Exact) else [WHOLE, SHARE, SHARE_TIMES_P]
 
-        if is_held and (self.under_test.sync or self.sharded.under_ddp or is_distributed):
+        if is_held and (self.under_test.sync or self.sharded.module.under_ddp or is_distributed):
             return [WHOLE]
         if self.sharded.averages:
             if is_split:  # nothing averages it, so the code may have divided it by P itself

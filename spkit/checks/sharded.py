@@ -2,18 +2,17 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
-from itertools import chain
 from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_module_registration_hook
-from torch.nn.parallel import DistributedDataParallel
 
 from spkit.checks.backward import run_backward, upstream
 from spkit.checks.copies import converted
+from spkit.checks.pad_rows import pad_rows_for
+from spkit.checks.parallelized import Parallelized
 from spkit.checks.side_effects import writes_to
 from spkit.checks.state import gradient_of, plain_copy, state_of, with_cleared, writable
 from spkit.checks.structure import find_structure
@@ -24,7 +23,7 @@ from spkit.oracle.comparison import Part, is_same
 from spkit.oracle.conventions import WHOLE, Settled
 from spkit.oracle.harness import WRITES_ABOVE
 from spkit.oracle.leaves import dtensors_of, has_values, is_dtensor, leaves, not_compared, other_dtypes, outputs_of
-from spkit.oracle.runs import Convert, Results, holds_whole_numbers
+from spkit.oracle.runs import Convert, Results
 from spkit.oracle.widening import InFloat64
 from spkit.ranks.devices import on_first_rank
 from spkit.text.display import some_text
@@ -72,11 +71,10 @@ class Sharded:
         self.shards = frozenset() if under_test.cuts_itself else self.structure.with_tokens  # the parts that are cut
         self.inputs = {}
         for part, x in self.arguments.tensors.items():
-            mine = self._dirty_shard(x, others.get(part, x)) if part in self.shards else x.detach()
+            mine = self._shard(x, others.get(part, x)) if part in self.shards else x.detach()
             self.inputs[part] = mine.to(current_device()).requires_grad_(under_test.backward and x.requires_grad)
         self.is_set_up = False
         self._unreadable: dict[Part, None] = {}
-        self._wrappers: list[nn.Module] = []  # that were given a submodule while the code under test ran
         self.averages = setting.averages  # its loss is P times too large, to make up for an average over the ranks
 
     def _draw(self) -> bytes:
@@ -88,54 +86,26 @@ class Sharded:
         others = under_test.draw(seq_len, self.dtype, seed + 1, self._rounded_to).tensors if self.layout.pad_len else {}
         return cloudpickle.dumps((arguments, others, structure))
 
-    def _dirty_shard(self, x: Tensor, other_draw: Tensor) -> Tensor:
-        """Pad rows hold values beyond the real ones, or for ids, masks and targets those of another draw.
-
-        A weight's gradient multiplies pad rows by 0, so they must not be large enough to overflow, or out of range.
-        """
-        layout, dim, chance = self.layout, self.under_test.dim, torch.Generator().manual_seed(0)
-        source = other_draw if other_draw.shape == x.shape else x
-        if x.numel() and holds_whole_numbers(source):  # or a common fill, such as -100, would be all that is tried
-            source = source.detach().unique(dim=dim)
-        dirt = source.index_select(dim, torch.randint(source.size(dim), (layout.pad_len,), generator=chance))
-        real = x[~x.isnan()]  # NaN marks a missing target, and pad rows of it alone would be ignored like one
-        if real.numel() and not x.is_complex() and x.dtype != torch.bool:
-            dirt = dirt.clamp(real.min(), real.max())  # an index must suit this draw's table
-        if self.setting.pad_rows == "zeros":
-            dirt = torch.zeros_like(dirt)
-        elif self.setting.pad_rows == "dirt" and x.requires_grad and x.is_floating_point() and real.numel():
-            largest = real.abs().where(real.abs() < torch.finfo(x.dtype).max / 2, 1).max()  # but for a mask's
-            above = largest * (1 + torch.rand(dirt.shape, generator=chance))
-            if largest <= 1:  # as probabilities and cosines are, and must stay
-                above = above.minimum((largest + 1) / 2)
-            below = -above if real.min() < 0 else real.min() / 2
-            turns = torch.arange(dirt.numel()).view(dirt.shape) + layout.shard_len  # so a lone one takes turns too
-            dirt = above.where(turns % 2 == 0, below).to(x.dtype)
-        return torch.cat([x, dirt], dim).index_select(dim, layout.positions(self.rank)).detach()
+    def _shard(self, x: Tensor, other_draw: Tensor) -> Tensor:
+        dim = self.under_test.dim
+        pad_rows = pad_rows_for(x, other_draw, self.layout, dim, self.setting.pad_rows)
+        return torch.cat([x, pad_rows], dim).index_select(dim, self.layout.positions(self.rank)).detach()
 
     # Running
 
     def set_up(self) -> None:
         self.is_set_up = True
         copy = converted(self.unsharded, lambda x: x.to(current_device()))
-        self._before = dict(copy.named_modules())
-        with self._noting_wrappers():
-            self.call = self.under_test.parallelize(copy, self.layout, self.group or dist.group.WORLD)
-        if not callable(self.call):
-            raise ValueError(f"parallelize must return the module that takes shards, not {self.call!r}.")
-        # It may change the copy, wrap it, or build another module, with or without the copy's parts.
-        root = self.call if isinstance(self.call, nn.Module) else copy
-        self._root, self._in_use = root, set(root.modules())
-        names = _names_in(self.unsharded)
-        base = copy if copy in self._in_use else max(root.modules(), key=lambda each: len(names & _names_in(each)))
-        self.submodules = _counterparts(self._before, base)
-        self.parameters = self._held(Part("gradient", name) for name, _ in self.unsharded.named_parameters())
+        group = self.group or dist.group.WORLD
+        self.module = Parallelized(copy, lambda copy: self.under_test.parallelize(copy, self.layout, group))
+        root = self.module.root
+        self.parameters = self.module.held(Part("gradient", name) for name, _ in self.unsharded.named_parameters())
         known = {id(x) for x in self.parameters.values()}
         self._added = [
             name for name, x in root.named_parameters() if x.requires_grad and not (x.is_meta or id(x) in known)
         ]
-        state = [part for part, x in state_of(self.unsharded).items() if not (x.requires_grad and self._is_fsdp)]
-        self._state_before = self._snapshots(self._held(state))
+        state = [part for part, x in state_of(self.unsharded).items() if not (x.requires_grad and self.module.is_fsdp)]
+        self._state_before = self._snapshots(self.module.held(state))
         self._buffers_before = {name for name, _ in root.named_buffers(remove_duplicate=False)}
 
     def _snapshots(self, state: dict[Part, Tensor]) -> dict[Part, Tensor]:
@@ -148,38 +118,10 @@ class Sharded:
         self._unreadable |= dict.fromkeys(part for part in state if part not in copies)
         return copies
 
-    def _noting_wrappers(self) -> Any:
-        """DDP may sit in a closure, or be made at the first call, as `replicate` makes it."""
-        return register_module_module_registration_hook(lambda parent, *_: self._wrappers.append(parent))
-
-    def _held(self, parts: Iterable[Part]) -> dict[Part, Tensor]:
-        """The sharded module's parameters or buffers that have these parts' names."""
-        held = {}
-        for part in parts:
-            owner, _, attribute = part.name.rpartition(".")
-            holders = [each for each in (self.submodules.get(owner), self._before.get(owner)) if each in self._in_use]
-            stored = [_stored(module, attribute) for module in holders]
-            if found := [x for x in stored if isinstance(x, Tensor) and not x.is_meta]:
-                held[part] = found[0]
-        return held
-
-    @property
-    def under_ddp(self) -> bool:
-        return any(isinstance(module, DistributedDataParallel) for module in self._wrappers)
-
-    @property
-    def _is_fsdp(self) -> bool:
-        """Which gathers its parameters, and so changes them."""
-        return self.is_fsdp1 or any(hasattr(module, "set_requires_gradient_sync") for module in self._in_use)
-
-    @property
-    def is_fsdp1(self) -> bool:
-        return any(hasattr(module, "summon_full_params") for module in self._wrappers)
-
     @property
     def may_average(self) -> bool:
         """Its gradients, as DDP and FSDP2 do by default, and as the user's own reduction may."""
-        return self.under_ddp or self._is_fsdp or bool(self.under_test.sync)
+        return self.module.under_ddp or self.module.is_fsdp or bool(self.under_test.sync)
 
     def _precision(self) -> AbstractContextManager[Any]:
         return InFloat64() if self.setting.forces_float64 else nullcontext()
@@ -191,8 +133,8 @@ class Sharded:
     def forward(self) -> Any:
         self._given = writable(self.inputs)
         self._gathered: dict[Part, Tensor] = {}
-        with self._precision(), self._noting_wrappers():
-            return self.arguments.pass_to(self.call, self._given)
+        with self._precision(), self.module.noting_wrappers():
+            return self.arguments.pass_to(self.module.call, self._given)
 
     def _spread(self, out: Any) -> dict[Part, Any]:
         """The DTensors whose placements speak of all the ranks, unless `loss` asks what each rank holds."""
@@ -213,7 +155,7 @@ class Sharded:
         with self._precision():
             self._wrote_above = run_backward(self.outputs(out), self.structure.differentiable, self._from_above)
             if self.under_test.sync:
-                self.under_test.sync(self.call, self.group or dist.group.WORLD)
+                self.under_test.sync(self.module.call, self.group or dist.group.WORLD)
         return True
 
     def _from_above(self, part: Part, x: Tensor) -> Tensor:
@@ -229,9 +171,9 @@ class Sharded:
 
     def returned(self, out: Any, ran_backward: bool) -> Returned:
         before = self._state_before
-        held = with_cleared(self._held([*before, *self.structure.changed]), before)
+        held = with_cleared(self.module.held([*before, *self.structure.changed]), before)
         now = self._snapshots({part: held[part] for part in before})
-        reshaped = [part for part, x in now.items() if x.shape != before[part].shape and not self._is_fsdp]
+        reshaped = [part for part, x in now.items() if x.shape != before[part].shape and not self.module.is_fsdp]
         changed = [part for part, x in now.items() if x.shape == before[part].shape and not is_same(x, before[part])]
         values: dict[Part, Any] = {part: x for part, x in held.items() if part in self.structure.changed}
         replaced = self._replaced_parameters() if ran_backward else {}
@@ -260,13 +202,13 @@ class Sharded:
     def _trained_weights(self) -> dict[Part, Tensor]:
         """Here or unsharded. One that is computed from another, as a pruned one is, has no gradient of its own."""
         frozen = {name for name, x in self.unsharded.named_parameters() if not x.requires_grad}
-        weights = {} if self.is_fsdp1 else {part: x for part, x in self.parameters.items() if x.is_leaf}
+        weights = {} if self.module.is_fsdp1 else {part: x for part, x in self.parameters.items() if x.is_leaf}
         return {part: x for part, x in weights.items() if x.requires_grad or part.name not in frozen}
 
     def _new_buffers(self) -> list[str]:
         """Those that a step makes on the ranks, and not unsharded."""
-        known = set(map(id, self._held([*self.structure.changed, *self.structure.left_out]).values()))
-        buffers = self._root.named_buffers(remove_duplicate=False)
+        known = set(map(id, self.module.held([*self.structure.changed, *self.structure.left_out]).values()))
+        buffers = self.module.root.named_buffers(remove_duplicate=False)
         return [name for name, x in buffers if name not in self._buffers_before and id(x) not in known]
 
     def _unlike_buffers(self, held: dict[Part, Tensor]) -> Iterator[str]:
@@ -283,7 +225,7 @@ class Sharded:
     def _replaced_parameters(self) -> dict[Part, Tensor]:
         """Those that the step made anew, as one does that starts from its first batch. FSDP swaps its own."""
         parts = [*self.parameters, *(Part("gradient", part.name) for part in self.structure.changed)]
-        now = {} if self._is_fsdp else self._held(parts)
+        now = {} if self.module.is_fsdp else self.module.held(parts)
         return {
             part: x for part, x in now.items() if isinstance(x, nn.Parameter) and x is not self.parameters.get(part)
         }
@@ -296,7 +238,7 @@ class Sharded:
         if names := [part.name for part in replaced if Part("buffer", part.name) not in self.structure.changed]:
             yield f"how {some_text(names)} trains, since a step on the ranks replaces the parameter"
         is_unused = self.parameters and all(x.grad is None for x in self.parameters.values())
-        if is_unused and not isinstance(self.call, nn.Module):
+        if is_unused and not isinstance(self.module.call, nn.Module):
             yield "the gradients of any module but the copy, since parallelize returned a function"
 
     def _unlike(self, outputs: dict[Part, Tensor]) -> Iterator[str]:
@@ -310,24 +252,3 @@ class Sharded:
             is_trained_here = part in self.structure.differentiable - self.structure.switched_off
             if self.under_test.backward and is_trained_here and not is_in_the_graph:
                 yield f"a backward from {part} alone, {DETACHED}"
-
-
-def _stored(module: nn.Module, name: str) -> Any:
-    """Under a parametrization, the tensor that is trained."""
-    if nn.utils.parametrize.is_parametrized(module, name):
-        return getattr(module.get_submodule(f"parametrizations.{name}"), "original", None)
-    return getattr(module, name, None)
-
-
-def _counterparts(before: dict[str, nn.Module], root: nn.Module) -> dict[str, nn.Module]:
-    """Of each submodule: a new one in its place, or else itself under any name, as when a rank renumbers experts."""
-    found, originals = {"": root}, set(before.values())
-    for name in filter(None, before):
-        parent, _, key = name.rpartition(".")
-        in_its_place = dict(found[parent]._modules.items()).get(key)  # TorchScript's is no dict
-        found[name] = before[name] if in_its_place is None or in_its_place in originals else in_its_place
-    return found
-
-
-def _names_in(module: nn.Module) -> set[str]:
-    return {name for name, _ in chain(module.named_modules(), module.named_parameters())}

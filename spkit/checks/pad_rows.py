@@ -1,0 +1,38 @@
+"""What the pad rows of a module's inputs hold, so that code which reads them goes wrong, and no other code does."""
+
+import torch
+from torch import Tensor
+
+from spkit.layout.padding import Layout
+from spkit.oracle.runs import holds_whole_numbers
+
+
+def pad_rows_for(x: Tensor, other_draw: Tensor, layout: Layout, dim: int, fill: str) -> Tensor:
+    """`fill` is "zeros", "tokens" of another draw, or "dirt". For ids, masks and targets, dirt is such tokens too."""
+    chance = torch.Generator().manual_seed(0)
+    source = other_draw if other_draw.shape == x.shape else x
+    if x.numel() and holds_whole_numbers(source):  # or a common fill, such as -100, would be all that is tried
+        source = source.detach().unique(dim=dim)
+    tokens = source.index_select(dim, torch.randint(source.size(dim), (layout.pad_len,), generator=chance))
+    if fill == "zeros":
+        return torch.zeros_like(tokens)
+    real = x[~x.isnan()]  # NaN marks a missing target, and pad rows of it alone would be ignored like one
+    if not real.numel() or x.is_complex() or x.dtype == torch.bool:
+        return tokens
+    if fill == "dirt" and x.requires_grad:
+        return _beyond(real, tokens.shape, layout.shard_len, chance).to(x.dtype)
+    return tokens.clamp(real.min(), real.max())  # an index must suit this draw's table
+
+
+def _beyond(real: Tensor, shape: torch.Size, first_turn: int, chance: torch.Generator) -> Tensor:
+    """Above and below the real values by turns. `first_turn` changes with the length, so a lone value takes turns too.
+
+    A weight's gradient multiplies pad rows by 0, so they must not be large enough to overflow, or out of range.
+    """
+    largest = real.abs().where(real.abs() < torch.finfo(real.dtype).max / 2, 1).max()  # but for a mask's
+    above = largest * (1 + torch.rand(shape, generator=chance))
+    if largest <= 1:  # as probabilities and cosines are, and must stay
+        above = above.minimum((largest + 1) / 2)
+    below = -above if real.min() < 0 else real.min() / 2
+    turns = torch.arange(shape.numel()).view(shape) + first_turn
+    return above.where(turns % 2 == 0, below)
