@@ -84,6 +84,21 @@ def test_a_rank_with_nothing_to_send_is_not_blamed_for_its_peers_deadlock(gloo):
     assert caught.value.rank == 0
 
 
+def _raise_between_two_halos():
+    rank = dist.get_rank()
+    for step in range(2):
+        if step and rank == 1:
+            raise IndexError("bad halo")
+        sends = [dist.isend(torch.ones(1), rank + 1)] if rank < 3 else []
+        for handle in sends + ([dist.irecv(torch.ones(1), rank - 1)] if rank else []):
+            handle.wait()
+
+
+def test_peers_that_wait_for_a_send_of_a_rank_that_raised_are_not_waited_for(gloo):
+    with gloo.deadline(9999, extensions=1), pytest.raises(spkit.RankError, match="Rank 1 raised IndexError"):
+        gloo.run(_raise_between_two_halos)
+
+
 def test_ranks_stay_warm_when_all_raise_together(ranks):
     before = ranks.run(os.getpid)
     with pytest.raises(spkit.RankError, match="KeyError"):

@@ -78,6 +78,9 @@ class Outcome:
     def is_ahead(self, rank: int) -> bool:
         return any(lead > 0 for lead in self._leads(rank))
 
+    def has_communicated(self, rank: int) -> bool:
+        return rank in self.states and any(self.states[rank].entered.values())
+
     @property
     def ranks_can_go_on(self) -> bool:
         """All are back, with no collective half entered and no connection broken."""

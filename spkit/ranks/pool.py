@@ -193,14 +193,16 @@ class Pool:
 
     def _investigate(self, outcome: Outcome, patience_s: float) -> None:
         """Something went wrong. Hear the other ranks out, since the first to speak may be only a witness."""
-        deadline = time.monotonic() + patience_s
+        start = time.monotonic()
         while not outcome.lost:
             outcome.states.clear()
             settled = not outcome.pending or not outcome.raised
             tell(self._members(), "probe")
             self._wait(outcome, _GRACE_S, lambda: len(outcome.states) == self.world_size or bool(outcome.lost))
             blocked = outcome.pending and outcome.own_faults and all(map(outcome.is_ahead, outcome.pending))
-            if settled or blocked or time.monotonic() > deadline:
+            # Counts cannot show that a send is blocked. But only a rank that has sent nothing can still refuse.
+            may_refuse = not all(map(outcome.has_communicated, outcome.pending))
+            if settled or blocked or time.monotonic() - start > (patience_s if may_refuse else _GRACE_S):
                 break
             self._wait(outcome, 0.05, lambda: not outcome.pending)
         if outcome.raised and not outcome.own_faults:
