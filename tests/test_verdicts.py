@@ -3056,3 +3056,70 @@ def test_a_wrong_integer_says_which_entries_were_left_out_as_unsteady():
     (fault,) = judge(torch.tensor([1, 1, 0]), None).faults
     assert "first bad row is 2" in fault and "of which 1 differ too, from row 0 on" in fault
     assert "leaves out" not in judge(torch.tensor([0, 1, 0]), None).faults[0]
+
+
+class Fused(nn.Module):
+    """A gate and a value from one weight."""
+
+    def __init__(self, values):
+        super().__init__()
+        self.weight = nn.Parameter(values)
+
+    def forward(self, x):
+        gate, value = (x @ self.weight.T).chunk(2, -1)
+        return gate.sigmoid() * value
+
+
+def test_a_weight_whose_rows_repeat_is_named_and_explains_another_order(gloo2):
+    def with_rows_swapped(copy, layout, group):
+        order = torch.tensor([1, 0, 3, 2])
+        copy.weight = nn.Parameter(copy.weight.detach()[order])
+        return lambda x: copy(x).flip(-1)
+
+    torch.manual_seed(0)
+    same_rows, random = Fused(torch.randn(4).repeat(4, 1)), Fused(torch.randn(4, 4))
+    verdict = spkit.check_module(same_rows, with_rows_swapped, states, gloo2, seq_lens=6)
+    assert "The values of weight repeat" in verdict.failures[0].cause
+    assert "unequal values in weight, whose slices repeat" in str(verdict)
+    verdict = spkit.check_module(random, with_rows_swapped, states, gloo2, seq_lens=6)
+    assert verdict and "repeat" not in str(verdict)
+
+
+def test_a_buffer_that_the_ranks_rebuild_in_float32_is_explained(gloo2):
+    def frequencies():
+        return torch.tensor([301.3, 707.7, 1003.1, 411.9])
+
+    class Waves(Then):
+        def forward(self, x):
+            return self.linear(x) * self.inv_freq.float().cos().to(x.dtype)
+
+    def rebuild(copy, layout, group):
+        copy.inv_freq = frequencies()
+        return copy
+
+    module = Waves(None)
+    module.register_buffer("inv_freq", frequencies())
+    verdict = spkit.check_module(module, rebuild, states, gloo2, seq_lens=6, dtype="bf16")
+    assert "but not once weights, buffers and inputs are rounded to bfloat16" in verdict.failures[0].cause
+    assert "rounded to torch.bfloat16 unsharded too" in str(verdict)
+    doubled = check(gloo2, lambda y: y, lambda y, layout, rank: 2 * y, dtype="bf16")
+    assert "but not once" not in doubled.failures[0].cause
+
+
+def test_it_says_when_a_wider_dtype_could_not_be_tried(gloo2):
+    def half_only(y, layout, rank):
+        assert y.dtype == torch.bfloat16
+        return y + 1
+
+    assert "no result in float32" in check(gloo2, lambda y: y, half_only, dtype="bf16").failures[0].cause
+
+
+@pytest.mark.parametrize("is_asked_for", [False, True])
+def test_it_says_when_an_inputs_gradient_was_its_own_idea(gloo2, is_asked_for):
+    def inputs(seq_len):
+        return states(seq_len).requires_grad_(is_asked_for)
+
+    verdict = spkit.check_module(
+        Then(lambda y: y), lambda copy, *_: lambda x: copy(x.detach()), inputs, gloo2, seq_lens=6
+    )
+    assert ("No input required a gradient" in verdict.failures[0].cause) != is_asked_for

@@ -12,6 +12,7 @@ from spkit.checks.module_runs import ModuleRuns
 from spkit.checks.module_trial import SEEM_REDUCED
 from spkit.checks.module_verdict import ModuleFailure
 from spkit.checks.sharded import DETACHED, Setting, Sharded
+from spkit.checks.state import repeats, state_of
 from spkit.checks.unsharded import ModuleUnderTest
 from spkit.checks.verdict import factor_text
 from spkit.layout.chips import Chip
@@ -134,6 +135,7 @@ class Diagnosis:
             yield from self._by_the_pass(length, bad)
             yield from self._by_the_reading(found, bad)
             yield from self._by_the_size(length, bad)
+            yield from self._by_what_was_given(length, bad)
             if self.runs.under_test.meets_ties(self.runs.unsharded, self.runs.seen[length].arguments):
                 yield "Unsharded, it picks among equal values. See whether the ranks only break those ties another way."
         structure = self.runs.structure
@@ -144,9 +146,11 @@ class Diagnosis:
             yield from self._by_the_pad_rows
 
     def _by_the_pass(self, length: int, bad: Comparison) -> Iterator[str]:
-        faded, comparisons = self.depths[length].faded, self.runs.results[length].errors.comparisons
-        if self.runs.results[length].is_right_when_wider:
-            wider = self.runs.runner.wider_than(self.runs.runner.dtype)
+        found, wider = self.runs.results[length], self.runs.runner.wider_than(self.runs.runner.dtype)
+        faded, comparisons = self.depths[length].faded, found.errors.comparisons
+        if found.when_wider and not found.when_wider.samples:
+            yield f"It gives no result in {wider}, so spkit cannot tell a fault from rounding, as when a router flips."
+        if found.is_right_when_wider:
             yield f"It passes in {wider}, so it either rounds worse than unsharded, or has a fault in this dtype."
         elif bad.part.kind == "gradient" and any(each.blunt for each in comparisons if each.part.kind == "output"):
             yield "The output is too noisy in this dtype to judge, so the fault may be in forward."
@@ -159,6 +163,31 @@ class Diagnosis:
             yield (
                 f"The output is within tolerance, but forward differs at or inside {faded}. See whether that "
                 "is only its way of sharding, and the fault is in backward."
+            )
+
+    def _by_what_was_given(self, length: int, bad: Comparison) -> Iterator[str]:
+        """What spkit had to assume of the weights and the inputs, or did to them."""
+        runs, name = self.runs, bad.part.name
+        found, weight = runs.results[length], state_of(runs.unsharded).get(Part("buffer", name))
+        if weight is not None and (bad.is_reordered or name in runs.under_test.cut_along) and repeats(weight):
+            yield (
+                f"The values of {name} repeat, so spkit cannot see whether the ranks hold them in another order, as "
+                "when a fused weight is cut by heads. If they do, give it random values."
+            )
+        inputs = runs.seen[length].arguments.tensors
+        if all(each.part in inputs for each in found.errors.wrong):
+            given = runs.under_test.given(length, runs.runner.seed).tensors
+            if not any(x.requires_grad for x in given.values()):
+                yield (
+                    f"No input required a gradient, so spkit gave one to {name}. If that is only data, detach it "
+                    "unsharded too."
+                )
+        is_wrong_when_wider = found.when_wider and found.when_wider.status == "wrong"
+        unrounded = (self._passes(length, dtype="float32", rounded_to=None) for _ in range(2))
+        if runs.dtype.itemsize == 2 and is_wrong_when_wider and all(unrounded):
+            yield (
+                f"It passes in float32, but not once weights, buffers and inputs are rounded to {runs.runner.dtype}, "
+                "as they are unsharded too. See whether the ranks rebuild one in float32, as they may inv_freq."
             )
 
     def _by_the_reading(self, found: Attempt, bad: Comparison) -> Iterator[str]:

@@ -9,7 +9,7 @@ from torch import nn
 
 from spkit.checks import never_tried
 from spkit.checks.module_runs import ModuleRuns
-from spkit.checks.state import state_of, untied
+from spkit.checks.state import repeats, state_of, untied
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout
 from spkit.text.display import some_text
@@ -80,8 +80,8 @@ def _hidden_by_weights(module: nn.Module) -> Iterator[str]:
     others = {name: x for name, x in weights.items() if name not in plain and x.numel() > 1}
     sums = {name: (x.shape, float(x.double().sum())) for name, x in others.items()}
     copies = Counter(sums.values())
-    if alike := [name for name, x in others.items() if x.min() == x.max() or copies[sums[name]] > 1]:
-        yield f"unequal values in {some_text(alike)}, which are constant or equal to another's"
+    if alike := [name for name, x in others.items() if repeats(x) or copies[sums[name]] > 1]:
+        yield f"unequal values in {some_text(alike)}, whose slices repeat or equal another's, and so hide a mix-up"
 
 
 def _pooled_outputs(runs: ModuleRuns) -> list[str]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 import torch
 from torch import Tensor, nn
 
-from spkit.oracle.comparison import Part
+from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.leaves import has_values, local
 
 _UNSENDABLE = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")  # pickle loses them
@@ -34,6 +34,16 @@ def untied(state: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
 def with_cleared(now: Mapping[Part, Tensor], before: Iterable[Part]) -> dict[Part, Tensor]:
     """A buffer that a step deleted, or set to None, counts as empty."""
     return {**dict.fromkeys(before, torch.empty(0)), **now}
+
+
+def repeats(x: Tensor) -> bool:
+    """Whether most of its slices along some dimension equal another, as a constant's do, or upcycled experts'."""
+    x = as_real(plain_copy(x))
+    if x.numel() < 2:
+        return False
+    if x.ndim == 1 and x.itemsize == 2:  # which has so few values that they repeat by chance
+        return bool((x == x[0]).all())
+    return any(x.unique(dim=dim).size(dim) <= x.size(dim) / 2 for dim in range(x.ndim))
 
 
 def gradient_of(x: Tensor) -> Tensor:

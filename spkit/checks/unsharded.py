@@ -192,14 +192,18 @@ class ModuleUnderTest:
         """As the oracle takes it: [seq, ...], or one row."""
         return as_real(x.detach().movedim(self.dim, 0) if has_tokens else x.detach()[None])
 
+    def given(self, seq_len: int, seed: int = 0) -> Arguments:
+        """The inputs, as the user's function makes them."""
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return Arguments.of(self.inputs(seq_len))
+
     def draw(self, seq_len: int, dtype: torch.dtype, seed: int, rounded_to: torch.dtype | None = None) -> Arguments:
         """The whole inputs, on the CPU. Those that are to get a gradient require one.
 
         That is those which do so already or, if none does, all floats but such as a mask, which hold whole numbers.
         """
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            given = Arguments.of(self.inputs(seq_len))
+        given = self.given(seq_len, seed)
         tensors = given.tensors
         if not_dense := [part.name for part, x in tensors.items() if not is_dense(x)]:
             raise ValueError(f"{not_dense[0]} must be a dense tensor. The module may make it sparse or nested.")
@@ -304,14 +308,14 @@ class ModuleUnderTest:
 
     def changed_by_copying(self, seq_len: int, dtype: torch.dtype) -> Iterator[str]:
         """In words, how the copies that are checked differ from the user's own module and inputs."""
-        state = untied(state_of(self.module))
-        with torch.random.fork_rng(devices=[]):
-            inputs = Arguments.of(self.inputs(seq_len)).tensors
+        state, inputs = untied(state_of(self.module)), self.given(seq_len).tensors
         yield from (f"the attributes of {part.name}" for part, x in inputs.items() if vars(x))
         floats = {part: x for part, x in (state | inputs).items() if x.is_floating_point()}
         if len({x.dtype for x in floats.values()}) > 1:
             cast = [part.name for part, x in floats.items() if x.dtype != dtype]
             yield f"the mix of dtypes that was given, since {some_text(cast)} came to be {dtype} like the rest"
+        if any(x.itemsize > dtype.itemsize for x in floats.values()):
+            yield f"weights, buffers and inputs as precise as given, since they are rounded to {dtype} unsharded too"
         by_storage = defaultdict(list)
         for part, x in state.items():
             if x.layout == torch.strided and x.numel():

@@ -91,6 +91,7 @@ class Comparison:
     expected: tuple[float, ...] = ()  # that row's worst channel, in the rows up to it
     got: tuple[float, ...] = ()
     factor: float | None = None  # where the whole result is one multiple of the right one
+    is_reordered: bool = False  # it has one row, which holds the right entries in another order
     would_pass_as: str = ""  # a reading that was not allowed
     ranks_differ: bool = False  # in what they hold
     right_on: tuple[int, ...] = ()  # the other ranks, where each holds the whole and theirs is right
@@ -246,6 +247,7 @@ class Expected:
             expected=tuple(float(f"{value:.{digits}g}") for value in right),
             got=tuple(float(f"{value:.{digits}g}") for value in theirs),
             factor=self._factor(got),
+            is_reordered=self._is_reordered(got),
             fits=tuple(name for name in FLOATS if got.to(getattr(torch, name)).to(got.dtype).equal(got)),
         )
 
@@ -264,6 +266,12 @@ class Expected:
             return False
         theirs, right = got.movedim(dim, 0), self.values.movedim(dim, 0)
         return bool((row_gaps(theirs, right).rms > _FAINT * max(self.row_tolerances) * row_gaps(right).rms).any())
+
+    def _is_reordered(self, got: Tensor) -> bool:
+        if len(self.values) > 1 or self.tolerance is None:
+            return False
+        theirs, right = (in_float64(x).flatten().msort() for x in (got, self.values))
+        return bool((theirs - right).abs().max() <= self.tolerance)
 
     def _factor(self, got: Tensor) -> float | None:
         if self.tolerance is None or self.all_zeros:  # too many rows, or only noise to divide by
