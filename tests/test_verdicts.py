@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 from itertools import pairwise
 from types import ModuleType
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -3123,3 +3124,11 @@ def test_it_says_when_an_inputs_gradient_was_its_own_idea(gloo2, is_asked_for):
         Then(lambda y: y), lambda copy, *_: lambda x: copy(x.detach()), inputs, gloo2, seq_lens=6
     )
     assert ("No input required a gradient" in verdict.failures[0].cause) != is_asked_for
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("value", [2**63, 2**70, np.ones(2, np.longdouble), np.ones(2, ">f4"), np.array(["a"])])
+def test_a_number_that_no_tensor_can_hold_is_named(value):
+    x = torch.ones(3)
+    errors = spkit.judge(lambda x: (x, value), x)((x, value), None)
+    assert errors.ok and "the output [1], since a" in errors.not_compared[0]

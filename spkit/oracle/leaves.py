@@ -1,6 +1,7 @@
 """What is inside the things that users' code takes and returns. Each leaf is known by the keys that lead to it."""
 
 from collections.abc import Collection, Iterator, Mapping, ValuesView
+from contextlib import suppress
 from dataclasses import astuple, fields, is_dataclass
 from numbers import Number
 from types import ModuleType, SimpleNamespace
@@ -97,8 +98,9 @@ def outputs_of(result: Any) -> dict[Part, Tensor]:
     """Every tensor, array and number in it, as a tensor."""
     outputs = {}
     for path, leaf in leaves(result):
-        if isinstance(leaf, Number | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind in "biufc":
-            leaf = torch.from_numpy(np.array(leaf))
+        if isinstance(leaf, Number | np.ndarray | np.generic):
+            with suppress(TypeError, ValueError):  # torch has no such dtype, so it is named as not compared
+                leaf = torch.from_numpy(np.array(leaf))
         if isinstance(leaf, Tensor) and not leaf.is_nested and has_values(leaf):
             leaf = leaf.dequantize() if leaf.is_quantized else local(leaf)
             outputs[Part("output", path)] = leaf if leaf.layout == torch.strided else leaf.to_dense()
