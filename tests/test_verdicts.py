@@ -3101,10 +3101,10 @@ def test_a_buffer_that_the_ranks_rebuild_in_float32_is_explained(gloo2):
     module = Waves(None)
     module.register_buffer("inv_freq", frequencies())
     verdict = spkit.check_module(module, rebuild, states, gloo2, seq_lens=6, dtype="bf16")
-    assert "but not once weights, buffers and inputs are rounded to bfloat16" in verdict.failures[0].cause
+    assert "a float32 run passes only without that" in verdict.failures[0].cause
     assert "rounded to torch.bfloat16 unsharded too" in str(verdict)
     doubled = check(gloo2, lambda y: y, lambda y, layout, rank: 2 * y, dtype="bf16")
-    assert "but not once" not in doubled.failures[0].cause
+    assert "only without that" not in doubled.failures[0].cause
 
 
 def test_it_says_when_a_wider_dtype_could_not_be_tried(gloo2):

@@ -186,8 +186,8 @@ class Diagnosis:
         unrounded = (self._passes(length, dtype="float32", rounded_to=None) for _ in range(2))
         if runs.dtype.itemsize == 2 and is_wrong_when_wider and all(unrounded):
             yield (
-                f"It passes in float32, but not once weights, buffers and inputs are rounded to {runs.runner.dtype}, "
-                "as they are unsharded too. See whether the ranks rebuild one in float32, as they may inv_freq."
+                f"spkit rounds weights, buffers and inputs to {runs.runner.dtype}, unsharded too, and a float32 run "
+                "passes only without that. See whether the ranks rebuild one, such as inv_freq, or err at a tie."
             )
 
     def _by_the_reading(self, found: Attempt, bad: Comparison) -> Iterator[str]:
