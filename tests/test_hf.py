@@ -434,3 +434,9 @@ def test_a_gradient_that_a_layer_injects_is_not_taken_for_another_loss(gloo2):
     model, ids = tiny("llama", num_hidden_layers=1), torch.arange(6)[None]
     model.model.layers[0].mlp.register_forward_hook(injecting)
     assert not hf.check(model, {"input_ids": ids, "labels": ids}, gloo2).not_judged
+
+
+def test_check_refuses_labels_for_one_score_a_token(gloo2):
+    model, ids = tiny("electra", "AutoModelForPreTraining").eval(), tokens()
+    with pytest.raises(ValueError, match="labels need a score for each class"):
+        hf.check(model, {"input_ids": ids, "labels": ids % 2, "shift_labels": False}, gloo2)

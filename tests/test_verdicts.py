@@ -3,6 +3,7 @@
 import os
 import sys
 import weakref
+from array import array
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
@@ -3132,3 +3133,34 @@ def test_a_number_that_no_tensor_can_hold_is_named(value):
     x = torch.ones(3)
     errors = spkit.judge(lambda x: (x, value), x)((x, value), None)
     assert errors.ok and "the output [1], since a" in errors.not_compared[0]
+
+
+@pytest.mark.filterwarnings("ignore:.*MaskedTensor")
+@pytest.mark.parametrize("masked", [np.ma.masked_array, torch.masked.masked_tensor])
+def test_an_output_with_a_mask_of_its_own_is_named(gloo2, masked):
+    verdict = check(gloo2, lambda y: (y, masked(torch.ones(4), y[0, 0] > 0)))
+    assert verdict and verdict.not_judged[0].startswith("the output [1], since a Masked")
+
+
+def test_writes_to_a_buffers_attribute_and_to_an_array_are_named(gloo2):
+    class Logging(Then):
+        def forward(self, x):
+            self.lengths.append(x.size(1))
+            self.table.scale = x.detach().amax()
+            return self.linear(x)
+
+    module = Logging(None)
+    module.lengths, module.table = array("i"), nn.Buffer(torch.randn(3))
+    verdict = spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=4)
+    named = [words.split(",")[0] for words in verdict.not_judged]
+    assert named == ["the attribute lengths", "the attribute table.scale"]
+
+
+def test_complex_weights_are_widened_with_the_rest(gloo2):
+    class Mixing(Then):
+        def forward(self, x):
+            return (torch.complex(x, self.linear(x)) @ self.mix).real
+
+    module = Mixing(None)
+    module.mix = nn.Parameter(torch.randn(4, 4, dtype=torch.complex64))
+    assert spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=4, dtype="float64")

@@ -140,6 +140,8 @@ class UnshardedBatch:
         if not self.targets:
             return {name: out}
         labels, weights = (x.to(out.device) for x in self.targets)
+        if out.ndim != 3:
+            raise ValueError(f"labels need a score for each class, and the model's {name} has none. Leave them out.")
         if labels.max() >= out.size(-1):
             raise ValueError(f"a label is {labels.max()}, but the model's {name} has only {out.size(-1)} classes.")
         losses = cross_entropy(out[0].to(sum_dtype(out.dtype)), labels, ignore_index=IGNORE, reduction="none")

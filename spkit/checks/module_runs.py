@@ -138,7 +138,7 @@ class ModuleRuns:
             length = max(failed)
             error = self.errors[length]
             raise ValueError(
-                f"spkit cannot run its deep copies of the unsharded module and the inputs at S = {length}. "
+                f"spkit gets no answer from its deep copies of the unsharded module and the inputs at S = {length}. "
                 f"{type(error).__name__}: {error}"
             ) from error
         if not self.seen:

@@ -44,7 +44,7 @@ def _submodules_by_id(module: nn.Module) -> dict[int, Any]:
 def _attributes(module: nn.Module) -> dict[str, Any]:
     return {
         f"{owner}.{name}".lstrip("."): value
-        for owner, holder in chain(module.named_modules(), module.named_parameters())
+        for owner, holder in chain(module.named_modules(), module.named_parameters(), module.named_buffers())
         for name, value in (_of_its_class(holder) | vars(holder)).items()
         if name not in _REGISTERED and not name.startswith(("_dynamo", "dynamo_ctx"))
     }

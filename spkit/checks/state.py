@@ -53,7 +53,9 @@ def gradient_of(x: Tensor) -> Tensor:
 def in_dtype(x: Tensor, dtype: torch.dtype, rounded_to: torch.dtype | None = None) -> Tensor:
     if rounded_to:
         x = in_dtype(x, rounded_to)
-    return x.detach().to("cpu", dtype if x.is_floating_point() else x.dtype, copy=x.is_inference())
+    if not x.is_floating_point():  # a complex one is only ever widened, since bfloat16 has no complex form
+        dtype = torch.promote_types(x.dtype, dtype) if x.is_complex() else x.dtype
+    return x.detach().to("cpu", dtype, copy=x.is_inference())
 
 
 def writable(inputs: Mapping[Part, Tensor]) -> dict[Part, Tensor]:

@@ -1,5 +1,6 @@
 """What is inside the things that users' code takes and returns. Each leaf is known by the keys that lead to it."""
 
+from array import array
 from collections.abc import Collection, Iterator, Mapping, ValuesView
 from contextlib import suppress
 from dataclasses import astuple, fields, is_dataclass
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten_with_path
 
 from spkit.oracle.comparison import Part
+
+_WITH_A_MASK = (np.ma.MaskedArray, torch.masked.MaskedTensor)  # whose values alone say too little
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -41,7 +44,7 @@ def tensors_in(node: Any, seen: dict[int, Any]) -> Iterator[Tensor]:
 
 def values_in(node: Any, seen: dict[int, Any]) -> Iterator[Any]:
     """Tensors, arrays, numbers and strings, in containers and in objects' attributes. What it enters goes in `seen`."""
-    if isinstance(node, Tensor | np.ndarray | Number | str):
+    if isinstance(node, Tensor | np.ndarray | array | bytearray | Number | str):
         yield node
     elif id(node) not in seen:
         seen[id(node)] = node
@@ -98,6 +101,8 @@ def outputs_of(result: Any) -> dict[Part, Tensor]:
     """Every tensor, array and number in it, as a tensor."""
     outputs = {}
     for path, leaf in leaves(result):
+        if isinstance(leaf, _WITH_A_MASK):
+            continue
         if isinstance(leaf, Number | np.ndarray | np.generic):
             with suppress(TypeError, ValueError):  # torch has no such dtype, so it is named as not compared
                 leaf = torch.from_numpy(np.array(leaf))
@@ -135,7 +140,7 @@ def not_compared(result: Any, known: Collection[Part], placed: Collection[Part] 
             yield f"{part}, which has no unsharded counterpart"
         else:
             kind = type(leaf).__name__
-            if isinstance(leaf, Tensor):
+            if isinstance(leaf, Tensor) and not isinstance(leaf, _WITH_A_MASK):
                 kind = "nested tensor" if leaf.is_nested else "tensor without values"
             yield f"{part}, since a {kind} cannot be compared"
 
