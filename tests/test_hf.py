@@ -440,3 +440,10 @@ def test_check_refuses_labels_for_one_score_a_token(gloo2):
     model, ids = tiny("electra", "AutoModelForPreTraining").eval(), tokens()
     with pytest.raises(ValueError, match="labels need a score for each class"):
         hf.check(model, {"input_ids": ids, "labels": ids % 2, "shift_labels": False}, gloo2)
+
+
+def test_check_may_be_called_in_inference_mode(gloo2):
+    model, ids = tiny("llama").eval(), tokens()
+    with torch.inference_mode():
+        verdict = hf.check(model, {"input_ids": ids, "labels": ids}, gloo2)
+    assert verdict and "gradient" in set(verdict.table.kind)

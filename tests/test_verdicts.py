@@ -3164,3 +3164,9 @@ def test_complex_weights_are_widened_with_the_rest(gloo2):
     module = Mixing(None)
     module.mix = nn.Parameter(torch.randn(4, 4, dtype=torch.complex64))
     assert spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=4, dtype="float64")
+
+
+@torch.inference_mode()
+def test_gradients_are_judged_when_the_caller_is_in_inference_mode(gloo2):
+    assert check(gloo2, lambda y: y)
+    assert not check(gloo2, lambda y: y, lambda y, layout, rank: (y + y.detach()) / 2)

@@ -39,6 +39,7 @@ _SAME_LOSS = 1e-5  # of its size, in float32
 _MODEL_INPUTS = ("input_ids", "position_ids", "token_type_ids")
 
 
+@torch.inference_mode(False)
 def check(
     model: Any,
     batch: Mapping[str, Any] | Tensor,

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import pandas as pd
+import torch
 from torch import nn
 
 from spkit.checks.divergence import error_columns
@@ -24,6 +25,7 @@ from spkit.oracle.harness import Attempt
 from spkit.ranks.ranks import Ranks
 
 
+@torch.inference_mode(False)
 def check_module(
     module: nn.Module,
     parallelize: Parallelize,
