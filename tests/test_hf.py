@@ -292,9 +292,11 @@ def test_check_names_the_layer_of_a_fault_that_only_long_inputs_show(ranks):
     assert not verdict.ok and verdict.first_divergence == "model.layers.0.mlp", verdict
 
 
-def test_positions_that_repeat_are_one_document(ranks):
+@pytest.mark.parametrize("mask", [None, torch.ones(1, 8)])
+def test_positions_that_repeat_are_one_document(ranks, mask):
     batch = {"input_ids": tokens(1)[:, :8], "position_ids": torch.tensor([0, 1, 2, 3, 3, 3, 3, 5])}
-    assert hf.check(tiny("llama", num_hidden_layers=1), batch, ranks, backward=False)
+    verdict = hf.check(tiny("llama", num_hidden_layers=1), batch | {"attention_mask": mask}, ranks, backward=False)
+    assert verdict and ("own result without a mask" in str(verdict)) == (mask is None)
 
 
 def test_check_reports_a_refusal(ranks):
@@ -410,6 +412,7 @@ def test_check_says_that_its_reference_unpacks_documents(gloo2):
     batch = {"input_ids": torch.arange(6)[None], "position_ids": torch.tensor([[0, 1, 0, 1, 2, 3]])}
     verdict = hf.check(tiny("llama", num_hidden_layers=1), batch, gloo2)
     assert verdict and any("gives each document a row" in words for words in verdict.not_tried)
+    assert "without a mask" not in str(verdict)
 
 
 def test_check_says_where_the_models_own_loss_differs_only_in_its_gradient(gloo2):

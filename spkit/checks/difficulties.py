@@ -359,7 +359,7 @@ DIFFICULTIES = (
     ),
     Difficulty(
         Decode, "several query tokens", _with(tokens=1), "Only with several query tokens",
-        "The causal mask must go by global positions", label="T={.tokens}",
+        "See whether the causal mask goes by global positions, or tokens are mixed with heads", label="T={.tokens}",
     ),
     Difficulty(
         Prefill, "a batch", _with(batch=1), "Only where B > 1", "Look for the batch mixed with another dimension",

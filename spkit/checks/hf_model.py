@@ -118,6 +118,7 @@ class UnshardedBatch:
     targets: tuple[Tensor, Tensor] | None  # each real token's label, and that label's weight
     are_shifted: bool
     was_packed: bool
+    had_a_mask: bool
     given_labels: Tensor | None  # where the model can take them as they came, those of pad positions too
 
     @classmethod
@@ -125,7 +126,15 @@ class UnshardedBatch:
         has_loss = "labels" in whole or "loss_weights" in whole
         targets = _targets(whole, packing) if has_loss else None
         labels = None if _is_packed(packing) else whole.get("labels")
-        return cls(_rows(whole, packing), targets, whole.get("shift_labels", True), _is_packed(packing), labels)
+        are_shifted, had_a_mask = whole.get("shift_labels", True), "attention_mask" in whole
+        return cls(_rows(whole, packing), targets, are_shifted, _is_packed(packing), had_a_mask, labels)
+
+    @property
+    def positions_jump(self) -> bool:
+        """Or repeat, within a document."""
+        if "position_ids" not in self.rows:
+            return False
+        return bool((self.rows["position_ids"].diff() != 1)[self.rows["attention_mask"][:, 1:].bool()].any())
 
     def all_outputs_of(self, model: Any, **more: Tensor) -> Mapping[str, Any]:
         """The model may be a float64 copy."""
@@ -218,6 +227,11 @@ class _Model(ModuleUnderTest):
             yield "rows of unequal lengths"
         if self.batch.was_packed:
             yield "the model's own result on packed rows, since the reference gives each document a row"
+        if self.batch.positions_jump and not self.batch.had_a_mask:
+            yield (
+                "the model's own result without a mask, where it may start a document at each jump or repeat of "
+                "position_ids (spkit does not, and its reference got a mask of ones)"
+            )
         if not self.batch.targets:
             yield "a loss, since the batch has no labels"
 
