@@ -1792,7 +1792,20 @@ def test_an_output_that_only_the_ranks_detach_is_the_cause(gloo2):
     assert "If one is only logged, detach it unsharded too." in failure.cause
 
 
-@pytest.mark.parametrize("pool", [lambda y: y.amax(1), lambda y: y.min(1).values, torch.max])
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda y: y.amax(1),
+        lambda y: y.min(1).values,
+        torch.max,
+        torch.argmax,
+        lambda y: y.median(1),
+        lambda y: y.kthvalue(2, 1),
+        lambda y: y.quantile(0.3, 1),
+        lambda y: nn.MaxPool1d(2)(y.mT),
+        lambda y: nn.AdaptiveMaxPool1d(1, return_indices=True)(y.mT),
+    ],
+)
 def test_a_maximum_meets_ties_only_among_equal_entries(pool):
     x = torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(0))
     for scores, has_ties in ((x, False), (x.repeat_interleave(2, 1), True)):
