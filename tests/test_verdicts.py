@@ -3126,7 +3126,7 @@ def test_it_says_when_a_wider_dtype_could_not_be_tried(gloo2):
         assert y.dtype == torch.bfloat16
         return y + 1
 
-    assert "no result in float32" in check(gloo2, lambda y: y, half_only, dtype="bf16").failures[0].cause
+    assert "No sharper result came in float32" in check(gloo2, lambda y: y, half_only, dtype="bf16").failures[0].cause
 
 
 @pytest.mark.parametrize("is_asked_for", [False, True])
@@ -3183,3 +3183,19 @@ def test_complex_weights_are_widened_with_the_rest(gloo2):
 def test_gradients_are_judged_when_the_caller_is_in_inference_mode(gloo2):
     assert check(gloo2, lambda y: y)
     assert not check(gloo2, lambda y: y, lambda y, layout, rank: (y + y.detach()) / 2)
+
+
+def test_a_fault_that_a_wider_run_is_too_noisy_to_see_is_no_rounding(gloo2):
+    class Clipping(Then):
+        def forward(self, x):
+            return self.linear(x.clamp(-1, 1))
+
+    def clipped(seq_len):
+        return states(seq_len).clamp(-1, 1)
+
+    def with_a_gradient_lost(copy, layout, group):
+        return lambda x: copy(torch.cat([x[:, :1].detach(), x[:, 1:]], 1))
+
+    verdict = spkit.check_module(Clipping(None), with_a_gradient_lost, clipped, gloo2, seq_lens=16)
+    assert "No sharper result came in float64" in verdict.failures[0].cause
+    assert "It passes in" not in str(verdict) and "all but goes" not in str(verdict)

@@ -148,8 +148,8 @@ class Diagnosis:
     def _by_the_pass(self, length: int, bad: Comparison) -> Iterator[str]:
         found, wider = self.runs.results[length], self.runs.runner.wider_than(self.runs.runner.dtype)
         faded, comparisons = self.depths[length].faded, found.errors.comparisons
-        if found.when_wider and not found.when_wider.samples:
-            yield f"It gives no result in {wider}, so spkit cannot tell a fault from rounding, as when a router flips."
+        if found.when_wider and found.when_wider.status != "wrong" and not found.is_right_when_wider:
+            yield f"No sharper result came in {wider}, so spkit cannot tell a fault from rounding, such as a flip."
         if found.is_right_when_wider:
             yield f"It passes in {wider}, so it either rounds worse than unsharded, or has a fault in this dtype."
         elif bad.part.kind == "gradient" and any(each.blunt for each in comparisons if each.part.kind == "output"):
@@ -183,8 +183,8 @@ class Diagnosis:
                     "unsharded too."
                 )
         is_wrong_when_wider = found.when_wider and found.when_wider.status == "wrong"
-        unrounded = (self._passes(length, dtype="float32", rounded_to=None) for _ in range(2))
-        if runs.dtype.itemsize == 2 and is_wrong_when_wider and all(unrounded):
+        unrounded = (runs.run_with(length, dtype="float32", rounded_to=None) for _ in range(2))
+        if runs.dtype.itemsize == 2 and is_wrong_when_wider and all(each and each.clears(found) for each in unrounded):
             yield (
                 f"spkit rounds weights, buffers and inputs to {runs.runner.dtype}, unsharded too, and a float32 run "
                 "passes only without that. See whether the ranks rebuild one, such as inv_freq, or err at a tie."
@@ -254,11 +254,11 @@ class Diagnosis:
         """As the code is or, since it may call .float(), with every step forced to float64."""
         if not self.runs.runner.wider_than("float32"):
             return ""
-        run = partial(self.runs.run_with, length, dtype="float64")
-        as_it_is = self.runs.results[length].when_wider if self.runs.dtype == torch.float32 else run()
-        if _is_all_but_exact(as_it_is):
+        found, run = self.runs.results[length], partial(self.runs.run_with, length, dtype="float64")
+        as_it_is = found.when_wider if self.runs.dtype == torch.float32 else run()
+        if _is_all_but_exact(as_it_is, found):
             return "In float64 the error all but goes, so it rounds worse than unsharded, or has a fault in this dtype."
-        if _is_all_but_exact(run(forces_float64=True)):
+        if _is_all_but_exact(run(forces_float64=True), found):
             return (
                 "The error all but goes once spkit forces every step and new tensor to float64. Look for one that "
                 "names a narrower dtype, or that rounds worse than unsharded."
@@ -324,8 +324,10 @@ def _worst_error(found: Attempt) -> float:
     return max((each.row_error for each in found.errors.wrong), default=0)
 
 
-def _is_all_but_exact(found: Attempt | None) -> bool:
-    return bool(found and found.samples and _worst_error(found) < _FLOAT64_ROUNDING)
+def _is_all_but_exact(found: Attempt | None, failed: Attempt) -> bool:
+    if not found or not found.samples:
+        return False
+    return _worst_error(found) < _FLOAT64_ROUNDING and found.errors.are_smaller_than(failed.errors)
 
 
 def _with_taps(

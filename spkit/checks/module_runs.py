@@ -239,7 +239,7 @@ class ModuleRuns:
         if not found or not (bad := found.first_bad) or bad.flaw:
             return found
         found = runner.with_wider_run(found, prepare, everyone, runner.dtype)
-        if not found.is_right_when_wider:
+        if not found.passes_when_wider:
             return found
 
         # Rounding may have flipped a ReLU or a router on the ranks. Unlike a race, that happens again. Unlike a fault
@@ -258,6 +258,8 @@ class ModuleRuns:
             return rounding
         if bad.part.kind != "gradient":
             return again  # a wrong output may come from a tie, and is never put down to its inputs
+        if not again.is_right_when_wider:  # a flip would be gone there
+            return again
         seeds = range(runner.seed + 1, runner.seed + 1 + _OTHER_INPUTS)
         others = (runner.run(partial(prepare, seed=seed), everyone, traits, runner.dtype) for seed in seeds)
         if not all(other and other.status == "ok" for other in others):

@@ -86,7 +86,7 @@ class Runner:
         if not found or not is_just_past(found):
             return found
         found = self.with_wider_run(found, prepare, members, dtype)
-        return self.as_rounding(found, dtype) if found.is_right_when_wider else found
+        return self.as_rounding(found, dtype) if found.passes_when_wider else found
 
     def with_wider_run(self, found: Attempt, prepare: Callable[[str], Prepare], members: range, dtype: str) -> Attempt:
         wider = self.wider_than(dtype)

@@ -1,4 +1,4 @@
-"""Whether a sort, a maximum or one of their kin meets equal scores. torch may pick any of them, and so may the ranks."""
+"""Whether a sort, a maximum or their like meets equal scores. torch may pick any of them, and so may the ranks."""
 
 import re
 from typing import Any

@@ -66,6 +66,14 @@ class Errors(NamedTuple):
     def wrong(self) -> list[Comparison]:
         return [found for found in self.comparisons if not found.ok]
 
+    def are_smaller_than(self, before: "Errors") -> bool:
+        """By half at least, in each part that was wrong there."""
+        for now in self.comparisons:
+            wrong = [bad for bad in before.wrong if bad.part == now.part]
+            if wrong and not any(now.error <= bad.error / 2 and now.row_error <= bad.row_error / 2 for bad in wrong):
+                return False
+        return True
+
     @property
     def first_bad(self) -> Comparison | None:
         """The first output that is wrong, or failing that the first gradient, at its first bad row."""

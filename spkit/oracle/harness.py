@@ -101,8 +101,16 @@ class Attempt:
     phase: str = ""  # in which it hung or crashed
 
     @property
-    def is_right_when_wider(self) -> bool:
+    def passes_when_wider(self) -> bool:
         return self.when_wider is not None and self.when_wider.status == "ok"
+
+    @property
+    def is_right_when_wider(self) -> bool:
+        return self.when_wider is not None and self.when_wider.clears(self)
+
+    def clears(self, failed: "Attempt") -> bool:
+        """It passes, and not just since a wider tolerance lets the same errors through."""
+        return self.status == "ok" and self.errors.are_smaller_than(failed.errors)
 
     @property
     def was_refused(self) -> bool:
