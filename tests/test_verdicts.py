@@ -37,6 +37,7 @@ from spkit.checks.unsharded import ModuleUnderTest
 from spkit.cli.page import Section
 from spkit.cli.report import console_lines
 from spkit.errors import UnsupportedCollective
+from spkit.oracle.errors import not_judged
 
 
 class Then(nn.Module):
@@ -3199,3 +3200,14 @@ def test_a_fault_that_a_wider_run_is_too_noisy_to_see_is_no_rounding(gloo2):
     verdict = spkit.check_module(Clipping(None), with_a_gradient_lost, clipped, gloo2, seq_lens=16)
     assert "No sharper result came in float64" in verdict.failures[0].cause
     assert "It passes in" not in str(verdict) and "all but goes" not in str(verdict)
+
+
+@pytest.mark.quick
+def test_a_large_error_that_passes_beside_a_sentinel_is_named():
+    def mean_of_known(targets):
+        return targets[targets != -1].mean()
+
+    targets = torch.cat([3 + torch.arange(63.0).double() / 100, -torch.ones(1)])
+    judge, right = spkit.judge(mean_of_known, targets), mean_of_known(targets)
+    assert not not_judged([judge(right, None)])
+    assert "far more than this dtype rounds" in not_judged([judge(1.01 * right, None)])[0]

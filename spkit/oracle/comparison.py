@@ -176,6 +176,7 @@ class Expected:
     is_faint: bool = False  # a gradient so far below the others that its branch hardly moves the result
     faint_limits: Tensor | float = inf  # by row, for tiny ones: what their own size would allow, or for 0 a usual one
     may_mix_scales: bool = False  # in its channels, as an output in physical units does
+    plain_rounding: float = inf  # of a row's size. An error above that is named, even where it passes.
 
     @property
     def blunt(self) -> bool:
@@ -255,6 +256,11 @@ class Expected:
         if self.underflows:
             yield "where it underflows in this dtype"
             return  # and so its rows and channels have no size of their own
+        if not (self.blunt or self.all_zeros) and (gaps.rms > self.plain_rounding * self.sizes).any():
+            yield (
+                "where it is off by far more than this dtype rounds, since the unsharded result moves as much with "
+                "its inputs' last bits, as at a threshold or a sentinel"
+            )
         if (gaps.rms > self.faint_limits).any():
             yield "in rows that differ, and are too small beside the largest to count"
         may_have_faint_channels = self.may_mix_scales and not self.all_zeros

@@ -28,6 +28,7 @@ FEW_VALUES = 4  # in a row
 _NO_SIZE = 2**-22  # a row below this share of the largest one is rounding noise around a right value of 0
 _MAY_BE_ZERO = 1e-3  # the terms of a larger scalar are not looked at, which saves two runs
 _MOST_ROUNDING = 0.01  # of the largest value. A result that float32 changes by more has flipped.
+_PLAIN_ROUNDING = 8192  # times the dtype's epsilon, which makes 0.1% in float32. No smaller error is named.
 _NARROWER = 256  # times the dtype's epsilon. An error above that comes from steps in a narrower dtype.
 
 
@@ -151,6 +152,7 @@ def _allow(
     worst_gap = max(float(found.gaps.largest.max()) for found in noise.values())
     tolerance = SLACK * worst_gap + info.eps * max(float(value.largest.max()) for value in values.values())
     no_size = _NO_SIZE * max(float(value.rms.max()) for value in values.values())
+    plain_rounding = _PLAIN_ROUNDING * max(info.eps, torch.finfo(torch.float32).eps) if notes_faint_values else inf
 
     expected = {}
     for part, found in noise.items():
@@ -177,6 +179,7 @@ def _allow(
             part, found.values, size, tuple(limits), tolerance, masked=found.masked, all_zeros=not has_size.any(),
             underflows=bool(usual < info.tiny / SLACK), faint_limits=faint_limits,
             may_mix_scales=notes_faint_values and part.kind in ("output", "buffer"),
+            plain_rounding=plain_rounding,
         )  # fmt: skip
     return expected
 
