@@ -32,12 +32,15 @@ from zoo.decode import decode
 import spkit
 from spkit import plots, studies
 from spkit.checks.cases import decode_cases, prefill_cases
+from spkit.checks.runner import is_rounding
 from spkit.checks.ties import Ties
 from spkit.checks.unsharded import ModuleUnderTest
 from spkit.cli.page import Section
 from spkit.cli.report import console_lines
 from spkit.errors import UnsupportedCollective
-from spkit.oracle.errors import not_judged
+from spkit.oracle.comparison import OUTPUT, Comparison
+from spkit.oracle.errors import Errors, not_judged
+from spkit.oracle.harness import Attempt, Sample
 
 
 class Then(nn.Module):
@@ -3211,3 +3214,13 @@ def test_a_large_error_that_passes_beside_a_sentinel_is_named():
     judge, right = spkit.judge(mean_of_known, targets), mean_of_known(targets)
     assert not not_judged([judge(right, None)])
     assert "far more than this dtype rounds" in not_judged([judge(1.01 * right, None)])[0]
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(("error", "when_wider", "counts"), [(0.5, 0.5, False), (0.5, 1e-9, True), (1e-6, 1e-6, True)])
+def test_a_large_error_just_past_its_tolerance_is_rounding_only_if_it_shrinks(error, when_wider, counts):
+    def attempt(status, error, tolerance, **more):
+        errors = Errors.of([Comparison(OUTPUT, error, tolerance, error, tolerance)])
+        return Attempt(status, samples=(Sample(errors, {}, None, None, None, None),), **more)
+
+    assert is_rounding(attempt("wrong", error, error / 1.5, when_wider=attempt("ok", when_wider, 1))) == counts

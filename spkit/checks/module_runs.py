@@ -11,7 +11,7 @@ import torch
 from spkit.checks.leftovers import Leftovers
 from spkit.checks.module_trial import ModuleTrial
 from spkit.checks.neighbours import rounded_up
-from spkit.checks.runner import Prepare, Runner, is_just_past
+from spkit.checks.runner import Prepare, Runner, is_rounding
 from spkit.checks.sharded import Setting, Sharded
 from spkit.checks.structure import find_structure
 from spkit.checks.unsharded import ModuleUnderTest, Seen
@@ -254,7 +254,7 @@ class ModuleRuns:
             return again
         again = replace(again, when_wider=found.when_wider)
         rounding = runner.as_rounding(again, runner.dtype)
-        if is_just_past(again):
+        if is_rounding(again):
             return rounding
         if bad.part.kind != "gradient":
             return again  # a wrong output may come from a tie, and is never put down to its inputs

@@ -23,6 +23,7 @@ _COLD_START_S = 10  # added to the deadline of the first call in a process, whic
 _EXTENSIONS = 9  # of the deadline, for ranks that are computing or compiling and not waiting
 _HANGS_S = 30  # once hangs have taken this long, cases like them are left out
 _JUST_PAST = 2  # times the tolerance
+_TINY = 1e-3  # of a row's size
 KEPT_STATE = "ranks that keep what was set up on them before the check, since these got new processes on the way"
 
 WHOLE = "whole"  # the order in which the code under test does the cutting
@@ -32,6 +33,12 @@ Where = Callable[[Any], Any] | None
 
 def is_just_past(found: Attempt) -> bool:
     return found.status == "wrong" and (found.excess or 0) <= _JUST_PAST
+
+
+def is_rounding(found: Attempt) -> bool:
+    """Just past the tolerance, and gone in a wider dtype. A tiny error may stay, from steps that are always float32."""
+    is_tiny = all(each.row_error <= _TINY for each in found.errors.wrong)
+    return is_just_past(found) and (found.passes_when_wider if is_tiny else found.is_right_when_wider)
 
 
 class Runner:
@@ -86,7 +93,7 @@ class Runner:
         if not found or not is_just_past(found):
             return found
         found = self.with_wider_run(found, prepare, members, dtype)
-        return self.as_rounding(found, dtype) if found.passes_when_wider else found
+        return self.as_rounding(found, dtype) if is_rounding(found) else found
 
     def with_wider_run(self, found: Attempt, prepare: Callable[[str], Prepare], members: range, dtype: str) -> Attempt:
         wider = self.wider_than(dtype)
