@@ -3189,29 +3189,53 @@ def test_gradients_are_judged_when_the_caller_is_in_inference_mode(gloo2):
     assert not check(gloo2, lambda y: y, lambda y, layout, rank: (y + y.detach()) / 2)
 
 
-def test_a_fault_that_a_wider_run_is_too_noisy_to_see_is_no_rounding(gloo2):
+def check_clipping(ranks, bound, dtype):
+    """Many inputs lie exactly on the bound, where the gradient jumps. The port loses one token's gradient."""
+
     class Clipping(Then):
         def forward(self, x):
-            return self.linear(x.clamp(-1, 1))
+            return self.linear(x.clamp(-bound, bound))
 
     def clipped(seq_len):
-        return states(seq_len).clamp(-1, 1)
+        return states(seq_len).clamp(-bound, bound)
 
     def with_a_gradient_lost(copy, layout, group):
         return lambda x: copy(torch.cat([x[:, :1].detach(), x[:, 1:]], 1))
 
-    verdict = spkit.check_module(Clipping(None), with_a_gradient_lost, clipped, gloo2, seq_lens=16)
+    return spkit.check_module(Clipping(None), with_a_gradient_lost, clipped, ranks, seq_lens=16, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
+def test_inputs_on_a_round_threshold_hide_no_fault(gloo2, dtype):
+    verdict = check_clipping(gloo2, 1, dtype)
+    assert not verdict and "The gradient of input 0 is off" in str(verdict)
+    assert not any(words in str(verdict) for words in ("No sharper result", "It passes in", "all but goes"))
+
+
+def test_a_fault_that_a_wider_run_is_too_noisy_to_see_is_no_rounding(gloo2):
+    verdict = check_clipping(gloo2, 17 / 16, "float32")
     assert "No sharper result came in float64" in verdict.failures[0].cause
     assert "It passes in" not in str(verdict) and "all but goes" not in str(verdict)
 
 
+def mean_of_known(dtype, missing):
+    """The judge of such a mean, and its right value."""
+    targets = torch.cat([3 + torch.arange(63.0) / 101, torch.tensor([missing])]).to(dtype)
+    return spkit.judge(lambda y: y[y != missing].mean(), targets), targets[:-1].mean()
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("missing", [-1, -999, 0.5])
+def test_a_sentinel_does_not_widen_the_tolerance(dtype, missing):
+    judge, right = mean_of_known(dtype, missing)
+    assert judge(right, None).ok
+    assert not judge(right * (1 + 16 * torch.finfo(dtype).eps), None).ok
+
+
 @pytest.mark.quick
 def test_a_large_error_that_passes_beside_a_sentinel_is_named():
-    def mean_of_known(targets):
-        return targets[targets != -1].mean()
-
-    targets = torch.cat([3 + torch.arange(63.0).double() / 100, -torch.ones(1)])
-    judge, right = spkit.judge(mean_of_known, targets), mean_of_known(targets)
+    judge, right = mean_of_known(torch.float64, -1 / 16)
     assert not not_judged([judge(right, None)])
     assert "far more than this dtype rounds" in not_judged([judge(1.01 * right, None)])[0]
 

@@ -12,6 +12,7 @@ from spkit.meter.internals import OperatorMode
 from spkit.oracle.comparison import Part, in_float64, is_same
 
 _SHORT_SHARD = 8  # rows
+_ROUND = 1 / 8  # its multiples are the same number in any dtype, and their sums are exact
 _NEAR, _FAR = 2**-40, 2**-34  # well above float64's epsilon, while their squares are well below
 
 Convert = Callable[[Tensor], Tensor]
@@ -28,7 +29,7 @@ def holds_whole_numbers(x: Tensor) -> bool:
 class Runs:
     dtype: torch.dtype
     device: torch.device
-    keeps_whole_numbers: bool
+    keeps_round_numbers: bool  # which code may test for: a mask, a sentinel such as -1, or a threshold such as 0.5
     least_step: float = 0  # of a nudge, as a share of the value
     spared: tuple[Tensor, ...] = ()  # inputs that are never moved
 
@@ -52,21 +53,22 @@ class Runs:
         measure(replace(self, spared=tuple(given)))  # an error that no move causes is the caller's
         return replace(self, spared=tuple(refused(given)))
 
-    def _may_move(self, x: Tensor) -> bool:
-        if any(is_same(x, other) for other in self.spared):
-            return False
-        return x.is_floating_point() and not (self.keeps_whole_numbers and holds_whole_numbers(x))
+    def _moved(self, x: Tensor, factor: Callable[[Tensor], Tensor | float]) -> Tensor:
+        """Times that factor, where it may move."""
+        if not x.is_floating_point() or any(is_same(x, other) for other in self.spared):
+            return x
+        wide = in_float64(x)
+        moved = wide * factor(x)
+        return (moved.where(wide % _ROUND != 0, wide) if self.keeps_round_numbers else moved).to(x)
 
     def nudged(self, solve: Solve, draw: int) -> Solve:
         """The same computation with each input moved by a few of its last bits, so that everything rounds anew."""
 
-        def nudge(x: Tensor) -> Tensor:
-            if not draw or not self._may_move(x):
-                return x
+        def factor(x: Tensor) -> Tensor:
             chance = torch.rand(x.shape, generator=torch.Generator().manual_seed(draw), dtype=torch.float64)
-            return (in_float64(x) * (1 - 4 * max(torch.finfo(x.dtype).eps, self.least_step) * chance)).to(x.dtype)
+            return 1 - 4 * max(torch.finfo(x.dtype).eps, self.least_step) * chance
 
-        return lambda convert: solve(lambda x: convert(nudge(x)))
+        return (lambda convert: solve(lambda x: convert(self._moved(x, factor)))) if draw else solve
 
     def in_dtype(self, solve: Solve) -> Iterator[tuple[Part, Tensor]]:
         """In float64 a plain run would round just as the reference does, and show no error.
@@ -79,7 +81,7 @@ class Runs:
             return
 
         def scaled(by: float) -> Results:
-            return solve(lambda x: x.to(self.device) * (1 + by) if self._may_move(x) else x.to(self.device))
+            return solve(lambda x: self._moved(x, lambda _: 1 + by).to(self.device))
 
         near, far = scaled(_NEAR), scaled(_FAR)
         for part in near:

@@ -70,7 +70,7 @@ def expect(
     floats = {part: in_float64(x) for part, x in reference.items() if x.is_floating_point() and x.numel()}
     exact = [part for part in reference if part not in floats]
 
-    runs = Runs(dtype, device, keeps_whole_numbers=is_unknown)
+    runs = Runs(dtype, device, keeps_round_numbers=is_unknown)
     measure = partial(_measure, floats, precisely, kernels or [solve], least_draws)
     noise, runs = _measure_unknown(measure, solve, runs) if is_unknown else (measure(runs), runs)
     # Attention's tiny rows are products of weights that underflow, which kernels may do at any point.
@@ -225,13 +225,13 @@ def _measure(
 def _where_the_reference_rounds_alike(noise: dict[Part, _Noise], solve: Solve, runs: Runs) -> dict[Part, _Noise]:
     """Code that calls .float() has the same errors in its float64 copy, and so shows none. A nudge brings them out.
 
-    In float64 the same goes for code that is given only whole numbers, so now those are moved too.
+    In float64 the same goes for code that is given only round numbers, so now those are moved too.
     """
     blind = {part: found for part, found in noise.items() if not found.gaps.largest.any() and not found.masked}
     if not blind or runs.dtype.itemsize < 4:
         return {}
     if runs.dtype == torch.float64:
-        results = replace(runs, keeps_whole_numbers=False).in_dtype(solve)
+        results = replace(runs, keeps_round_numbers=False).in_dtype(solve)
     else:
         results = (found for draw in (1, 2) for found in runs.in_dtype(runs.nudged(solve, draw)))
     for part, plain in results:
