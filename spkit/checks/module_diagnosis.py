@@ -135,7 +135,9 @@ class Diagnosis:
             yield from self._by_the_pass(length, bad)
             yield from self._by_the_reading(found, bad)
             yield from self._by_the_size(length, bad)
-            yield from self._by_what_was_given(length, bad)
+            yield from self._by_the_weight(bad)
+            yield from self._by_the_inputs(length, bad)
+            yield from self._by_unrounded_values(length)
             if self.runs.under_test.meets_ties(self.runs.unsharded, self.runs.seen[length].arguments):
                 yield "Unsharded, it picks among equal values. See whether the ranks only break those ties another way."
         structure = self.runs.structure
@@ -165,26 +167,31 @@ class Diagnosis:
                 "is only its way of sharding, and the fault is in backward."
             )
 
-    def _by_what_was_given(self, length: int, bad: Comparison) -> Iterator[str]:
-        """What spkit had to assume of the weights and the inputs, or did to them."""
-        runs, name = self.runs, bad.part.name
-        found, weight = runs.results[length], state_of(runs.unsharded).get(Part("buffer", name))
-        if weight is not None and (bad.is_reordered or name in runs.under_test.cut_along) and repeats(weight):
+    def _by_the_weight(self, bad: Comparison) -> Iterator[str]:
+        name = bad.part.name
+        weight = state_of(self.runs.unsharded).get(Part("buffer", name))
+        if weight is not None and (bad.is_reordered or name in self.runs.under_test.cut_along) and repeats(weight):
             yield (
                 f"The values of {name} repeat, so spkit cannot see whether the ranks hold them in another order, as "
                 "when a fused weight is cut by heads. If they do, give it random values."
             )
-        inputs = runs.seen[length].arguments.tensors
-        if all(each.part in inputs for each in found.errors.wrong):
-            given = runs.under_test.given(length, runs.runner.seed).tensors
-            if not any(x.requires_grad for x in given.values()):
-                yield (
-                    f"No input required a gradient, so spkit gave one to {name}. If that is only data, detach it "
-                    "unsharded too."
-                )
-        is_wrong_when_wider = found.when_wider and found.when_wider.status == "wrong"
+
+    def _by_the_inputs(self, length: int, bad: Comparison) -> Iterator[str]:
+        runs = self.runs
+        if any(each.part not in runs.seen[length].arguments.tensors for each in runs.results[length].errors.wrong):
+            return
+        if not any(x.requires_grad for x in runs.under_test.given(length, runs.runner.seed).tensors.values()):
+            yield (
+                f"No input required a gradient, so spkit gave one to {bad.part.name}. If that is only data, detach it "
+                "unsharded too."
+            )
+
+    def _by_unrounded_values(self, length: int) -> Iterator[str]:
+        runs, found = self.runs, self.runs.results[length]
+        if runs.dtype.itemsize > 2 or not found.when_wider or found.when_wider.status != "wrong":
+            return
         unrounded = (runs.run_with(length, dtype="float32", rounded_to=None) for _ in range(2))
-        if runs.dtype.itemsize == 2 and is_wrong_when_wider and all(each and each.clears(found) for each in unrounded):
+        if all(each and each.clears(found) for each in unrounded):
             yield (
                 f"spkit rounds weights, buffers and inputs to {runs.runner.dtype}, unsharded too, and a float32 run "
                 "passes only without that. See whether the ranks rebuild one, such as inv_freq, or err at a tie."

@@ -13,6 +13,7 @@ from spkit.layout.chips import CHIPS, Chip, find_chip
 from spkit.layout.padding import ALL_ORDERS, Layout, find_layout
 from spkit.layout.problem import float_dtype
 from spkit.ops.groups import Group
+from spkit.oracle.comparison import PLAIN_ROUNDING
 from spkit.oracle.harness import Attempt, Job, Trial, attempt, is_emulated, require_dtype
 from spkit.ranks.blame import RankError
 from spkit.ranks.ranks import Ranks
@@ -23,7 +24,6 @@ _COLD_START_S = 10  # added to the deadline of the first call in a process, whic
 _EXTENSIONS = 9  # of the deadline, for ranks that are computing or compiling and not waiting
 _HANGS_S = 30  # once hangs have taken this long, cases like them are left out
 _JUST_PAST = 2  # times the tolerance
-_TINY = 1e-3  # of a row's size
 KEPT_STATE = "ranks that keep what was set up on them before the check, since these got new processes on the way"
 
 WHOLE = "whole"  # the order in which the code under test does the cutting
@@ -37,7 +37,7 @@ def is_just_past(found: Attempt) -> bool:
 
 def is_rounding(found: Attempt) -> bool:
     """Just past the tolerance, and gone in a wider dtype. A tiny error may stay, from steps that are always float32."""
-    is_tiny = all(each.row_error <= _TINY for each in found.errors.wrong)
+    is_tiny = all(each.row_error <= PLAIN_ROUNDING for each in found.errors.wrong)
     return is_just_past(found) and (found.passes_when_wider if is_tiny else found.is_right_when_wider)
 
 

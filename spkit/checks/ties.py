@@ -1,13 +1,16 @@
 """Whether a sort, a maximum or their like meets equal scores. torch may pick any of them, and so may the ranks."""
 
-import re
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-_PICKS = re.compile(r"topk|kthvalue|(arg)?sort|(a|arg|cum)?(max|min)|(nan)?(median|quantile)|(adaptive_)?max_pool.*")
+_PICKS = (
+    *("max", "amax", "argmax", "cummax", "min", "amin", "argmin", "cummin"),
+    *("sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "quantile", "nanquantile"),
+)
+_POOLS = ("max_pool", "adaptive_max_pool")  # as their names begin
 
 
 class Ties(TorchFunctionMode):
@@ -15,7 +18,8 @@ class Ties(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        if _PICKS.fullmatch(name) and args and args[0].is_floating_point() and not kwargs.get("stable"):
+        is_a_pick = name in _PICKS or name.startswith(_POOLS)
+        if is_a_pick and args and args[0].is_floating_point() and not kwargs.get("stable"):
             self.were_met |= _depends_on_the_order(func, args[0], args[1:], kwargs)
         return func(*args, **kwargs)
 

@@ -14,6 +14,7 @@ from spkit.layout.problem import FLOATS
 from spkit.oracle.masked import Masked
 
 NOT_FINITE = "is not finite"
+PLAIN_ROUNDING = 1e-3  # of a row's size. Float32 errs by less, even where terms cancel.
 _LEVELLED = "Its huge entries, such as a mask's, count as if they had the size of the rest."
 _ROWS_AT_ONCE = 1024  # bounds the float64 copies of a long result
 _LEAST_FACTOR = 0.005  # one that is nearer to 1 than this explains nothing
@@ -91,7 +92,7 @@ class Comparison:
     expected: tuple[float, ...] = ()  # that row's worst channel, in the rows up to it
     got: tuple[float, ...] = ()
     factor: float | None = None  # where the whole result is one multiple of the right one
-    is_reordered: bool = False  # it has one row, which holds the right entries in another order
+    is_reordered: bool = False  # it is a parameter's gradient, with the right entries in another order
     would_pass_as: str = ""  # a reading that was not allowed
     ranks_differ: bool = False  # in what they hold
     right_on: tuple[int, ...] = ()  # the other ranks, where each holds the whole and theirs is right
@@ -274,7 +275,7 @@ class Expected:
         return bool((row_gaps(theirs, right).rms > _FAINT * max(self.row_tolerances) * row_gaps(right).rms).any())
 
     def _is_reordered(self, got: Tensor) -> bool:
-        if len(self.values) > 1 or self.tolerance is None:
+        if self.part.kind != "gradient" or len(self.values) > 1 or self.tolerance is None:
             return False
         theirs, right = (in_float64(x).flatten().msort() for x in (got, self.values))
         return bool((theirs - right).abs().max() <= self.tolerance)

@@ -68,8 +68,9 @@ class Errors(NamedTuple):
 
     def are_smaller_than(self, before: "Errors") -> bool:
         """By half at least, in each part that was wrong there."""
+        were_wrong = before.wrong
         for now in self.comparisons:
-            wrong = [bad for bad in before.wrong if bad.part == now.part]
+            wrong = [bad for bad in were_wrong if bad.part == now.part]
             if wrong and not any(now.error <= bad.error / 2 and now.row_error <= bad.row_error / 2 for bad in wrong):
                 return False
         return True

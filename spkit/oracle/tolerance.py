@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from spkit.errors import Unsupported
-from spkit.oracle.comparison import Exact, Expected, Gaps, Part, as_real, in_float64, row_gaps
+from spkit.oracle.comparison import PLAIN_ROUNDING, Exact, Expected, Gaps, Part, as_real, in_float64, row_gaps
 from spkit.oracle.masked import Masked
 from spkit.oracle.runs import Convert, Results, Runs, Solve
 from spkit.oracle.terms import sizes_of_terms
@@ -28,7 +28,6 @@ FEW_VALUES = 4  # in a row
 _NO_SIZE = 2**-22  # a row below this share of the largest one is rounding noise around a right value of 0
 _MAY_BE_ZERO = 1e-3  # the terms of a larger scalar are not looked at, which saves two runs
 _MOST_ROUNDING = 0.01  # of the largest value. A result that float32 changes by more has flipped.
-_PLAIN_ROUNDING = 8192  # times the dtype's epsilon, which makes 0.1% in float32. No smaller error is named.
 _NARROWER = 256  # times the dtype's epsilon. An error above that comes from steps in a narrower dtype.
 
 
@@ -152,7 +151,7 @@ def _allow(
     worst_gap = max(float(found.gaps.largest.max()) for found in noise.values())
     tolerance = SLACK * worst_gap + info.eps * max(float(value.largest.max()) for value in values.values())
     no_size = _NO_SIZE * max(float(value.rms.max()) for value in values.values())
-    plain_rounding = _PLAIN_ROUNDING * max(info.eps, torch.finfo(torch.float32).eps) if notes_faint_values else inf
+    plain_rounding = PLAIN_ROUNDING if notes_faint_values and info.bits >= 32 else inf
 
     expected = {}
     for part, found in noise.items():
