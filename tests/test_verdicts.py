@@ -39,7 +39,7 @@ from spkit.cli.page import Section
 from spkit.cli.report import console_lines
 from spkit.errors import UnsupportedCollective
 from spkit.oracle.comparison import OUTPUT, Comparison
-from spkit.oracle.errors import Errors, not_judged
+from spkit.oracle.errors import Errors
 from spkit.oracle.harness import Attempt, Sample
 
 
@@ -444,7 +444,7 @@ def test_an_input_that_is_passed_twice_stays_one(gloo2):
 
 
 def test_a_dtype_that_cannot_reach_the_ranks_is_named(gloo2):
-    with pytest.raises(ValueError, match="cannot send the output to the ranks in torch"):
+    with pytest.raises(ValueError, match=r"cannot send the output to the ranks in torch"):
         check(gloo2, lambda y: y.to(torch.float8_e4m3fn), backward=False)
 
 
@@ -3236,8 +3236,8 @@ def test_a_sentinel_does_not_widen_the_tolerance(dtype, missing):
 @pytest.mark.quick
 def test_a_large_error_that_passes_beside_a_sentinel_is_named():
     judge, right = mean_of_known(torch.float64, -1 / 16)
-    assert not not_judged([judge(right, None)])
-    assert "far more than this dtype rounds" in not_judged([judge(1.01 * right, None)])[0]
+    assert not judge(right, None).not_judged
+    assert "far more than this dtype rounds" in judge(1.01 * right, None).not_judged[0]
 
 
 @pytest.mark.quick
@@ -3248,3 +3248,61 @@ def test_a_large_error_just_past_its_tolerance_is_rounding_only_if_it_shrinks(er
         return Attempt(status, samples=(Sample(errors, {}, None, None, None, None),), **more)
 
     assert is_rounding(attempt("wrong", error, error / 1.5, when_wider=attempt("ok", when_wider, 1))) == counts
+
+
+def release(x):
+    x.untyped_storage().resize_(0)
+
+
+def overwrite(x):
+    x.data.zero_()
+
+
+def spoiled_in_backward(y, spoil):
+    out = y.clone()
+    if out.requires_grad:
+        values = out.detach()
+        out.register_hook(lambda _: spoil(values))
+    return out
+
+
+@pytest.mark.parametrize("spoil", [release, overwrite])
+@pytest.mark.parametrize("error", [0, 1])
+def test_an_output_is_judged_as_forward_returned_it(gloo2, spoil, error):
+    verdict = check(gloo2, torch.sin, lambda y, layout, rank: spoiled_in_backward(y.sin() + error, spoil))
+    assert verdict.ok != bool(error)
+    assert verdict.not_judged == ["what backward writes to the output, which is judged as forward returned it"]
+
+
+@pytest.mark.parametrize("spoil", [release, overwrite])
+def test_attention_may_reuse_the_memory_of_its_arguments_and_its_output(gloo2, spoil):
+    def attention(q, k, v, *, seq_len, group, causal):
+        out = spkit.attention(q.clone(), k, v, seq_len=seq_len, group=group, causal=causal)
+        spoil(q)
+        return spoiled_in_backward(out, spoil)
+
+    verdict = spkit.check(attention, gloo2, where=lambda case: case.seq_len == 8)
+    assert verdict and "writes to q" in str(verdict) and "backward writes to the output" in str(verdict)
+
+
+def test_an_input_whose_memory_is_released_is_not_read(gloo2):
+    def parallelize(copy, *_):
+        def forward(x):
+            out = copy(x.clone())
+            release(x)
+            return out
+
+        return forward
+
+    verdict = spkit.check_module(Then(torch.sin), parallelize, states, gloo2, seq_lens=6)
+    assert verdict and "what forward writes to input 0" in verdict.not_judged
+
+
+@pytest.mark.filterwarnings("ignore:ComplexHalf")
+def test_complex32_is_refused_unsharded_and_judged_on_the_ranks(gloo2):
+    def wide(y):
+        return torch.complex(y.float(), y.float())
+
+    with pytest.raises(ValueError, match=r"cannot send the output to the ranks in .*complex32"):
+        check(gloo2, lambda y: wide(y).chalf(), dtype="float16")
+    assert "is torch.complex32 on the ranks" in str(check(gloo2, wide, lambda y, **_: wide(y).chalf(), dtype="float16"))

@@ -13,6 +13,7 @@ from spkit.errors import one_of
 from spkit.ops.groups import Group
 from spkit.oracle.attention_case import AttentionCase
 from spkit.oracle.decode_case import DecodeCase
+from spkit.oracle.leaves import is_same
 
 SIGNATURES = {
     "prefill": "fn(q, k, v, *, seq_len, group, causal)",
@@ -99,7 +100,7 @@ class OwnAttention:
                     raise
                 raise TypeError(f"{error}. It is called as {self.usage}.") from None
             if writes is not None:
-                changed = [name for name, x, now in zip("qkv", inputs, given) if x is not None and not x.equal(now)]
+                changed = [name for name, x, now in zip("qkv", inputs, given) if x is not None and not is_same(now, x)]
                 changed += [name for name, x in keywords.items() if isinstance(x, list) and x != its_keywords[name]]
                 writes.extend(f"what it writes to {name}" for name in changed)
             return out

@@ -70,6 +70,7 @@ class ModuleTrial:
         return {}
 
     def _can_backward(self, out: Any) -> bool:
+        self.sharded.keep_outputs(out)
         outputs = {part: x for part, x in self.sharded.outputs(out).items() if part in self.structure.differentiable}
         losses = {part: plain_copy(x) for part, x in outputs.items() if part not in self.structure.with_tokens}
         is_times_p = on_first_rank(self._is_times_p, losses, self.sharded.group)

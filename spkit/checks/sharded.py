@@ -19,10 +19,19 @@ from spkit.checks.structure import find_structure
 from spkit.checks.unsharded import ModuleUnderTest, Structure, backward_from
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, current_device, rank_and_size
-from spkit.oracle.comparison import Part, is_same
+from spkit.oracle.comparison import Part
 from spkit.oracle.conventions import WHOLE, Settled
-from spkit.oracle.harness import WRITES_ABOVE
-from spkit.oracle.leaves import dtensors_of, has_values, is_dtensor, leaves, not_compared, other_dtypes, outputs_of
+from spkit.oracle.harness import WRITES_ABOVE, backward_writes_to
+from spkit.oracle.leaves import (
+    dtensors_of,
+    has_values,
+    is_dtensor,
+    is_same,
+    leaves,
+    not_compared,
+    other_dtypes,
+    outputs_of,
+)
 from spkit.oracle.runs import Convert, Results
 from spkit.oracle.widening import InFloat64
 from spkit.ranks.devices import on_first_rank
@@ -74,6 +83,7 @@ class Sharded:
             mine = self._shard(x, others.get(part, x)) if part in self.shards else x.detach()
             self.inputs[part] = mine.to(current_device()).requires_grad_(under_test.backward and x.requires_grad)
         self.is_set_up = False
+        self._from_forward: dict[Part, Tensor] = {}
         self._unreadable: dict[Part, None] = {}
         self.averages = setting.averages  # its loss is P times too large, to make up for an average over the ranks
 
@@ -148,6 +158,10 @@ class Sharded:
             self._gathered = {part: x.full_tensor() for part, x in self._spread(out).items() if part not in self.shards}
         return outputs_of(out) | self._gathered
 
+    def keep_outputs(self, out: Any) -> None:
+        """Before backward, which may overwrite or release them, as a reversible layer's does."""
+        self._from_forward = {part: plain_copy(x) for part, x in self.outputs(out).items()}
+
     def is_shard(self, x: Tensor) -> bool:
         return self.under_test.has_tokens(x.shape, self.layout.shard_len)
 
@@ -182,7 +196,7 @@ class Sharded:
             values |= {part: gradient_of(x) for part, x in (self._trained_weights() | self.inputs).items()}
         distributed = {part: x.full_tensor() for part, x in values.items() if is_dtensor(x)}
         outputs, spread = self.outputs(out), self._spread(out)
-        values = {part: plain_copy(x) for part, x in (outputs | values | distributed).items()}
+        values = {part: plain_copy(x) for part, x in (outputs | self._from_forward | values | distributed).items()}
         uncompared = [*not_compared(out, values, placed=spread), *self._unlike(outputs)]
         uncompared += [writes_to(part.name) for part, x in self.inputs.items() if not is_same(self._given[part], x)]
         uncompared += [writes_to(part.name) for part in reshaped if part not in self.structure.changed]
@@ -193,11 +207,15 @@ class Sharded:
         omitted = sorted(self.structure.nones - {path for path, _ in leaves(out)})
         uncompared += [f"{Part('output', path)}, which is None unsharded, and not on the ranks" for path in omitted]
         uncompared += self._unjudged_in_backward(replaced) if ran_backward else []
+        uncompared += [backward_writes_to(part) for part in self._overwritten(outputs)]
         unsharded = state_of(self.unsharded)
         own_weights = {part.name: x for part, x in before.items() if not is_same(x, unsharded[part])}
         shards = {part: x for part, x in spread.items() if part in self.shards}
         misplaced = {part: str(list(x.placements)) for part, x in shards.items() if not self._is_placed_as_shard(x)}
         return Returned(values, {*distributed, *self._gathered}, misplaced, changed, uncompared, own_weights)
+
+    def _overwritten(self, outputs: dict[Part, Tensor]) -> list[Part]:
+        return [part for part, x in self._from_forward.items() if part not in outputs or not is_same(outputs[part], x)]
 
     def _trained_weights(self) -> dict[Part, Tensor]:
         """Here or unsharded. One that is computed from another, as a pruned one is, has no gradient of its own."""

@@ -9,8 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spkit.oracle.comparison import is_same
-from spkit.oracle.leaves import tensors_in, values_in
+from spkit.oracle.leaves import has_values, is_same, tensors_in, values_in
 
 _REGISTERED = ("_parameters", "_buffers", "_modules")
 
@@ -59,7 +58,7 @@ def _as_tensors(values: list[Any]) -> list[Tensor]:
     values = [hash(x) if isinstance(x, str) else x for x in values]
     arrays = [np.ravel(x) for x in values if not isinstance(x, Tensor)]
     numbers = [x.astype(np.float64) for x in arrays if x.dtype.kind in "biuf"]
-    tensors = [x for x in values if isinstance(x, Tensor)]
+    tensors = [x for x in values if isinstance(x, Tensor) and has_values(x)]
     return [*tensors, torch.from_numpy(np.concatenate(numbers))] if numbers else tensors
 
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.leaves import has_values, local
 
-_UNSENDABLE = ("torch.float8", "torch.float4", "torch.uint16", "torch.uint32", "torch.uint64")  # pickle loses them
+_UNSENDABLE = ("float8", "float4", "uint16", "uint32", "uint64", "complex32", "bits")  # pickle loses them
 
 
 def state_of(module: nn.Module) -> dict[Part, Tensor]:
@@ -64,7 +64,7 @@ def writable(inputs: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
 
 
 def _is_sendable(dtype: torch.dtype) -> bool:
-    return not str(dtype).startswith(_UNSENDABLE)
+    return not str(dtype).removeprefix("torch.").startswith(_UNSENDABLE)
 
 
 def require_sendable(tensors: Mapping[Part, Tensor]) -> None:
@@ -79,6 +79,8 @@ def plain_copy(x: Tensor) -> Tensor:
     if not has_values(x):
         return torch.empty(0)
     dtype = x.dtype
-    if not _is_sendable(dtype):
+    if dtype == torch.complex32:
+        dtype = torch.complex64
+    elif not _is_sendable(dtype):
         dtype = torch.float32 if dtype.is_floating_point else torch.int64
     return torch.empty(x.shape, dtype=dtype).copy_(x.to_dense()).as_subclass(Tensor)

@@ -26,9 +26,18 @@ from spkit.checks.ties import Ties
 from spkit.errors import one_of, suggestion
 from spkit.layout.padding import Layout
 from spkit.ops.groups import Group
-from spkit.oracle.comparison import Part, as_real, is_same
+from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.conventions import OF_A_LOSS
-from spkit.oracle.leaves import hidden_tensors, is_dense, leaves, list_lengths, not_compared, outputs_of, tensors_in
+from spkit.oracle.leaves import (
+    hidden_tensors,
+    is_dense,
+    is_same,
+    leaves,
+    list_lengths,
+    not_compared,
+    outputs_of,
+    tensors_in,
+)
 from spkit.oracle.runs import Convert, Results, holds_whole_numbers
 from spkit.oracle.widening import widened
 from spkit.text.display import some_text

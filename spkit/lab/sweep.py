@@ -15,7 +15,6 @@ from spkit.lab.columns import COLUMNS, FORMAT_1_EXTRAS, joined, key_text, plain_
 from spkit.lab.study import AXES, Method, Point, Row
 from spkit.layout.chips import first_supported
 from spkit.oracle import conventions
-from spkit.oracle.errors import not_judged
 from spkit.oracle.harness import Attempt, Job, Timing, attempt, require_dtype
 from spkit.oracle.harness import Trial as Trial
 from spkit.ranks.ranks import Ranks
@@ -179,7 +178,7 @@ def measure(ranks: Ranks, method: Method, point: Point, repeats: int) -> Row:
 
 
 def _caveats(found: Attempt, also_unjudged: list[str]) -> Iterator[str]:
-    if unjudged := [*not_judged([found.errors]), *also_unjudged]:
+    if unjudged := [*found.errors.not_judged, *also_unjudged]:
         yield f"Not judged: {'; '.join(unjudged)}."
     readings = conventions.readings_of([found])
     yield from conventions.in_words({part: name for part, name in readings.items() if name != conventions.WHOLE.name})

@@ -47,11 +47,6 @@ def as_real(x: Tensor) -> Tensor:
     return torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
 
 
-def is_same(x: Tensor, before: Tensor) -> bool:
-    x, before = x.detach().to_dense(), before.detach().to_dense()
-    return x.shape == before.shape and bool(x.to(before).isclose(before, 0, 0, equal_nan=True).all())
-
-
 class Gaps(NamedTuple):
     """By row, two measures of a difference. The first finds one bad value, and the second a small fault in them all."""
 

@@ -55,6 +55,11 @@ class Errors(NamedTuple):
         return self._replace(too_noisy=f"{words} Inputs on the edge of a step, as of floor, are noisy in any.")
 
     @property
+    def not_judged(self) -> list[str]:
+        """In words, all that `ok` does not vouch for."""
+        return not_judged([self])
+
+    @property
     def is_blunt(self) -> bool:
         return any(found.blunt for found in self.comparisons)
 

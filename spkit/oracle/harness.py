@@ -39,6 +39,10 @@ _PHASES = (
 WRITES_ABOVE = "what backward writes to the gradient from above, which a residual would share"
 
 
+def backward_writes_to(output: object) -> str:
+    return f"what backward writes to {output}, which is judged as forward returned it"
+
+
 @dataclass(frozen=True)
 class Trial:
     """Code under test, ready to run on one rank. The bytes are those of `forward` and of `backward`."""

@@ -87,6 +87,13 @@ def has_values(x: Tensor) -> bool:
     return not (x.is_meta or (is_plain and x.numel() and not x.untyped_storage().nbytes()))
 
 
+def is_same(x: Tensor, before: Tensor) -> bool:
+    if not has_values(x):
+        return False
+    x, before = x.detach().to_dense(), before.detach().to_dense()
+    return x.shape == before.shape and bool(x.to(before).isclose(before, 0, 0, equal_nan=True).all())
+
+
 def is_dtensor(x: object) -> bool:
     """Without importing its package, which is slow."""
     return hasattr(x, "full_tensor")

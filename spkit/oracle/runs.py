@@ -9,7 +9,8 @@ from torch import Tensor
 
 from spkit.layout.padding import Layout
 from spkit.meter.internals import OperatorMode
-from spkit.oracle.comparison import Part, in_float64, is_same
+from spkit.oracle.comparison import Part, in_float64
+from spkit.oracle.leaves import is_same
 
 _SHORT_SHARD = 8  # rows
 _ROUND = 1 / 8  # its multiples are the same number in any dtype, and their sums are exact
