@@ -3306,3 +3306,8 @@ def test_complex32_is_refused_unsharded_and_judged_on_the_ranks(gloo2):
     with pytest.raises(ValueError, match=r"cannot send the output to the ranks in .*complex32"):
         check(gloo2, lambda y: wide(y).chalf(), dtype="float16")
     assert "is torch.complex32 on the ranks" in str(check(gloo2, wide, lambda y, **_: wide(y).chalf(), dtype="float16"))
+
+
+def test_an_output_that_is_a_leaf_unsharded_too_is_not_called_detached(gloo2):
+    verdict = check(gloo2, lambda y: (y, torch.ones((), requires_grad=True)))
+    assert verdict and not verdict.not_judged

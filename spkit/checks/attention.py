@@ -25,12 +25,9 @@ from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, rank_and_size
 from spkit.oracle import conventions
 from spkit.oracle.attention_case import AttentionCase
-from spkit.oracle.comparison import OUTPUT
 from spkit.oracle.conventions import Settled
-from spkit.oracle.errors import Errors
-from spkit.oracle.harness import Attempt, Trial, backward_writes_to
+from spkit.oracle.harness import Attempt, Trial
 from spkit.oracle.inputs import DIRT
-from spkit.oracle.leaves import is_same
 from spkit.ranks.ranks import Ranks
 from spkit.text.display import count_text, some_text
 
@@ -248,7 +245,7 @@ def _prepare(own: OwnAttention, case: Prefill | Decode, setting: _Setting, group
         trial = whole_trial(data, call, group, backward, settled)
     else:
         trial = data.trial(call, group, backward=backward, fill=DIRT if case.dirty else 0)
-    trial = _keeping_its_output(trial).with_not_compared(writes)
+    trial = trial.with_not_compared(writes)
     if not case.earlier:
         return trial
     earlier = _data(case.earlier, dtype, chip, seed)
@@ -262,21 +259,3 @@ def _prepare(own: OwnAttention, case: Prefill | Decode, setting: _Setting, group
         return trial.backward(out)
 
     return replace(trial, setup=other_call, backward=backward_after_the_next_layer if backward else None)
-
-
-def _keeping_its_output(trial: Trial) -> Trial:
-    """Backward may use the output's memory for something else."""
-    if not (run_backward := trial.backward):
-        return trial
-    kept: list[Tensor] = []
-
-    def backward(out: Tensor) -> Any:
-        kept.append(out.detach().clone())
-        return run_backward(out)
-
-    def judge(out: Any, grads: Any) -> Errors:
-        if kept and not is_same(out, kept[0]):
-            return trial.judge(kept[0], grads).with_not_compared([backward_writes_to(OUTPUT)])
-        return trial.judge(out, grads)
-
-    return replace(trial, backward=backward, judge=judge)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 from zlib import crc32
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from spkit.oracle.comparison import Part
 
@@ -16,6 +16,11 @@ def upstream(part: Part, shape: torch.Size, dtype: torch.dtype, draw: int = 0) -
     chance = _seeded_by(f"{part}, draw {draw}")  # a small seed would repeat the inputs
     drawn_in = torch.float32 if dtype.itemsize == 2 else dtype  # `wide` would answer otherwise under `InFloat64`
     return torch.randn(shape, generator=chance, dtype=drawn_in).to(dtype)
+
+
+def is_in_the_graph(x: Tensor) -> bool:
+    """A backward from any other leaf trains nothing, even if that requires a gradient."""
+    return x.grad_fn is not None or isinstance(x, nn.Parameter)
 
 
 def run_backward(

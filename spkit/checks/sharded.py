@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from spkit.checks.backward import run_backward, upstream
+from spkit.checks.backward import is_in_the_graph, run_backward, upstream
 from spkit.checks.copies import converted
 from spkit.checks.pad_rows import pad_rows_for
 from spkit.checks.parallelized import Parallelized
@@ -266,7 +266,5 @@ class Sharded:
             is_known = part in self.structure.dtypes and part not in self.structure.left_out
             if x.requires_grad and is_known and part not in self.structure.differentiable:
                 yield f"a gradient through {part}, which has one on the ranks and none unsharded"
-            is_in_the_graph = x.grad_fn or isinstance(x, nn.Parameter)
-            is_trained_here = part in self.structure.differentiable - self.structure.switched_off
-            if self.under_test.backward and is_trained_here and not is_in_the_graph:
+            if self.under_test.backward and part in self.structure.in_the_graph and not is_in_the_graph(x):
                 yield f"a backward from {part} alone, {DETACHED}"

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from spkit.checks.arguments import Arguments
-from spkit.checks.backward import run_backward, upstream
+from spkit.checks.backward import is_in_the_graph, run_backward, upstream
 from spkit.checks.copies import converted, hooks_of, register_hooks
 from spkit.checks.running import nodes_before
 from spkit.checks.shared_state import putting_back
@@ -78,6 +78,7 @@ class Seen(NamedTuple):
     list_lengths: dict[str, int]  # of the lists that hold outputs, by their paths
     nones: set[str]  # the paths at which it returned None
     differentiable: set[Part]
+    in_the_graph: set[Part]
     not_compared: list[str]
     not_tried: list[str]
     arguments: Arguments
@@ -94,13 +95,13 @@ class Structure(NamedTuple):
     not_compared: tuple[str, ...]  # in words, of what comes back
     not_tried: tuple[str, ...]  # and of what goes in
     is_guessed: bool  # the module takes only one length
-    switched_off: frozenset[Part] = frozenset()  # differentiable, but not at the length that `at` was given
+    in_the_graph: frozenset[Part] = frozenset()  # the outputs that are, at the length that `at` was given
     nones: frozenset[str] = frozenset()  # the paths that hold None at that length
 
     def at(self, seen: Seen) -> "Structure":
         """For one length. A loss that is off at some may be a plain 0 there, with another dtype and no gradient."""
-        switched_off = self.differentiable - seen.differentiable
-        return self._replace(dtypes=self.dtypes | seen.dtypes, switched_off=switched_off, nones=frozenset(seen.nones))
+        in_the_graph = self.differentiable & seen.in_the_graph
+        return self._replace(dtypes=self.dtypes | seen.dtypes, in_the_graph=in_the_graph, nones=frozenset(seen.nones))
 
     def run_backward(self, outputs: Mapping[Part, Tensor], convert: Convert, draw: int = 0) -> None:
         """Unsharded. The gradients from above are converted as the inputs are."""
@@ -283,7 +284,9 @@ class ModuleUnderTest:
             not_tried += [f"{part}, which is taken for a constant, as a mask is" for part in constant]
         dtypes = {part: x.dtype for part, x in (outputs | changed).items()}
         nones = {path for path, leaf in leaves(result) if leaf is None}
-        return Seen(shapes, dtypes, list_lengths(result), nones, differentiable, left_out, not_tried, arguments)
+        in_the_graph = {part for part in differentiable if is_in_the_graph(outputs[part])}
+        lists = list_lengths(result)
+        return Seen(shapes, dtypes, lists, nones, differentiable, in_the_graph, left_out, not_tried, arguments)
 
     def unset_parameters(self, arguments: Arguments) -> Iterable[str]:
         parameters = list(inspect.signature(self.module.forward).parameters.values())[len(arguments.by_position) :]

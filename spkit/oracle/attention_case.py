@@ -6,6 +6,7 @@ A short sequence is solved whole, in float64, on the first rank. For a long one,
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,8 +15,9 @@ from spkit.layout.problem import Problem
 from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle.comparison import OUTPUT, Expected, Part
 from spkit.oracle.errors import Errors
-from spkit.oracle.harness import WRITES_ABOVE, Trial
+from spkit.oracle.harness import WRITES_ABOVE, Trial, backward_writes_to
 from spkit.oracle.inputs import DIRT, Inputs, tokens_of
+from spkit.oracle.leaves import is_same
 from spkit.oracle.long_attention import LongAnswers
 from spkit.oracle.reference import (
     DK,
@@ -106,15 +108,26 @@ class AttentionCase:
                 x.grad = None
             return grads
 
-        def errors(out: object, grads: Sequence[Tensor] | None) -> Errors:
-            return judge(out, grads).with_not_compared([WRITES_ABOVE] if upstream._version > version else [])
+        def can_backward(out: object) -> bool:
+            if not (isinstance(out, Tensor) and out.shape == upstream.shape and out.requires_grad):
+                return False
+            from_forward[:] = [out.detach().to("cpu", copy=True)]  # since backward may reuse its memory
+            return True
+
+        def errors(out: Any, grads: Sequence[Tensor] | None) -> Errors:
+            writes = [WRITES_ABOVE] if upstream._version > version else []
+            if from_forward and not is_same(out, kept := from_forward.pop()):
+                out = kept.to(out.device)
+                writes.append(backward_writes_to(OUTPUT))
+            return judge(out, grads).with_not_compared(writes)
 
         version = upstream._version
+        from_forward: list[Tensor] = []
         return Trial(
             forward=lambda: call(*(x if torch.is_grad_enabled() else x.detach() for x in inputs)),
             judge=errors,
             backward=gradients if backward else None,
-            can_backward=lambda out: isinstance(out, Tensor) and out.shape == upstream.shape and out.requires_grad,
+            can_backward=can_backward,
         )
 
     def judge(self, out: object, grads: Sequence[Tensor] | None, group: Group = None, backward: bool = True) -> Errors:
