@@ -20,6 +20,7 @@ from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.nn.functional import all_gather, all_reduce
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
+from torch.distributed.tensor.placement_types import _StridedShard
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
@@ -3311,3 +3312,66 @@ def test_complex32_is_refused_unsharded_and_judged_on_the_ranks(gloo2):
 def test_an_output_that_is_a_leaf_unsharded_too_is_not_called_detached(gloo2):
     verdict = check(gloo2, lambda y: (y, torch.ones((), requires_grad=True)))
     assert verdict and not verdict.not_judged
+
+
+@pytest.mark.parametrize("fault", ["mesh", "shape", "stride"])
+def test_a_dtensor_that_joins_its_shards_in_another_way_is_named(gloo2, fault):
+    def claimed(y, **_):
+        mesh = DeviceMesh.from_group(dist.group.WORLD, "cpu")
+        if fault == "mesh":
+            mesh = DeviceMesh("cpu", [1, 0])
+        placement = _StridedShard(1, split_factor=3) if fault == "stride" else Shard(1)
+        size = {"shape": y.shape, "stride": y.stride()} if fault == "shape" else {}
+        return DTensor.from_local(y, mesh, [placement], **size)
+
+    verdict = check(gloo2, lambda y: y, claimed, backward=False)
+    assert verdict.not_judged == ["the full tensor of the output, which is not its shards joined in rank order"]
+
+
+@pytest.mark.filterwarnings("ignore:torch.quantize_per_tensor")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8),
+        lambda: torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged),
+        lambda: torch.empty(2, device="meta"),
+    ],
+    ids=["quantized", "jagged", "meta"],
+)
+def test_an_attribute_may_hold_any_kind_of_tensor(gloo2, make):
+    module = Then(torch.sin)
+    module.kept = make()
+    verdict = spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6)
+    assert verdict and not verdict.not_judged
+
+
+def test_the_unsharded_module_may_release_its_input_and_list_only_some_parameters(gloo2):
+    class Adapter(nn.Sequential):
+        def parameters(self, recurse=True):
+            return self[1].parameters()
+
+        def forward(self, x):
+            out = super().forward(x.clone())
+            release(x)
+            return out
+
+    module = Adapter(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4))
+    verdict = spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6)
+    assert verdict and verdict.not_judged == ["what forward writes to input 0"]
+
+
+def test_attention_that_returns_float8_is_wrong(gloo2):
+    def attention(q, k, v, *, seq_len, group, causal):
+        return spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal).to(torch.float8_e4m3fn)
+
+    verdict = spkit.check(attention, gloo2, where=lambda case: case.seq_len == 8)
+    assert {failure.status for failure in verdict.failures} == {"wrong"}
+
+
+@pytest.mark.parametrize("value", [0.25, [3, 4], np.ones(2)], ids=str)
+def test_numbers_that_are_attached_to_an_output_are_named(gloo2, value):
+    def with_scale(y):
+        y.scale = value
+        return y
+
+    assert check(gloo2, with_scale).not_judged == ["the attribute scale of the output, which is no key or field"]

@@ -103,6 +103,7 @@ class OwnAttention:
                 changed = [name for name, x, now in zip("qkv", inputs, given) if x is not None and not is_same(now, x)]
                 changed += [name for name, x in keywords.items() if isinstance(x, list) and x != its_keywords[name]]
                 writes.extend(f"what it writes to {name}" for name in changed)
-            return out
+            is_float8 = isinstance(out, Tensor) and out.is_floating_point() and out.itemsize == 1
+            return out.float() if is_float8 else out  # torch can neither send it nor subtract it
 
         return call

@@ -3,13 +3,13 @@
 import copy
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import chain
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 from torch import nn
 
 from spkit.checks.side_effects import plain_tensors
+from spkit.checks.state import state_of, untied
 from spkit.oracle.runs import Convert
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ def converted(module: nn.Module, convert: Convert = lambda x: x) -> nn.Module:
     for original, new in zip(originals, module.parameters()):  # torch's copy of a parameter has only its values
         vars(new).update(copy.deepcopy(vars(original), copies))
         register_hooks(new, [(method, _using(copies, hook)) for method, hook in hooks_of(original)])
-    for x in chain(module.parameters(), module.buffers()):
+    for x in untied(state_of(module)).values():  # its own `parameters` may list only the trained ones
         values = convert(x.data.to_dense())
         x.data, x.grad = values.to_sparse(x.sparse_dim()) if x.is_sparse else values, None
     for attributes in map(vars, module.modules()):

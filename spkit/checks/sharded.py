@@ -212,6 +212,8 @@ class Sharded:
         own_weights = {part.name: x for part, x in before.items() if not is_same(x, unsharded[part])}
         shards = {part: x for part, x in spread.items() if part in self.shards}
         misplaced = {part: str(list(x.placements)) for part, x in shards.items() if not self._is_placed_as_shard(x)}
+        for part in [part for part, x in shards.items() if part not in misplaced and not _joins_in_rank_order(x)]:
+            uncompared.append(f"the full tensor of {part}, which is not its shards joined in rank order")
         return Returned(values, {*distributed, *self._gathered}, misplaced, changed, uncompared, own_weights)
 
     def _overwritten(self, outputs: dict[Part, Tensor]) -> list[Part]:
@@ -268,3 +270,10 @@ class Sharded:
                 yield f"a gradient through {part}, which has one on the ranks and none unsharded"
             if self.under_test.backward and part in self.structure.in_the_graph and not is_in_the_graph(x):
                 yield f"a backward from {part} alone, {DETACHED}"
+
+
+def _joins_in_rank_order(x: Any) -> bool:
+    """Of a DTensor that is cut along one dimension."""
+    ranks = x.device_mesh.mesh.flatten().tolist()
+    is_strided = any(getattr(each, "split_factor", 1) > 1 for each in x.placements)
+    return ranks == sorted(ranks) and not is_strided and x.numel() == len(ranks) * x.to_local().numel()

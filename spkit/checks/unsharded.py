@@ -29,7 +29,7 @@ from spkit.ops.groups import Group
 from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.conventions import OF_A_LOSS
 from spkit.oracle.leaves import (
-    hidden_tensors,
+    hidden_attributes,
     is_dense,
     is_same,
     leaves,
@@ -276,7 +276,7 @@ class ModuleUnderTest:
         for key, argument in arguments.by_key.items():
             arrays = [path for path, leaf in leaves(argument, f"input {key}") if isinstance(leaf, np.ndarray)]
             not_tried += [f"cutting {path}, which is no tensor and goes to each rank whole" for path in arrays]
-            for path in dict(hidden_tensors(argument, f"input {key}")):
+            for path in dict(hidden_attributes(argument, f"input {key}")):
                 left_out.append(f"the tensors in the attributes of {path}, which are not cut and get no gradient here")
         if self.backward:
             floats = {part: x for part, x in inputs.items() if x.is_floating_point() and x.numel()}

@@ -309,6 +309,7 @@ def _backward_ms(trial: Trial, group: Group, repeats: int) -> float | None:
         for _ in range(repeats):
             results.clear()
             results["out"] = trial.forward()
+            trial.can_backward(results["out"])  # where a trial keeps what backward may overwrite
             laps.append(devices.timed_lap(backward, group))
             if devices.largest("grads" not in results, group):
                 return None

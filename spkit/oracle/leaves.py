@@ -90,8 +90,14 @@ def has_values(x: Tensor) -> bool:
 def is_same(x: Tensor, before: Tensor) -> bool:
     if not has_values(x):
         return False
-    x, before = x.detach().to_dense(), before.detach().to_dense()
+    x, before = _comparable(x.detach()), _comparable(before.detach())
     return x.shape == before.shape and bool(x.to(before).isclose(before, 0, 0, equal_nan=True).all())
+
+
+def _comparable(x: Tensor) -> Tensor:
+    if x.is_nested:
+        return torch.cat([piece.flatten() for piece in x.unbind()])
+    return x.dequantize() if x.is_quantized else x.to_dense()
 
 
 def is_dtensor(x: object) -> bool:
@@ -136,7 +142,7 @@ def not_compared(result: Any, known: Collection[Part], placed: Collection[Part] 
             yield f"the placements of {part}, a DTensor of which only the local tensor is read"
     comparable = outputs_of(result)
     named_whole = {path for path, leaf in leaves(result) if type(leaf) is not Tensor}
-    for path, name in hidden_tensors(result):
+    for path, name in hidden_attributes(result, kinds=Tensor | np.ndarray | Number):
         if path not in named_whole:
             yield f"the attribute {name} of {Part('output', path)}, which is no key or field"
     for path, leaf in leaves(result):
@@ -152,10 +158,12 @@ def not_compared(result: Any, known: Collection[Part], placed: Collection[Part] 
             yield f"{part}, since a {kind} cannot be compared"
 
 
-def hidden_tensors(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Each attribute with tensors that are no leaves, as a cache has: its owner's path, and its name."""
+def hidden_attributes(tree: Any, path: str = "", kinds: Any = Tensor) -> Iterator[tuple[str, Any]]:
+    """Each that holds values of those kinds which are no leaves, as a cache's do: its owner's path, and its name."""
     known = {id(leaf): leaf for _, leaf in leaves(tree)}
     for its_path, node, children in _nodes(tree, path):
         for name, value in _attributes(node).items():
-            if name not in (children or {}) and any(id(x) not in known for x in tensors_in(value, {})):
+            its_kinds = Tensor if str(name).startswith("_") else kinds  # libraries keep their flags there
+            values = (x for x in values_in(value, {}) if isinstance(x, its_kinds))
+            if name not in (children or {}) and any(id(x) not in known for x in values):
                 yield its_path, name
