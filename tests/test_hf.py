@@ -450,3 +450,15 @@ def test_check_may_be_called_in_inference_mode(gloo2):
     with torch.inference_mode():
         verdict = hf.check(model, {"input_ids": ids, "labels": ids}, gloo2)
     assert verdict and "gradient" in set(verdict.table.kind)
+
+
+def test_check_takes_loss_weights_for_constants(gloo2):
+    model, ids = tiny("llama", num_hidden_layers=1), tokens()
+    weights = torch.rand(ids.shape, requires_grad=True).exp()
+    verdict = hf.check(model, {"input_ids": ids, "labels": ids, "loss_weights": weights}, gloo2)
+    assert verdict and "the gradient of loss_weights" in str(verdict)
+
+
+def test_check_refuses_an_order_in_the_batch(gloo2):
+    with pytest.raises(ValueError, match="Give order to check"):
+        hf.check(tiny("llama"), {"input_ids": tokens(), "order": "zigzag"}, gloo2)

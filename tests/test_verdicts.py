@@ -3375,3 +3375,13 @@ def test_numbers_that_are_attached_to_an_output_are_named(gloo2, value):
         return y
 
     assert check(gloo2, with_scale).not_judged == ["the attribute scale of the output, which is no key or field"]
+
+
+def test_an_attribute_that_forward_sets_on_its_input_is_named(gloo2):
+    class Noting(Then):
+        def forward(self, x):
+            x.largest = x.max().item()
+            return super().forward(x)
+
+    verdict = spkit.check_module(Noting(torch.sin), lambda copy, *_: copy, states, gloo2, seq_lens=6)
+    assert verdict.not_judged == ["what forward writes to input 0"]

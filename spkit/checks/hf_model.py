@@ -60,6 +60,8 @@ def check(
     if not isinstance(batch, Mapping | Tensor) or (isinstance(batch, Mapping) and "input_ids" not in batch):
         raise ValueError('batch must have input_ids, as tokenizer(text, return_tensors="pt") does, or be those.')
     given = {"input_ids": batch} if isinstance(batch, Tensor) else batch
+    if given.get("order") is not None or given.get("group") is not None:
+        raise ValueError("batch must hold no order or group. Give order to check, which uses all the ranks.")
     whole = {name: _on(x, "cpu") for name, x in given.items() if x is not None}
     runner = Runner(
         ranks, chip=chip, dtype=dtype, order=order, seed=0, timeout=timeout, backward=backward, refusals=LIMITS
@@ -84,6 +86,7 @@ def check(
         sync=(lambda on_shards, group: sum_gradients(on_shards.model, group)) if runner.backward else None,
         backward=runner.backward,
         batch=UnshardedBatch.of(whole | kept, packing),
+        weights_need_a_gradient=getattr(given.get("loss_weights"), "requires_grad", False),
     )
     tokens = packing.padding.seq_len
     mask = Mask.of(tokens, causal=True, cu_seqlens=packing.cu_seqlens)
@@ -91,7 +94,7 @@ def check(
 
 
 def _on(x: Any, device: Any) -> Any:
-    return x.to(device) if isinstance(x, Tensor) else x
+    return x.detach().to(device) if isinstance(x, Tensor) else x
 
 
 class _OnShards:
@@ -194,6 +197,7 @@ class UnshardedBatch:
 @dataclass(frozen=True, kw_only=True)
 class _Model(ModuleUnderTest):
     batch: UnshardedBatch
+    weights_need_a_gradient: bool
     draws_inputs = False
 
     @property
@@ -234,6 +238,8 @@ class _Model(ModuleUnderTest):
             )
         if not self.batch.targets:
             yield "a loss, since the batch has no labels"
+        if self.weights_need_a_gradient:
+            yield "the gradient of loss_weights, which are taken for constants"
 
     def as_sharded(self, x: Tensor) -> Tensor:
         return self.batch.packed(x)
