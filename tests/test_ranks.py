@@ -62,6 +62,19 @@ def _with_fault(name, members):
         dist.all_reduce(torch.ones(1), group=group)
 
 
+def _in_two_groups_of_a_pair(are_swapped):
+    groups = [dist.new_group([2, 3]) for _ in range(2)]
+    if dist.get_rank() >= 2:
+        for group in groups[::-1] if are_swapped and dist.get_rank() == 3 else groups:
+            dist.all_reduce(torch.ones(1), group=group)
+
+
+def test_a_deadlock_of_two_ranks_is_not_put_down_to_a_third(gloo):
+    gloo.run(_in_two_groups_of_a_pair, False)
+    with when_idle(gloo, 1), pytest.raises(spkit.RankError, match=r"Rank 2 was stuck.*It and rank 3 have each"):
+        gloo.run(_in_two_groups_of_a_pair, True)
+
+
 @pytest.mark.parametrize(("name", "members"), [*((name, range(4)) for name in FAULTS), ("sleeps", SUBGROUP)])
 def test_the_rank_at_fault_is_named_and_the_next_call_works(gloo, name, members):
     _, kind, match = FAULTS[name]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import combinations
 from typing import Any, NamedTuple
 
 _PEER_HAS_GONE = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited")
@@ -69,14 +70,18 @@ class Outcome:
     def own_faults(self) -> list[int]:
         return [rank for rank, error in self.raised.items() if not _PEER_HAS_GONE.search(error.message)]
 
-    def _leads(self, rank: int) -> list[int]:
-        """For each peer in each group, how many more collectives this rank has entered."""
-        entered = self.states[rank].entered if rank in self.states else {}
-        peers = [state.entered for state in self.states.values()]
-        return [count - theirs[group] for theirs in peers for group, count in entered.items() if group in theirs]
+    def _is_ahead_of(self, rank: int, peer: int) -> bool:
+        """In a group of both, it has entered more collectives."""
+        if rank not in self.states or peer not in self.states:
+            return False
+        theirs = self.states[peer].entered
+        return any(count > theirs.get(group, count) for group, count in self.states[rank].entered.items())
 
     def is_ahead(self, rank: int) -> bool:
-        return any(lead > 0 for lead in self._leads(rank))
+        return any(self._is_ahead_of(rank, peer) for peer in self.states)
+
+    def _is_behind(self, rank: int) -> bool:
+        return any(self._is_ahead_of(peer, rank) for peer in self.states)
 
     def has_communicated(self, rank: int) -> bool:
         return rank in self.states and any(self.states[rank].entered.values())
@@ -84,7 +89,7 @@ class Outcome:
     @property
     def ranks_can_go_on(self) -> bool:
         """All are back, with no collective half entered and no connection broken."""
-        in_step = all(state.entered and not any(self._leads(rank)) for rank, state in self.states.items())
+        in_step = all(state.entered and not self.is_ahead(rank) for rank, state in self.states.items())
         from_backend = any("gloo" in raised.message for raised in self.raised.values())  # it has no class of its own
         return in_step and not (self.pending or self.lost or from_backend)
 
@@ -96,6 +101,13 @@ class Outcome:
             rank = (self.own_faults or list(self.raised))[0]
             raised = self.raised[rank]
             return RankError(rank, "raised", f"raised {raised.type}: {raised.message}", raised.traceback, self.raised)
+        for rank, peer in combinations(self.pending, 2):
+            if self._is_ahead_of(rank, peer) and self._is_ahead_of(peer, rank):
+                summary = (
+                    f"was stuck past the deadline of {timeout_s:g} s. It and rank {peer} have each entered a call "
+                    "that the other has not, so either may be at fault."
+                )
+                return RankError(rank, "stuck", summary, "It was here:\n" + self.states[rank].stack)
         rank = self._stuck_rank()
         if rank not in self.states:
             return RankError(rank, "stuck", f"was stuck past the deadline of {timeout_s:g} s, and does not answer.")
@@ -106,9 +118,11 @@ class Outcome:
 
     def _after_a_return(self, returned: int, timeout_s: float) -> RankError:
         """The counts include sends, which a rank that has nothing to send rightly leaves out."""
-        waiting, state = self.pending[0], self.states[self.pending[0]]
+        ahead = [rank for rank in self.pending if self._is_ahead_of(rank, returned)]
+        waiting = (ahead or self.pending)[0]
+        state = self.states[waiting]
         here, stuck = f"Rank {waiting} was here:\n{state.stack}", f"was stuck for {timeout_s:g} s"
-        if state.is_in_a_collective:
+        if ahead and state.is_in_a_collective:
             summary = f"returned without entering a collective in which rank {waiting} {stuck}."
             return RankError(returned, "stuck", summary, here)
         advice = f"See whether rank {returned} left out a call, or two ranks both send first."
@@ -123,8 +137,8 @@ class Outcome:
         if silent := [rank for rank in suspects if rank not in self.states]:
             return silent[0]
         clues: list[Callable[[int], bool]] = [
+            self._is_behind,
             lambda rank: not self.is_ahead(rank),
-            lambda rank: any(lead < 0 for lead in self._leads(rank)),
             lambda rank: rank in self.pending,
             lambda rank: "torch/distributed" not in self.states[rank].stack,  # so it is waiting for nobody
         ]
