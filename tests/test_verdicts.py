@@ -3385,3 +3385,12 @@ def test_an_attribute_that_forward_sets_on_its_input_is_named(gloo2):
 
     verdict = spkit.check_module(Noting(torch.sin), lambda copy, *_: copy, states, gloo2, seq_lens=6)
     assert verdict.not_judged == ["what forward writes to input 0"]
+
+
+def test_a_fault_before_a_jagged_tensor_gets_a_verdict(gloo2):
+    def through_jagged(y):
+        jagged = torch.nested.nested_tensor_from_jagged(y.flatten(0, 1), torch.arange(3) * y.size(1))
+        return jagged.sin().values().view_as(y)
+
+    verdict = check(gloo2, through_jagged, lambda y, **_: through_jagged(y * 1.01), backward=False)
+    assert [failure.status for failure in verdict.failures] == ["wrong"]

@@ -265,7 +265,11 @@ class Diagnosis:
         as_it_is = found.when_wider if self.runs.dtype == torch.float32 else run()
         if _is_all_but_exact(as_it_is, found):
             return "In float64 the error all but goes, so it rounds worse than unsharded, or has a fault in this dtype."
-        if _is_all_but_exact(run(forces_float64=True), found):
+        try:
+            forced = run(forces_float64=True)
+        except RuntimeError:  # spkit cannot widen some step, which loses only this cause
+            return ""
+        if _is_all_but_exact(forced, found):
             return (
                 "The error all but goes once spkit forces every step and new tensor to float64. Look for one that "
                 "names a narrower dtype, or that rounds worse than unsharded."

@@ -16,6 +16,8 @@ _WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
 def widened(x: Tensor) -> Tensor:
+    if x.is_meta:  # as in a jagged tensor's operators
+        return x
     return in_float64(x) if x.is_floating_point() or x.is_complex() else x.cpu()
 
 
