@@ -462,3 +462,14 @@ def test_check_takes_loss_weights_for_constants(gloo2):
 def test_check_refuses_an_order_in_the_batch(gloo2):
     with pytest.raises(ValueError, match="Give order to check"):
         hf.check(tiny("llama"), {"input_ids": tokens(), "order": "zigzag"}, gloo2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("nemotron_h", {"layers_block_type": ["full_attention", "mlp"]}),
+        ("gemma4_text", {"head_dim": 8, "global_head_dim": 16, "hidden_size_per_layer_input": 0}),
+    ],
+)
+def test_check_passes_models_whose_layers_differ(gloo2, kind, settings):
+    assert hf.check(tiny(kind, **settings).eval(), tokens(), gloo2)

@@ -80,8 +80,9 @@ def refuse_by_config(model: Any) -> None:
     for setting, what in _SETTINGS.items():
         if any(_is_set(getattr(each, setting, None)) for each in configs):
             refuse(f"{what} ({setting} in {name}'s config)")
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        refuse(f"layers that mix tokens outside attention, such as {name}'s {', '.join(sorted(other))}")
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention", "mlp", "moe"}:
+        kinds = ", ".join(sorted(other))
+        refuse(f"{name}'s {kinds} layers, which mix tokens outside attention, or attend in a way of their own")
     if rope := re.search("dynamic|longrope", str(getattr(config, "rope_parameters", ""))):
         refuse(f"{rope[0]} rotary scaling, which would go by each shard's last position")
     if not hasattr(config, "vocab_size"):

@@ -68,13 +68,20 @@ def _children(node: Any) -> Mapping[Any, Any] | None:
     if isinstance(node, tuple | list | ValuesView):
         return dict(zip(getattr(node, "_fields", range(len(node))), node))
     if is_dataclass(node) and not isinstance(node, type):
-        return {field.name: getattr(node, field.name, None) for field in fields(node)}
+        return {field.name: _field(node, field.name) for field in fields(node)}
     if isinstance(node, SimpleNamespace):
         return vars(node)
     registered = tree_flatten_with_path(node, is_leaf=lambda x: x is not node)[0]  # a container that torch knows
     if registered and not registered[0][0]:  # it is its own leaf
         return None
     return {astuple(keys[0])[0]: child for keys, child in registered}  # type: ignore[call-overload]
+
+
+def _field(node: Any, name: str) -> Any:
+    try:
+        return getattr(node, name)
+    except Exception:  # it is unset, or guarded, as in a transformers config where it differs by layer
+        return _attributes(node).get(name)
 
 
 def is_dense(x: Tensor) -> bool:
