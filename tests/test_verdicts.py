@@ -3394,3 +3394,21 @@ def test_a_fault_before_a_jagged_tensor_gets_a_verdict(gloo2):
 
     verdict = check(gloo2, through_jagged, lambda y, **_: through_jagged(y * 1.01), backward=False)
     assert [failure.status for failure in verdict.failures] == ["wrong"]
+
+
+@pytest.mark.quick
+def test_a_narrow_output_does_not_widen_the_tolerance_of_another():
+    x = torch.linspace(-1, 2, 24).view(6, 4)
+    judge = spkit.judge(lambda x: (x.bfloat16(), x.logsumexp(0)), x)
+    assert judge((x.bfloat16(), x.logsumexp(0)), None).ok
+    assert not judge((x.bfloat16(), x.logsumexp(0).bfloat16().float()), None).ok
+
+
+def test_a_fault_in_forward_that_half_precision_hides_is_placed_there(gloo2):
+    def slightly_off(copy, *_):
+        copy[0].finish = lambda y: 2 * y - 0.998 * y.detach()
+        return copy
+
+    module = nn.Sequential(Then(lambda y: y), Then(torch.tanh))
+    (failure,) = spkit.check_module(module, slightly_off, states, gloo2, seq_lens=6, dtype="bfloat16").failures
+    assert failure.first_divergence == "0" and "In float32 an output is wrong too" in failure.cause

@@ -75,13 +75,20 @@ class Diagnosis:
             if self.runs.under_test.sync and not inside and found.phase == "backward":
                 message += " Your sync counts as part of backward."
             return ModuleFailure(length, found.status, message, None, cause, rank=found.rank, site=site, inside=inside)
-        if bad.part.kind == "gradient":
+        if bad.part.kind == "gradient" and self._hides_a_wrong_output(found):
+            place = self._follow(length, dtype="float32").first_divergence or ""
+        elif bad.part.kind == "gradient":
             place = self._place_in_backward(length, bad)
         elif bad.part.kind == "buffer":
             place = bad.part.name
         else:
             place = self._place_in_forward(length)
         return ModuleFailure(length, "wrong", found.reason, place, cause, bad.part.kind, bad.row, bad.rank, bad.factor)
+
+    def _hides_a_wrong_output(self, found: Attempt) -> bool:
+        """In half precision, a fault in forward may show only in the gradients."""
+        sharper = found.when_wider.first_bad if found.when_wider else None
+        return self.runs.dtype.itemsize == 2 and sharper is not None and sharper.part.kind == "output"
 
     def _submodule_of(self, site: Site, length: int) -> str | None:
         """By crashing again, with taps."""
@@ -154,6 +161,8 @@ class Diagnosis:
             yield f"No sharper result came in {wider}, so spkit cannot tell a fault from rounding, such as a flip."
         if found.is_right_when_wider:
             yield f"It passes in {wider}, so it either rounds worse than unsharded, or has a fault in this dtype."
+        elif bad.part.kind == "gradient" and self._hides_a_wrong_output(found):
+            yield "In float32 an output is wrong too, and the place is from that run."
         elif bad.part.kind == "gradient" and any(each.blunt for each in comparisons if each.part.kind == "output"):
             yield "The output is too noisy in this dtype to judge, so the fault may be in forward."
         elif bad.part.kind == "gradient" and not faded:

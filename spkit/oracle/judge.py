@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from math import inf
 from typing import Any
 
@@ -14,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from spkit.errors import Unsupported
 from spkit.ops.groups import current_device
-from spkit.oracle.comparison import Comparison, Part, as_real
+from spkit.oracle.comparison import Comparison, Expected, Part, as_real
 from spkit.oracle.errors import Errors
 from spkit.oracle.leaves import is_dense, not_compared, other_dtypes, outputs_of
 from spkit.oracle.runs import Convert, Results
@@ -25,7 +26,7 @@ from spkit.oracle.widening import InFloat64, widened
 def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any], Errors]:
     """A `Trial`'s judge of what should be `unsharded(*inputs)`: any structure of numbers and of tensors, [rows, ...].
 
-    Integers and bools must be exact. Floats get the tolerance of the narrowest dtype that goes in or comes out. Of
+    Integers and bools must be exact. A float gets the tolerance of its own dtype, or of a narrower input's. Of
     gradients it knows only that they must be finite.
     """
     if not all(isinstance(x, Tensor) for x in inputs):
@@ -45,22 +46,24 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
         raise ValueError(f"The unsharded function must return tensors or numbers, not a {type(right).__name__}.")
     if narrow := [x.dtype for x in (*inputs, *outputs.values()) if x.is_floating_point() and x.itemsize == 1]:
         raise ValueError(f"torch has no arithmetic in {narrow[0]}. Cast to it, and back, inside the function.")
-    dtypes = [x.real.dtype for x in (*inputs, *outputs.values()) if x.is_floating_point() or x.is_complex()]
-    dtype = max(dtypes, key=lambda each: torch.finfo(each).eps, default=torch.float32)
-
-    if not _are_close(outputs, outputs_of(again), dtype):
+    narrowest = _narrowest(*inputs, *outputs.values())
+    if not _are_close(outputs, outputs_of(again), narrowest or torch.float32):
         raise ValueError("The unsharded function gives another result each time. Make it free of state and of chance.")
 
-    def solve(convert: Convert) -> Results:
+    def solve(dtype: torch.dtype, convert: Convert) -> Results:
         given = [(convert(x) if has_floats or holds_weights else x).clone() for x in inputs]
         is_wide = convert is widened or dtype == torch.float64
-        may_mix_dtypes = dtypes and (holds_weights or not has_floats)
+        may_mix_dtypes = narrowest and (holds_weights or not has_floats)
         widening = InFloat64() if is_wide and may_mix_dtypes else nullcontext()
         with widening, _OnCopies(given, convert if holds_weights else lambda x: x):
             result = unsharded(*given)
-        return _by_row(result)
+        return {part: x for part, x in _by_row(result).items() if dtypes.get(part) == dtype}
 
-    expected = expect(solve, dtype, current_device(), is_unknown=True)
+    dtypes = {part: _narrowest(*inputs, x) or narrowest or torch.float32 for part, x in outputs.items()}
+    by_part: dict[Part, Expected] = {}
+    for dtype in dict.fromkeys(dtypes.values()):
+        by_part |= expect(partial(solve, dtype), dtype, current_device(), is_unknown=True)
+    expected = {part: by_part[part] for part in outputs if part in by_part}
     for part, x in _by_row(right).items():
         if part in expected and as_real(x).shape != expected[part].values.shape:  # as where a threshold picks rows
             raise Unsupported(f"Even unsharded, the shape of {part} changes with rounding. Use a wider dtype.")
@@ -78,6 +81,11 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
         return Errors.of(found, uncompared).needing_sharp_outputs()
 
     return compare
+
+
+def _narrowest(*tensors: Tensor) -> torch.dtype | None:
+    dtypes = [x.real.dtype for x in tensors if x.is_floating_point() or x.is_complex()]
+    return max(dtypes, key=lambda each: torch.finfo(each).eps, default=None)
 
 
 def _are_close(first: Results, second: Results, dtype: torch.dtype) -> bool:
