@@ -217,7 +217,8 @@ class Sharded:
         return Returned(values, {*distributed, *self._gathered}, misplaced, changed, uncompared, own_weights)
 
     def _overwritten(self, outputs: dict[Part, Tensor]) -> list[Part]:
-        return [part for part, x in self._from_forward.items() if part not in outputs or not is_same(outputs[part], x)]
+        now = {part: plain_copy(x) for part, x in outputs.items()}
+        return [part for part, x in self._from_forward.items() if part not in now or not is_same(now[part], x)]
 
     def _trained_weights(self) -> dict[Part, Tensor]:
         """Here or unsharded. One that is computed from another, as a pruned one is, has no gradient of its own."""
