@@ -3412,3 +3412,13 @@ def test_a_fault_in_forward_that_half_precision_hides_is_placed_there(gloo2):
     module = nn.Sequential(Then(lambda y: y), Then(torch.tanh))
     (failure,) = spkit.check_module(module, slightly_off, states, gloo2, seq_lens=6, dtype="bfloat16").failures
     assert failure.first_divergence == "0" and "In float32 an output is wrong too" in failure.cause
+
+
+def test_a_fault_at_a_subgroups_head_size_is_not_put_down_to_the_subgroup(gloo):
+    def attention(q, k, v, *, seq_len, group, causal):
+        padded_size = 1 << (q.size(-1) - 1).bit_length()
+        return spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal, scale=padded_size**-0.5)
+
+    verdict = spkit.check(attention, gloo, where=lambda case: case.seq_len < 20)
+    assert verdict.failures and all("no power of two" in failure.cause for failure in verdict.failures)
+    assert all("d=48" in str(failure.smallest) for failure in verdict.failures)

@@ -168,7 +168,7 @@ class Prefill(Case):
         if self.order != "contiguous":
             words.append(self.padding.name)
         words += super().traits
-        if self.head_multiple != Prefill.head_multiple:
+        if self.head_dim != Prefill.head_multiple:
             words.append(f"d={self.head_dim}")
         if self.values in PROBES:
             words.append(PROBES[self.values])
@@ -260,9 +260,15 @@ def _on_all_ranks(case: Case) -> list[Case]:
     if isinstance(moved, Decode):
         return [replace(moved, heads=2 * ranks, kv_heads=1, cache_lens=(4 * ranks,))]
     assert isinstance(case, Prefill) and isinstance(moved, Prefill)
+    moved = replace(moved, head_multiple=case.head_dim)  # or the fault might go with the head size
     if case.padded:  # with shards as long, or the fault might go only since each rank has a single token
         return [replace(moved, seq_len=case.padding.shard_len * ranks - case.padding.pad_len)]
     return [replace(moved, seq_len=moved.padding.padded_len)]
+
+
+def _with_the_usual_head_size(case: Prefill) -> list[Prefill]:
+    usual = replace(case, head_multiple=Prefill.head_multiple)
+    return [usual] if case.head_dim.bit_count() > 1 and usual.head_dim.bit_count() == 1 else []
 
 
 def _with_small_scores(case: Case) -> list[Case]:
@@ -317,6 +323,11 @@ DIFFICULTIES = (
         "Only in a subgroup, or on that many ranks. Look for the default group, or a global rank in place of the "
         "group's",
         label="subgroup without rank 0",
+    ),
+    Difficulty(
+        Prefill, "a head size that is no power of two", _with_the_usual_head_size,
+        "Only at a head size that is no power of two",
+        "Look for the scale of a padded size, or a tile that is left out",
     ),
     Difficulty(
         Decode, "a rank without keys", _with_keys_on_every_rank,
