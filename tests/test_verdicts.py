@@ -3422,3 +3422,11 @@ def test_a_fault_at_a_subgroups_head_size_is_not_put_down_to_the_subgroup(gloo):
     verdict = spkit.check(attention, gloo, where=lambda case: case.seq_len < 20)
     assert verdict.failures and all("no power of two" in failure.cause for failure in verdict.failures)
     assert all("d=48" in str(failure.smallest) for failure in verdict.failures)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_judged_function_may_differentiate_by_its_input(dtype):
+    x = torch.linspace(-1, 2, 24, dtype=dtype).view(6, 4).requires_grad_()
+    judge = spkit.judge(lambda x: torch.autograd.grad(x.sin().sum(), x)[0], x)
+    assert judge(x.cos(), None).ok and not judge(x.sin(), None).ok

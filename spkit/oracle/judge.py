@@ -51,7 +51,9 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
         raise ValueError("The unsharded function gives another result each time. Make it free of state and of chance.")
 
     def solve(dtype: torch.dtype, convert: Convert) -> Results:
-        given = [(convert(x) if has_floats or holds_weights else x).clone() for x in inputs]
+        converted = (convert(x) if has_floats or holds_weights else x for x in inputs)
+        # The function may differentiate by an input, as a force field does, or write to it.
+        given = [new.detach().requires_grad_(x.requires_grad).clone() for new, x in zip(converted, inputs)]
         is_wide = convert is widened or dtype == torch.float64
         may_mix_dtypes = narrowest and (holds_weights or not has_floats)
         widening = InFloat64() if is_wide and may_mix_dtypes else nullcontext()
