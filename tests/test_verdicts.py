@@ -3430,3 +3430,19 @@ def test_a_judged_function_may_differentiate_by_its_input(dtype):
     x = torch.linspace(-1, 2, 24, dtype=dtype).view(6, 4).requires_grad_()
     judge = spkit.judge(lambda x: torch.autograd.grad(x.sin().sum(), x)[0], x)
     assert judge(x.cos(), None).ok and not judge(x.sin(), None).ok
+
+
+def test_a_wrong_buffer_points_to_a_submodule_that_differs_before_it(gloo2):
+    class Tracking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.linear, self.load = nn.Linear(4, 4), Then(lambda y: y.cumsum(1))
+            self.register_buffer("total", torch.zeros(4))
+
+        def forward(self, x):
+            self.total = self.load(x).detach().sum((0, 1))
+            return self.linear(x)
+
+    verdict = spkit.check_module(Tracking(), lambda copy, *_: copy, states, gloo2, seq_lens=6)
+    assert verdict.first_divergence == "total" and "may be in any layer that feeds it" in str(verdict)
+    assert "differs at or inside load" in verdict.failures[0].cause

@@ -138,6 +138,8 @@ class Diagnosis:
             yield "spkit backpropagates from every output. If one is only logged, detach it unsharded too."
         if bad and bad.part.kind == "buffer" and (others := _other_wrong_buffers(found, bad)):
             yield f"The fault may start in {some_text(others)}, also wrong. spkit does not see which is written first."
+        if bad and bad.part.kind == "buffer" and (faded := self.depths[length].faded):
+            yield f"Forward differs at or inside {faded}. See whether that feeds it."
         if bad and not bad.flaw:
             yield from self._by_the_pass(length, bad)
             yield from self._by_the_reading(found, bad)

@@ -91,6 +91,8 @@ class ModuleCheck(Verdict):
                     where += "It may also be in a later layer that uses this one's tensors, as through a cache. "
             elif place and first.part == "gradient":
                 where += "The fault may be in a later layer, as in one that lets pad rows into backward. "
+            elif place and first.part == "buffer":
+                where += "That is where it shows. The fault may be in any layer that feeds it. "
             yield Finding(first.status, 1 + len(others), f"S={first.seq_len}", where + first.message, first.cause)
 
 
