@@ -320,8 +320,8 @@ DIFFICULTIES = (
     ),
     Difficulty(
         Case, "a subgroup", _on_all_ranks,
-        "Only in a subgroup, or on that many ranks. Look for the default group, or a global rank in place of the "
-        "group's",
+        "Only in a subgroup, on that many ranks, or at the head size that they get. Look for the default group, or a "
+        "global rank in place of the group's",
         label="subgroup without rank 0",
     ),
     Difficulty(
