@@ -196,7 +196,8 @@ class Sharded:
             values |= {part: gradient_of(x) for part, x in (self._trained_weights() | self.inputs).items()}
         distributed = {part: x.full_tensor() for part, x in values.items() if is_dtensor(x)}
         outputs, spread = self.outputs(out), self._spread(out)
-        values = {part: plain_copy(x) for part, x in (outputs | self._from_forward | values | distributed).items()}
+        outputs_now = {part: plain_copy(x) for part, x in outputs.items()}
+        values = outputs_now | self._from_forward | {part: plain_copy(x) for part, x in (values | distributed).items()}
         uncompared = [*not_compared(out, values, placed=spread), *self._unlike(outputs)]
         uncompared += [writes_to(part.name) for part, x in self.inputs.items() if not is_same(self._given[part], x)]
         uncompared += [writes_to(part.name) for part in reshaped if part not in self.structure.changed]
@@ -207,17 +208,17 @@ class Sharded:
         omitted = sorted(self.structure.nones - {path for path, _ in leaves(out)})
         uncompared += [f"{Part('output', path)}, which is None unsharded, and not on the ranks" for path in omitted]
         uncompared += self._unjudged_in_backward(replaced) if ran_backward else []
-        uncompared += [backward_writes_to(part) for part in self._overwritten(outputs)]
+        uncompared += [backward_writes_to(part) for part in self._overwritten(outputs_now)]
         unsharded = state_of(self.unsharded)
         own_weights = {part.name: x for part, x in before.items() if not is_same(x, unsharded[part])}
         shards = {part: x for part, x in spread.items() if part in self.shards}
         misplaced = {part: str(list(x.placements)) for part, x in shards.items() if not self._is_placed_as_shard(x)}
-        for part in [part for part, x in shards.items() if part not in misplaced and not _joins_in_rank_order(x)]:
-            uncompared.append(f"the full tensor of {part}, which is not its shards joined in rank order")
+        for part, x in shards.items():
+            if part not in misplaced and not _joins_in_rank_order(x):
+                uncompared.append(f"the full tensor of {part}, which is not its shards joined in rank order")
         return Returned(values, {*distributed, *self._gathered}, misplaced, changed, uncompared, own_weights)
 
-    def _overwritten(self, outputs: dict[Part, Tensor]) -> list[Part]:
-        now = {part: plain_copy(x) for part, x in outputs.items()}
+    def _overwritten(self, now: dict[Part, Tensor]) -> list[Part]:
         return [part for part, x in self._from_forward.items() if part not in now or not is_same(now[part], x)]
 
     def _trained_weights(self) -> dict[Part, Tensor]:

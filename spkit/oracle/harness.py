@@ -306,10 +306,11 @@ def _backward_ms(trial: Trial, group: Group, repeats: int) -> float | None:
             results["grads"] = trial.backward(results["out"])
 
     with torch.enable_grad():
-        for _ in range(repeats):
+        for lap in range(1, repeats + 1):
             results.clear()
             results["out"] = trial.forward()
-            trial.can_backward(results["out"])  # where a trial keeps what backward may overwrite
+            if lap == repeats:
+                trial.can_backward(results["out"])  # where a trial keeps, for its judge, what backward may overwrite
             laps.append(devices.timed_lap(backward, group))
             if devices.largest("grads" not in results, group):
                 return None
