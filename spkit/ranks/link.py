@@ -58,7 +58,7 @@ class _Pickler(cloudpickle.Pickler):
         # Unpickling a device's tensor would initialise that device in the notebook's kernel.
         torch = sys.modules.get("torch")
         if torch and isinstance(obj, torch.Tensor) and obj.device.type not in ("cpu", "meta"):
-            return obj.detach().cpu().__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return _on_the_cpu(obj).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
         # torch gives a parametrized module a class of its own that refuses to be saved, since pickle could not find it.
         if torch and isinstance(obj, torch.nn.Module) and torch.nn.utils.parametrize.is_parametrized(obj):
             return object.__new__, (type(obj),), vars(obj)
@@ -75,6 +75,13 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(obj, FunctionType) and obj.__globals__.get("__name__") == "__main__":
             self.globals_ref.get(id(obj.__globals__), {}).pop("__name__", None)
         return reduced
+
+
+def _on_the_cpu(x: Any) -> Any:
+    """A weight stays one, or the ranks would neither train it nor judge its gradient."""
+    if issubclass(type(x), sys.modules["torch"].nn.Parameter):
+        return x  # torch pickles it as its data, which comes by here in turn
+    return x.detach().cpu().requires_grad_(x.requires_grad and x.is_leaf)
 
 
 def dumps(value: Any) -> bytes:
