@@ -25,7 +25,8 @@ from spkit.checks.state import gradient_of, in_dtype, require_sendable, state_of
 from spkit.checks.ties import Ties
 from spkit.errors import one_of, suggestion
 from spkit.layout.padding import Layout
-from spkit.ops.groups import Group
+from spkit.ops.groups import Group, current_device
+from spkit.ops.random_numbers import seeded_random_numbers
 from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.conventions import OF_A_LOSS
 from spkit.oracle.leaves import (
@@ -204,8 +205,7 @@ class ModuleUnderTest:
 
     def given(self, seq_len: int, seed: int = 0) -> Arguments:
         """The inputs, as the user's function makes them."""
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded_random_numbers(seed, current_device()):
             return Arguments.of(self.inputs(seq_len))
 
     def draw(self, seq_len: int, dtype: torch.dtype, seed: int, rounded_to: torch.dtype | None = None) -> Arguments:

@@ -11,10 +11,11 @@ from torch import Tensor
 from spkit.errors import Unsupported, one_of
 from spkit.hf.batch import Packing, by_column
 from spkit.hf.gradients import SHARDED_MODELS
-from spkit.hf.probe import Traits, forked_random_numbers, probe
+from spkit.hf.probe import Traits, probe
 from spkit.hf.registry import NAME, OF_FORWARD, StandIn, refuse, refuse_by_config, refuse_unknown
 from spkit.layout.cost import STRATEGIES
 from spkit.ops.groups import rank_and_size
+from spkit.ops.random_numbers import seeded_random_numbers
 
 
 class Parallelized:
@@ -92,11 +93,7 @@ def _own_random_numbers(device: torch.device, packing: Packing) -> Iterator[None
         yield
         return
     seed = int(torch.randint(2**31, (), device="cpu")) + rank
-    with forked_random_numbers(device):
-        if device.type == "cpu":
-            torch.default_generator.manual_seed(seed)
-        else:
-            torch.get_device_module(device).manual_seed(seed)
+    with seeded_random_numbers(seed, device):
         yield
 
 

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +15,7 @@ from spkit.hf.batch import NUMBERINGS, Numbering
 from spkit.hf.flow import Flow, Mixing
 from spkit.hf.labels import TOKENS
 from spkit.hf.registry import NotParallelized, describe_mask, mask_of, refuse
+from spkit.ops.random_numbers import forked_random_numbers
 
 _NAME = "spkit_probe"
 
@@ -108,10 +109,6 @@ def probe(model: Any) -> Traits:
 
 def _random_state(device: torch.device) -> Tensor:
     return torch.get_rng_state() if device.type == "cpu" else torch.get_device_module(device).get_rng_state(device)
-
-
-def forked_random_numbers(device: torch.device) -> AbstractContextManager[None]:
-    return torch.random.fork_rng([] if device.type == "cpu" else [device], device_type=device.type)
 
 
 @contextmanager

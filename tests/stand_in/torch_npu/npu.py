@@ -63,8 +63,8 @@ def _nothing(*args):
 
 
 is_available = is_initialized = _true
-synchronize = manual_seed_all = reset_peak_memory_stats = max_memory_allocated = _is_in_bad_fork = _nothing
-# The random numbers are the CPU's.
+synchronize = reset_peak_memory_stats = max_memory_allocated = _is_in_bad_fork = _nothing
+manual_seed = manual_seed_all = _nothing  # the random numbers are the CPU's
 get_rng_state, set_rng_state = (lambda *args: torch.get_rng_state()), _nothing
 
 _setup_privateuseone_for_python_backend("npu", sys.modules[__name__])
