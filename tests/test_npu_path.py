@@ -312,6 +312,46 @@ def test_check_module(npu, few_cases):
         assert (verdict.ok, verdict.first_divergence) == (parallelize is gathering, first_divergence), verdict
 
 
+def test_a_module_that_is_sent_from_a_device_still_trains(npu):
+    def on_the_device():
+        module = torch.nn.Linear(4, 4, device="npu")
+        module.bias.requires_grad_(False)
+        module.weight.is_shared_by_ranks = True
+        module.gain = torch.ones(4, device="npu", requires_grad=True)
+        return module, module.gain * 2
+
+    module, result = npu.run(on_the_device)[0]
+    assert [(type(x), x.device.type) for x in module.parameters()] == [(torch.nn.Parameter, "cpu")] * 2
+    assert [x.requires_grad for x in (module.weight, module.bias, module.gain, result)] == [True, False, True, False]
+    assert module.weight.is_shared_by_ranks
+
+
+def test_a_rank_that_spins_for_one_that_has_returned_gets_no_more_time(npu, only_on):
+    only_on("a2")
+
+    def wait_as_a_host_does():
+        if dist.get_rank() == 0:
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+            while not work.is_completed():
+                pass
+
+    with npu.deadline(1, extensions=9), pytest.raises(spkit.RankError, match=r"Rank 1 returned, .* stuck for 1 s"):
+        npu.run(wait_as_a_host_does)
+
+
+def test_a_late_error_of_the_device_belongs_to_the_phase_that_queued_it(npu, only_on):
+    only_on("a2")
+
+    def ending_the_queue(module, layout, group):
+        module.register_forward_hook(lambda *_: setattr(torch.npu, "queue_has_ended", dist.get_rank() == 1))
+        return module
+
+    verdict = spkit.check_module(
+        torch.nn.Linear(4, 4), ending_the_queue, lambda n: torch.randn(2, n, 4), npu, seq_lens=4
+    )
+    assert [(each.status, each.rank, each.site.phase) for each in verdict.failures] == [("crashed", 1, "forward")]
+
+
 def test_a_transformers_model_trains(npu, only_on):
     only_on("a2")
     from test_hf import _training_step, tiny

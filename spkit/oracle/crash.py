@@ -11,7 +11,7 @@ from spkit.errors import Unsupported
 from spkit.meter.meter import Meter
 
 LIMITS = (ValueError, AssertionError, NotImplementedError)  # what code raises on purpose, to refuse an input
-_NOT_UNDER_TEST = {"spkit", "torch", *sys.stdlib_module_names}
+_NOT_UNDER_TEST = {"spkit", "torch", "torch_npu", *sys.stdlib_module_names}
 _HAND_ON = ("call", "__torch_dispatch__")  # the meter's functions that only pass the user's arguments on
 
 

@@ -4,7 +4,7 @@ Sweeps, `check` and `check_module` all come through `attempt`.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from statistics import median
@@ -245,15 +245,14 @@ def _phases(job: Job, emulated: bool) -> Iterator[Sample | None]:
     with (
         on_chip(job.chip, emulated),
         torch.set_grad_enabled(trial.backward is not None),
-        examined("setting up", job.refusals, setup_meter := MeterWithDirtyMemory()),
-        setup_meter,
+        _under_test("setting up", MeterWithDirtyMemory(), job.refusals),
     ):
         trial.setup()
     yield None
 
     with on_chip(job.chip, emulated), torch.set_grad_enabled(trial.backward is not None):  # also the laps' warm-up
         devices.take_peak_memory()
-        with examined("forward", job.refusals, meter), meter, recording if is_timed else nullcontext():
+        with _under_test("forward", meter, job.refusals), recording if is_timed else nullcontext():
             out = trial.forward()
     yield None
 
@@ -262,7 +261,7 @@ def _phases(job: Job, emulated: bool) -> Iterator[Sample | None]:
     yield None
 
     if trial.backward and all_can:
-        with examined("backward"), on_chip(job.chip, emulated), MeterWithDirtyMemory() as backward_meter:
+        with on_chip(job.chip, emulated), _under_test("backward", backward_meter := MeterWithDirtyMemory()):
             grads = trial.backward(out)
     peak_memory_bytes = devices.take_peak_memory()
     yield None
@@ -283,6 +282,15 @@ def _phases(job: Job, emulated: bool) -> Iterator[Sample | None]:
             exchange_ms = _exchange_ms(recording, meter, group, job.timing)
             laps = Laps(forward[-1].bytes_wire, _median_ms(forward), backward_ms, exchange_ms)
     yield Sample(errors, extras, meter, backward_meter, peak_memory_bytes, laps)
+
+
+@contextmanager
+def _under_test(phase: str, meter: Meter, refusals: tuple[type[Exception], ...] = ()) -> Iterator[None]:
+    """A device runs behind its host. Its fault must show in the phase that queued it, and not in spkit's next step."""
+    with examined(phase, refusals, meter):
+        with meter:
+            yield
+        devices.finish_queue()
 
 
 def _exchange_ms(recording: Recording, meter: Meter, group: Group, timing: Timing) -> float | None:

@@ -83,6 +83,10 @@ class Outcome:
     def _is_behind(self, rank: int) -> bool:
         return any(self._is_ahead_of(peer, rank) for peer in self.states)
 
+    @property
+    def all_wait_for_one_that_returned(self) -> bool:
+        return all(any(self._is_ahead_of(rank, peer) for peer in self.results) for rank in self.pending)
+
     def has_communicated(self, rank: int) -> bool:
         return rank in self.states and any(self.states[rank].entered.values())
 

@@ -154,6 +154,12 @@ def synchronize() -> None:
     getattr(torch, current_device().type).synchronize()
 
 
+def finish_queue() -> None:
+    """Waits for this stream's work, so that an error or a hang in it shows now. Other streams may stay busy."""
+    if (device := current_device()).type != "cpu":
+        torch.zeros((), device=device).item()
+
+
 def largest(value: float, group: Any) -> float:
     """The largest of the ranks' values. It waits for all of them, and every chip has it, so it is the barrier too."""
     values = torch.tensor(value, dtype=torch.float32, device=current_device())

@@ -22,7 +22,7 @@ _DISMISS_S = 30  # how long to wait for restarting workers, only to tell them to
 _GRACE_S = 2.0  # how long after a failure the other ranks have to say what they saw
 _ROUND_TRIP_S = 10
 _WATCH_S = 0.5  # how long ranks are watched, to tell work from waiting
-_WORKING_SHARE = 0.1  # of a core, over all ranks. Ranks that wait in a collective use next to none.
+_WORKING_SHARE = 0.1  # of a core, over all ranks. CPU ranks that wait in a collective use next to none.
 
 
 class Event(NamedTuple):
@@ -44,6 +44,7 @@ class Pool:
         self.imported: dict[str, int | None] = {}
         self.restarting = False
         self.starts = 0
+        self.waiting_is_busy = False  # a host spins while it waits for its accelerator
         self.listener: socket.socket | None = None
         self.unfinished_lines: dict[tuple[int, str], list[str]] = defaultdict(list)
 
@@ -55,7 +56,9 @@ class Pool:
             try:
                 store_file = self._gather(token, deadline)
                 settings = self.device, self.world_size, store_file, token, self.cpu_kernels, sys.path
-                return self.ask("start", settings, max(deadline - time.monotonic(), 10))
+                hardware = self.ask("start", settings, max(deadline - time.monotonic(), 10))
+                self.waiting_is_busy = hardware[0]["device"] != "cpu"
+                return hardware
             except RankError as error:
                 self.abandon()
                 if error.kind == "raised" and error.raised[error.rank].type == "ValueError":
@@ -187,18 +190,25 @@ class Pool:
             self._wait(outcome, _GRACE_S, lambda: len(outcome.cpu_seconds) == self.world_size)
             return sum(outcome.cpu_seconds.values())
 
+        if self.waiting_is_busy:
+            self._probe(outcome)
+            if outcome.all_wait_for_one_that_returned:
+                return False
         before = cpu_seconds()
         self._wait(outcome, _WATCH_S, lambda: outcome.decided)
         return cpu_seconds() - before > _WORKING_SHARE * _WATCH_S
+
+    def _probe(self, outcome: Outcome) -> None:
+        outcome.states.clear()
+        tell(self._members(), "probe")
+        self._wait(outcome, _GRACE_S, lambda: len(outcome.states) == self.world_size or bool(outcome.lost))
 
     def _investigate(self, outcome: Outcome, patience_s: float) -> None:
         """Something went wrong. Hear the other ranks out, since the first to speak may be only a witness."""
         start = time.monotonic()
         while not outcome.lost:
-            outcome.states.clear()
             settled = not outcome.pending or not outcome.raised
-            tell(self._members(), "probe")
-            self._wait(outcome, _GRACE_S, lambda: len(outcome.states) == self.world_size or bool(outcome.lost))
+            self._probe(outcome)
             blocked = outcome.pending and outcome.own_faults and all(map(outcome.is_ahead, outcome.pending))
             # Counts cannot show that a send is blocked. But only a rank that has sent nothing can still refuse.
             may_refuse = not all(map(outcome.has_communicated, outcome.pending))
