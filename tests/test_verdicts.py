@@ -3446,3 +3446,20 @@ def test_a_wrong_buffer_points_to_a_submodule_that_differs_before_it(gloo2):
     verdict = spkit.check_module(Tracking(), lambda copy, *_: copy, states, gloo2, seq_lens=6)
     assert verdict.first_divergence == "total" and "may be in any layer that feeds it" in str(verdict)
     assert "differs at or inside load" in verdict.failures[0].cause
+
+
+def test_a_layer_that_is_called_for_each_token_is_no_difference_in_forward(gloo3):
+    class Stepped(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.cell = nn.Tanh()
+
+        def forward(self, x):
+            return torch.stack([self.cell(token) for token in super().forward(x).unbind(1)], 1)
+
+    def parallelize(module, layout, group):
+        module[1].finish = lambda y: 2 * y - y.detach()
+        return module
+
+    verdict = spkit.check_module(nn.Sequential(Stepped(), Then(torch.clone)), parallelize, states, gloo3, seq_lens=6)
+    assert verdict.first_divergence == "1" and "forward differs" not in str(verdict)

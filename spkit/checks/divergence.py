@@ -163,8 +163,15 @@ def _depths(sharded: Sharded, right: _Unsharded | None, by_rank: list[Any]) -> D
             rows.append(row | {"status": "not lined up", "note": note})
         else:
             rows.append(row | {"status": "not lined up", "note": "the ranks did not call it, or it is TorchScript"})
-    first, faded = (next(_blamed(lined_up, unsharded, taps), None) for taps in (set(lined_up) - harmless, harmless))
+    first = next(_blamed(lined_up, unsharded, set(lined_up) - harmless), None)
+    # A layer that is called once for each tile or token gets other tokens on the ranks, in calls of the same number.
+    uneven = {call.module for call in _calls(unsharded.values) ^ _calls(by_rank[0][0])}
+    faded = next(_blamed(lined_up, unsharded, {tap for tap in harmless if tap.call.module not in uneven}), None)
     return Depths(rows, first, faded)
+
+
+def _calls(values: dict[Tap, Tensor]) -> set[Invocation]:
+    return {tap.call for tap in values}
 
 
 def error_columns(found: Comparison) -> dict[str, Any]:
