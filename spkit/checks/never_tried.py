@@ -1,7 +1,7 @@
 """What no check tries, whatever code it is given. A verdict lists these apart from its own gaps."""
 
 OF_ANY = (
-    "a slow link, on which a collective that nothing waits for ends late",
+    "a slow link or stream, on which a collective or a kernel that nothing waits for ends late",
     "unwritten memory that torch.empty did not give, as after resize_",
     "libraries' global settings as they are in this process",
     "ranks seeded otherwise than these, on which a random draw that nothing broadcasts may happen to agree",

@@ -265,7 +265,8 @@ class Sharded:
 
     def _unlike(self, outputs: dict[Part, Tensor]) -> Iterator[str]:
         """In words, how outputs differ from the unsharded ones in more than their values."""
-        yield from other_dtypes(outputs, self.structure.dtypes)
+        where = "" if current_device().type == "cpu" else " on the CPU"  # which a device's autocast does not reach
+        yield from (words + where for words in other_dtypes(outputs, self.structure.dtypes))
         for part, x in outputs.items():
             is_known = part in self.structure.dtypes and part not in self.structure.left_out
             if x.requires_grad and is_known and part not in self.structure.differentiable:

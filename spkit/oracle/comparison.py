@@ -255,7 +255,7 @@ class Expected:
         if not (self.blunt or self.all_zeros) and (gaps.rms > self.plain_rounding * self.sizes).any():
             yield (
                 "where it is off by far more than this dtype rounds, since the unsharded result moves as much with "
-                "its inputs' last bits, as at a threshold or a sentinel"
+                "its inputs' last bits, as at a threshold or a sentinel, or under autocast or TF32"
             )
         if (gaps.rms > self.faint_limits).any():
             yield "in rows that differ, and are too small beside the largest to count"
