@@ -45,13 +45,14 @@ def main():
     parser.add_argument("--out", type=Path, default=Path("runs/false_alarms.csv"))
     parser.add_argument("--seeds", type=int, nargs="+", default=range(len(RANKS_BY_SEED)))
     parser.add_argument("--only", default="*", help="a pattern of names")
+    parser.add_argument("--device", default="cpu", help="give each kind of device its own --out")
     arguments = parser.parse_args()
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     with open(arguments.out, "a+", buffering=1) as file:
         file.seek(0)
         done = {tuple(row[:3]) for row in csv.reader(file)}
         for seed in arguments.seeds:
-            with spkit.Ranks(RANKS_BY_SEED[seed]) as ranks:
+            with spkit.Ranks(RANKS_BY_SEED[seed], arguments.device) as ranks:
                 for dtype, (name, check) in product(DTYPES, checks(seed)):  # so that right answers are used again
                     if fnmatch(name, arguments.only) and (name, str(seed), dtype) not in done:
                         verdict = check(ranks, dtype=dtype, seed=seed)

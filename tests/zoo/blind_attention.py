@@ -13,7 +13,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
-from spkit import Padding
+from spkit import Padding, current_device
 
 # Differentiable collectives. Every rank must build the same graph around them, so that backward stays in step.
 
@@ -104,7 +104,7 @@ class Plan:
         self.everyone = torch.cat([self.of(rank) for rank in range(self.size)])
 
     def of(self, rank):
-        return self.padding.positions(rank % self.size)
+        return self.padding.positions(rank % self.size).to(current_device())
 
     def visible(self, rows, columns):
         """Every row sees itself, pad rows too, so only part of a row can be empty."""
@@ -115,7 +115,7 @@ class Plan:
         if self.window is not None:
             seen &= (i - j).abs() < self.window
         if self.cu_seqlens is not None:
-            bounds = torch.as_tensor(self.cu_seqlens)
+            bounds = torch.as_tensor(self.cu_seqlens, device=i.device)
             seen &= torch.bucketize(i, bounds, right=True) == torch.bucketize(j, bounds, right=True)
         return seen | (i == j)
 
@@ -127,7 +127,7 @@ def attention(order="contiguous", options=False):
         def full(q, k, v, *, seq_len, group, causal, cu_seqlens=None, window=None, scale=None):
             scale = q.shape[-1] ** -0.5 if scale is None else scale
             plan = Plan(seq_len, group, causal, order, cu_seqlens, window, scale)
-            is_pad = plan.padding.is_padding(plan.rank)[:, None]
+            is_pad = plan.padding.is_padding(plan.rank).to(current_device())[:, None]
             out = body(*(x.transpose(1, 2).masked_fill(is_pad, 0) for x in (q, k, v)), plan)
             return out.transpose(1, 2).to(q.dtype).contiguous()
 
@@ -157,7 +157,7 @@ def repeat_kv(q, k, v):
 
 
 def bias(mask, dtype, fill=-math.inf):
-    return torch.zeros(mask.shape, dtype=dtype).masked_fill(~mask, fill)
+    return torch.zeros(mask.shape, dtype=dtype, device=mask.device).masked_fill(~mask, fill)
 
 
 def hide(scores, mask):
@@ -325,7 +325,7 @@ def ring_sigmoid(q, k, v, plan):
 @attention(options=True)
 def ring_running_max(q, k, v, plan):
     """Online softmax, with products in the inputs' dtype and a float32 max, sum and accumulator."""
-    top, total, out = torch.tensor(-math.inf, dtype=torch.float32), 0, 0
+    top, total, out = torch.tensor(-math.inf, dtype=torch.float32, device=current_device()), 0, 0
     for keys, values, mask in ring(q, k, v, plan):
         scores = ((q @ keys.mT).float() * plan.scale).masked_fill(~mask, -math.inf)
         new_top = torch.maximum(top, scores.detach().amax(-1, keepdim=True))

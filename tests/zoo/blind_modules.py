@@ -10,13 +10,15 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 
+from spkit import current_device
+
 from .blind_attention import all_gather, all_reduce, promote, reduce_scatter, shift
 
 WIDTH, VOCABULARY, IGNORE = 24, 37, -100
 
 
 def pad_rows(layout, group):
-    return layout.is_padding(dist.get_rank(group))
+    return layout.is_padding(dist.get_rank(group)).to(current_device())
 
 
 class Mlp(nn.Module):
