@@ -68,6 +68,8 @@ def bind(kind: str, local_rank: int) -> dict[str, Any]:
             _bind_npu(local_rank)
         else:
             torch.cuda.set_device(local_rank)
+            # cuDNN picks TF32 by shape, so a shard might round 500 times worse than the whole that sets its tolerance.
+            torch.backends.cudnn.allow_tf32 = False
         name = getattr(torch, kind).get_device_name(local_rank)
         card_bytes = getattr(torch, kind).get_device_properties(local_rank).total_memory
     chip = chip_of(kind) or (UNKNOWN if kind == "npu" else None)
