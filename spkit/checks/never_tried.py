@@ -2,6 +2,7 @@
 
 OF_ANY = (
     "a slow link or stream, on which a collective or a kernel that nothing waits for ends late",
+    "another backend's rules, such as NCCL's that two ranks may both send first only within a batch",
     "unwritten memory that torch.empty did not give, as after resize_",
     "libraries' global settings as they are in this process",
     "ranks seeded otherwise than these, on which a random draw that nothing broadcasts may happen to agree",

@@ -254,8 +254,9 @@ class Expected:
             return  # and so its rows and channels have no size of their own
         if not (self.blunt or self.all_zeros) and (gaps.rms > self.plain_rounding * self.sizes).any():
             yield (
-                "where it is off by far more than this dtype rounds, since the unsharded result moves as much with "
-                "its inputs' last bits, as at a threshold or a sentinel, or under autocast or TF32"
+                "where it is off by far more than this dtype rounds, since the unsharded result moves as much in "
+                "float64 or with its inputs' last bits, as at a threshold or a sentinel, under autocast or TF32, or "
+                "with an eps that follows the dtype"
             )
         if (gaps.rms > self.faint_limits).any():
             yield "in rows that differ, and are too small beside the largest to count"

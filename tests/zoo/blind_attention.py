@@ -49,7 +49,8 @@ def _send(x, group, to, source):
         return x.clone()
     x = x.contiguous()
     received = torch.empty_like(x)
-    for work in [dist.isend(x, group=group, group_dst=to), dist.irecv(received, group=group, group_src=source)]:
+    send = dist.P2POp(dist.isend, x, group=group, group_peer=to)
+    for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, received, group=group, group_peer=source)]):
         work.wait()
     return received
 
