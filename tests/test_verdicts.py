@@ -6,6 +6,7 @@ import weakref
 from array import array
 from collections import Counter
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from itertools import pairwise
@@ -1514,7 +1515,9 @@ def test_a_weight_that_parallelize_rescales_is_named(gloo2):
         return lambda x: copy(2 * x)
 
     verdict = spkit.check_module(Then(lambda y: y), parallelize, states, gloo2, seq_lens=6)
-    assert verdict and verdict.not_judged == ["how linear.weight trains, since parallelize changes its values"]
+    assert verdict and verdict.not_judged == [
+        "how linear.weight trains, since the ranks hold other values under that name"
+    ]
 
 
 @pytest.mark.parametrize("use_orig_params", [True, False])
@@ -3463,3 +3466,21 @@ def test_a_layer_that_is_called_for_each_token_is_no_difference_in_forward(gloo3
 
     verdict = spkit.check_module(nn.Sequential(Stepped(), Then(torch.clone)), parallelize, states, gloo3, seq_lens=6)
     assert verdict.first_divergence == "1" and "forward differs" not in str(verdict)
+
+
+def test_a_failing_length_is_measured_by_the_reading_that_the_headline_names(gloo2):
+    def with_rows(y, **_):
+        return y, y.size(1)  # pad rows too
+
+    verdict = check(gloo2, with_rows, with_rows, seq_lens=[4, 6, 17])
+    assert verdict.readings == {"the output [1]": "share"}
+    assert "is off by up to 1, and must be exact" in str(verdict)
+
+
+def test_renumbered_copies_of_layers_fail_with_that_cause(gloo2):
+    def parallelize(module, layout, group):
+        return nn.Sequential(nn.Identity(), *deepcopy(module))
+
+    module = modules.seeded(lambda: nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))))
+    verdict = spkit.check_module(module, parallelize, states, gloo2, seq_lens=6)
+    assert "spkit finds parameters by name, and the ranks' 2.bias has other values" in verdict.failures[0].cause

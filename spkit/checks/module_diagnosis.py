@@ -9,7 +9,7 @@ import torch
 
 from spkit.checks.divergence import Depths, follow, follow_backward
 from spkit.checks.module_runs import ModuleRuns
-from spkit.checks.module_trial import SEEM_REDUCED
+from spkit.checks.module_trial import SEEM_REDUCED, holds_other_values
 from spkit.checks.module_verdict import ModuleFailure
 from spkit.checks.sharded import DETACHED, Setting, Sharded
 from spkit.checks.state import repeats, state_of
@@ -144,7 +144,7 @@ class Diagnosis:
             yield from self._by_the_pass(length, bad)
             yield from self._by_the_reading(found, bad)
             yield from self._by_the_size(length, bad)
-            yield from self._by_the_weight(bad)
+            yield from self._by_the_weight(found, bad)
             yield from self._by_the_inputs(length, bad)
             yield from self._by_unrounded_values(length)
             if self.runs.under_test.meets_ties(self.runs.unsharded, self.runs.seen[length].arguments):
@@ -178,8 +178,10 @@ class Diagnosis:
                 "is only its way of sharding, and the fault is in backward."
             )
 
-    def _by_the_weight(self, bad: Comparison) -> Iterator[str]:
+    def _by_the_weight(self, found: Attempt, bad: Comparison) -> Iterator[str]:
         name = bad.part.name
+        if holds_other_values(name) in found.errors.not_compared:
+            yield f"spkit finds parameters by name, and the ranks' {name} has other values. See whether it is another."
         weight = state_of(self.runs.unsharded).get(Part("buffer", name))
         if weight is not None and (bad.is_reordered or name in self.runs.under_test.cut_along) and repeats(weight):
             yield (

@@ -28,6 +28,10 @@ SEEM_REDUCED = "whether the gradients that are the same on all ranks were averag
 _NOT_REDUCED = "It differs among the ranks. Where any part is under DDP, spkit reduces nothing: the rest needs a sync."
 
 
+def holds_other_values(name: str) -> str:
+    return f"how {name} trains, since the ranks hold other values under that name"
+
+
 class ModuleTrial:
     """Every rank makes one. The first works out what to expect, and compares."""
 
@@ -103,7 +107,7 @@ class ModuleTrial:
                 uncompared.append(f"{part}, whose entries the ranks hold in another order")
                 lost.append(part)
             else:  # as where a bias is divided by P once, and then steps as if it were whole
-                uncompared.append(f"how {part.name} trains, since parallelize changes its values")
+                uncompared.append(holds_other_values(part.name))
         for part in self.shards.intersection(self.sharded.inputs, self.expected, by_rank[0].values):
             shards = [self.under_test.by_row(returned.values[part], True) for returned in by_rank]
             uncompared += self.expected[part].left_in_pad_rows(shards, self.layout)

@@ -80,10 +80,11 @@ def _read(right: Expected, pieces: list[Tensor], reading: Reading, ranks: int) -
 
 
 def hold_throughout(results: dict[Case, Attempt], run_again: Callable[[Case, Settled], Attempt | None]) -> Settled:
-    """Each part is held to the reading that suits most cases. Those that passed by another are judged again."""
+    """Each part is held to the reading that suits most cases. Those that were read another way are judged again."""
     settled = {part: _commonest(comparisons) for part, comparisons in _by_part(results.values()).items()}
+    have_passed = {found.part for found in _with_a_reading(results.values()) if found.right_readings}
     for case, attempt in results.items():
-        if any(found.right_readings and found.reading != settled[found.part] for found in _with_a_reading([attempt])):
+        if any(each.part in have_passed and each.reading != settled[each.part] for each in _with_a_reading([attempt])):
             results[case] = run_again(case, settled) or attempt
     return settled
 
