@@ -3484,3 +3484,11 @@ def test_renumbered_copies_of_layers_fail_with_that_cause(gloo2):
     module = modules.seeded(lambda: nn.Sequential(*(nn.Linear(4, 4) for _ in range(3))))
     verdict = spkit.check_module(module, parallelize, states, gloo2, seq_lens=6)
     assert "spkit finds parameters by name, and the ranks' 2.bias has other values" in verdict.failures[0].cause
+
+
+def test_a_module_may_list_its_parameters_without_torchs_arguments(gloo2):
+    class Listed(Then):
+        def named_parameters(self, recurse=True):
+            return super().named_parameters(recurse=recurse)
+
+    assert spkit.check_module(Listed(torch.tanh), lambda module, *_: module, states, gloo2, seq_lens=6)

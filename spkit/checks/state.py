@@ -25,6 +25,11 @@ def state_of(module: nn.Module) -> dict[Part, Tensor]:
     }
 
 
+def parameters_by_every_name(module: nn.Module) -> dict[str, nn.Parameter]:
+    """Its own `named_parameters` may list others than torch's, and take no arguments."""
+    return dict(nn.Module.named_parameters(module, remove_duplicate=False)) | dict(module.named_parameters())
+
+
 def untied(state: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
     """Each tensor under its first name."""
     first = {id(x): part for part, x in reversed(list(state.items()))}

@@ -21,7 +21,16 @@ from spkit.checks.copies import converted, hooks_of, register_hooks
 from spkit.checks.running import nodes_before
 from spkit.checks.shared_state import putting_back
 from spkit.checks.side_effects import SideEffects, plain_tensors
-from spkit.checks.state import gradient_of, in_dtype, require_sendable, state_of, untied, with_cleared, writable
+from spkit.checks.state import (
+    gradient_of,
+    in_dtype,
+    parameters_by_every_name,
+    require_sendable,
+    state_of,
+    untied,
+    with_cleared,
+    writable,
+)
 from spkit.checks.ties import Ties
 from spkit.errors import one_of, suggestion
 from spkit.layout.padding import Layout
@@ -145,7 +154,7 @@ class ModuleUnderTest:
                 f"split must give each cut parameter's dimension, as in {{'up.weight': 0}}, not {self.split!r}."
             )
         state = {part.name: x for part, x in untied(state_of(self.module)).items()}
-        by_every_name = dict(self.module.named_parameters(remove_duplicate=False))
+        by_every_name = parameters_by_every_name(self.module)
         for name, dim in self.split.items():
             if name not in state and name in by_every_name:
                 first = next(first for first, x in state.items() if x is by_every_name[name])
@@ -366,7 +375,7 @@ class ModuleUnderTest:
         results = {part: x.detach().clone() for part, x in outputs.items() if part not in structure.left_out}
         if self.backward:
             names |= {name for name, _ in module.named_parameters()}  # forward may have made or tied some
-            parameters = module.named_parameters(remove_duplicate=False)
+            parameters = parameters_by_every_name(module).items()
             trained = {name: x for name, x in parameters if name in names and x.requires_grad}
             reached: list[str] = []
             for name, parameter in trained.items():
