@@ -48,7 +48,14 @@ class ModuleTrial:
                 least_draws=draws, is_unknown=True,
             )  # fmt: skip
         backward = sharded.backward if self.under_test.backward else None
-        return Trial(sharded.forward, self._judge, backward, setup=sharded.set_up, can_backward=self._can_backward)
+        return Trial(
+            sharded.forward,
+            self._judge,
+            backward,
+            setup=sharded.set_up,
+            can_backward=self._can_backward,
+            before_backward=sharded.keep_outputs,
+        )
 
     def _usual_sizes(self) -> dict[Part, Tensor]:
         """A gradient of a few values, as a value head's bias has, may be near 0 by chance while no rank's part is.
@@ -74,7 +81,6 @@ class ModuleTrial:
         return {}
 
     def _can_backward(self, out: Any) -> bool:
-        self.sharded.keep_outputs(out)
         outputs = {part: x for part, x in self.sharded.outputs(out).items() if part in self.structure.differentiable}
         losses = {part: plain_copy(x) for part, x in outputs.items() if part not in self.structure.with_tokens}
         is_times_p = on_first_rank(self._is_times_p, losses, self.sharded.group)

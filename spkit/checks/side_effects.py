@@ -29,9 +29,9 @@ def _watched(module: nn.Module, inputs: Mapping[Any, Any]) -> dict[str, list[Ten
         f"the attribute {name}, which a step changes and which is no buffer": value
         for name, value in _attributes(module).items()
     }
-    for key, value in inputs.items():
-        places[writes_to(f"input {key}")] = [value, *map(vars, tensors_in(value, _submodules_by_id(module)))]
     seen = _submodules_by_id(module)
+    for key, value in inputs.items():
+        places[writes_to(f"input {key}")] = [value, *map(vars, tensors_in(value, seen.copy()))]
     # A new function may hold anything in its closure.
     places |= {words: [value, id(value)] for words, value in places.items() if isinstance(value, FunctionType)}
     return {words: _as_tensors(list(values_in(value, seen))) for words, value in places.items()}

@@ -109,10 +109,10 @@ class AttentionCase:
             return grads
 
         def can_backward(out: object) -> bool:
-            if not (isinstance(out, Tensor) and out.shape == upstream.shape and out.requires_grad):
-                return False
-            from_forward[:] = [out.detach().to("cpu", copy=True)]  # since backward may reuse its memory
-            return True
+            return isinstance(out, Tensor) and out.shape == upstream.shape and out.requires_grad
+
+        def keep(out: Any) -> None:
+            from_forward[:] = [out.detach().to("cpu", copy=True)] if can_backward(out) else []
 
         def errors(out: Any, grads: Sequence[Tensor] | None) -> Errors:
             writes = [WRITES_ABOVE] if upstream._version > version else []
@@ -128,6 +128,7 @@ class AttentionCase:
             judge=errors,
             backward=gradients if backward else None,
             can_backward=can_backward,
+            before_backward=keep,
         )
 
     def judge(self, out: object, grads: Sequence[Tensor] | None, group: Group = None, backward: bool = True) -> Errors:

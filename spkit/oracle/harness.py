@@ -53,6 +53,7 @@ class Trial:
     extras: Callable[[Any], dict[str, Any]] = lambda out: {}  # more columns; the first rank's count
     setup: Callable[[], Any] = lambda: None  # code under test that runs once, before `forward`
     can_backward: Callable[[Any], bool] = lambda out: True
+    before_backward: Callable[[Any], None] = lambda out: None  # to keep, for the judge, what backward may overwrite
 
     def with_not_compared(self, more: list[str]) -> "Trial":
         return replace(self, judge=lambda out, grads: self.judge(out, grads).with_not_compared(more))
@@ -256,8 +257,8 @@ def _phases(job: Job, emulated: bool) -> Iterator[Sample | None]:
             out = trial.forward()
     yield None
 
-    with examined("judging"):  # backward communicates, so it is for all ranks or for none
-        all_can = trial.backward is not None and not devices.largest(not trial.can_backward(out), group)
+    with examined("judging"):
+        all_can = _get_ready_for_backward(trial, out, group)
     yield None
 
     if trial.backward and all_can:
@@ -293,6 +294,14 @@ def _under_test(phase: str, meter: Meter, refusals: tuple[type[Exception], ...] 
         devices.finish_queue()
 
 
+def _get_ready_for_backward(trial: Trial, out: Any, group: Group) -> bool:
+    """Whether it is to run. It communicates, so it is for all ranks or for none."""
+    if trial.backward is None:
+        return False
+    trial.before_backward(out)
+    return not devices.largest(not trial.can_backward(out), group)
+
+
 def _exchange_ms(recording: Recording, meter: Meter, group: Group, timing: Timing) -> float | None:
     if devices.largest(not (meter.complete and recording.can_replay), group):
         return None
@@ -318,7 +327,7 @@ def _backward_ms(trial: Trial, group: Group, repeats: int) -> float | None:
             results.clear()
             results["out"] = trial.forward()
             if lap == repeats:
-                trial.can_backward(results["out"])  # where a trial keeps, for its judge, what backward may overwrite
+                _get_ready_for_backward(trial, results["out"], group)
             laps.append(devices.timed_lap(backward, group))
             if devices.largest("grads" not in results, group):
                 return None

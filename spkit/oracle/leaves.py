@@ -98,7 +98,10 @@ def is_same(x: Tensor, before: Tensor) -> bool:
     if not has_values(x):
         return False
     x, before = _comparable(x.detach()), _comparable(before.detach())
-    return x.shape == before.shape and bool(x.to(before).isclose(before, 0, 0, equal_nan=True).all())
+    if x.shape != before.shape:
+        return False
+    x = x.to(before)
+    return x.equal(before) or bool(x.isclose(before, 0, 0, equal_nan=True).all())
 
 
 def _comparable(x: Tensor) -> Tensor:
