@@ -326,6 +326,28 @@ def test_a_module_that_is_sent_from_a_device_still_trains(npu):
     assert module.weight.is_shared_by_ranks
 
 
+def test_judge_works_on_its_inputs_device_outside_a_process_group(npu):
+    def fn():
+        module, x = torch.nn.Linear(4, 4, device="npu"), torch.randn(8, 4, device="npu")
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr("spkit.oracle.judge.current_device", lambda: torch.device("cpu"))
+            judge = spkit.judge(module, x)
+        return judge(module(x), None).ok, judge(1.1 * module(x), None).ok
+
+    assert npu.run(fn) == [(True, False)] * 2
+
+
+def test_another_default_device_is_refused(npu, only_on):
+    only_on("a2")
+
+    def parallelize(module, layout, group):
+        torch.set_default_device("npu")
+        return module
+
+    with pytest.raises(ValueError, match="default device on the ranks is npu"):
+        spkit.check_module(torch.nn.Linear(4, 4), parallelize, lambda n: torch.randn(2, n, 4), npu, seq_lens=4)
+
+
 def test_a_rank_that_spins_for_one_that_has_returned_gets_no_more_time(npu, only_on):
     only_on("a2")
 

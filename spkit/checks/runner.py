@@ -140,6 +140,12 @@ class Runner:
         is_cold = self._warmed_start != self.ranks.starts
         timeout = self.timeout + _COLD_START_S if is_cold else self.timeout
         found = attempt(self.ranks, job, self.ranks.deadline(timeout, extensions=_EXTENSIONS))
+        if found.crash and not found.crash.site.file and found.crash.default_device != "cpu":
+            self.ranks.restart()
+            raise ValueError(
+                f"torch's default device on the ranks is {found.crash.default_device}, and spkit's own steps need the "
+                "CPU. In place of torch.set_default_device, put your code in `with torch.device(...)`."
+            )
         if found.crash and found.crash.is_spkits:
             raise RuntimeError(found.reason)
         if found.samples:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, NamedTuple
 
+import torch
+
 from spkit.errors import Unsupported
 from spkit.meter.meter import Meter
 
@@ -37,6 +39,7 @@ class Crash(NamedTuple):
     is_deliberate: bool  # as a limit usually is
     is_slip: bool  # the code is at fault whatever its input: a name that is not there, or a call that does not fit
     is_spkits: bool
+    default_device: str = "cpu"  # torch's, at the time
 
 
 @contextmanager
@@ -74,6 +77,7 @@ def _examine(error: Exception, phase: str, refusals: tuple[type[Exception], ...]
         is_deliberate=is_deliberate or isinstance(error, NotImplementedError),
         is_slip=is_slip,
         is_spkits=is_spkits,
+        default_device=torch.get_default_device().type,
     )
 
 

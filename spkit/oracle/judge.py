@@ -34,9 +34,11 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     if not all(map(is_dense, inputs)):
         raise ValueError("The inputs must be dense tensors. The function may make them sparse or nested.")
     has_floats = any(x.is_floating_point() for x in inputs)
+    # Outside a process group, only the inputs tell whose rounding counts.
+    device = next((x.device for x in inputs if not x.is_cpu), current_device())
 
     def as_they_are() -> tuple[Any, bool]:
-        given = [x.to(current_device(), copy=True) if has_floats else x.clone() for x in inputs]
+        given = [x.to(device, copy=True) if has_floats else x.clone() for x in inputs]
         with _OnCopies(given, lambda x: x) as copies:
             return unsharded(*given), copies.has_found_weights
 
@@ -64,7 +66,7 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     dtypes = {part: _narrowest(*inputs, x) or narrowest or torch.float32 for part, x in outputs.items()}
     by_part: dict[Part, Expected] = {}
     for dtype in dict.fromkeys(dtypes.values()):
-        by_part |= expect(partial(solve, dtype), dtype, current_device(), is_unknown=True)
+        by_part |= expect(partial(solve, dtype), dtype, device, is_unknown=True)
     expected = {part: by_part[part] for part in outputs if part in by_part}
     for part, x in _by_row(right).items():
         if part in expected and as_real(x).shape != expected[part].values.shape:  # as where a threshold picks rows
