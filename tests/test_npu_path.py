@@ -372,6 +372,7 @@ def test_a_late_error_of_the_device_belongs_to_the_phase_that_queued_it(npu, onl
         torch.nn.Linear(4, 4), ending_the_queue, lambda n: torch.randn(2, n, 4), npu, seq_lens=4
     )
     assert [(each.status, each.rank, each.site.phase) for each in verdict.failures] == [("crashed", 1, "forward")]
+    assert npu.run(count) == [2, 2]
 
 
 def test_a_transformers_model_trains(npu, only_on):

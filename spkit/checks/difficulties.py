@@ -326,7 +326,7 @@ DIFFICULTIES = (
     ),
     Difficulty(
         Prefill, "a head size that is no power of two", _with_the_usual_head_size,
-        "Only at a head size that is no power of two",
+        "It passes at a smaller head size. This one is no power of two, and either that or its size may matter",
         "Look for the scale of a padded size, or a tile that is left out",
     ),
     Difficulty(

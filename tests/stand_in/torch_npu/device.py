@@ -49,9 +49,13 @@ def _tensor_positions(op):
     return [i for i, each in enumerate(op._schema.arguments) if str(each.type) == "Tensor" and not each.kwarg_only]
 
 
-def _run_on_host(op, *args, **kwargs):
+def _require_a_queue():
     if npu.queue_has_ended:
         raise RuntimeError("The task queue has ended after an earlier error.")
+
+
+def _run_on_host(op, *args, **kwargs):
+    _require_a_queue()
     originals = {}  # by the id of each one's view on the host
 
     def down(value):
@@ -83,6 +87,7 @@ def _run_on_host(op, *args, **kwargs):
 
 
 def _copy_from(source, destination, non_blocking=False):
+    _require_a_queue()
     to, source = (on_host(x) if is_npu(x) else x for x in (destination, source))
     to.copy_(source)
     return destination
