@@ -4,7 +4,7 @@ import os
 import sys
 import weakref
 from array import array
-from collections import Counter
+from collections import Counter, namedtuple
 from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -3492,3 +3492,37 @@ def test_a_module_may_list_its_parameters_without_torchs_arguments(gloo2):
             return super().named_parameters(recurse=recurse)
 
     assert spkit.check_module(Listed(torch.tanh), lambda module, *_: module, states, gloo2, seq_lens=6)
+
+
+@pytest.mark.parametrize("key", [nn.Identity, object, partial(torch.zeros, 1)])
+def test_every_entry_is_judged_where_keys_look_alike(gloo2, key):
+    def cache(y, first=1, **_):
+        return {key(): first * y, key(): 2 * y}
+
+    right, wrong = check(gloo2, cache, cache), check(gloo2, cache, partial(cache, first=3))
+    assert right and right.not_judged == ["the keys of the output, which are objects that spkit cannot match"]
+    assert "The output [entry 0 in order of insertion] is off" in str(wrong)
+
+
+def test_a_named_tuple_whose_fields_come_in_another_order_is_named(gloo2):
+    def moments(fields, y, **_):
+        return namedtuple("Moments", fields)(mean=y, spread=y.exp())
+
+    unsharded = partial(moments, "mean spread")
+    assert not check(gloo2, unsharded, unsharded).not_judged
+    verdict = check(gloo2, unsharded, partial(moments, "spread mean"))
+    assert verdict.not_judged == ["the order of the fields of the output, which is another than unsharded"]
+
+
+def test_a_buffer_that_is_nested_on_the_ranks_gets_a_verdict(gloo2):
+    class Keeps(Then):
+        def forward(self, x):
+            self.register_buffer("kept", self.finish(self.linear.weight.detach()))
+            return self.linear(x)
+
+    def parallelize(module, layout, group):
+        module.finish = lambda x: torch.nested.as_nested_tensor(list(x), layout=torch.jagged)
+        return module
+
+    verdict = spkit.check_module(Keeps(torch.clone), parallelize, states, gloo2, seq_lens=6)
+    assert "the value of kept is [16], and should be [4, 4]" in str(verdict)

@@ -30,6 +30,7 @@ from spkit.oracle.leaves import (
     leaves,
     not_compared,
     other_dtypes,
+    other_orders,
     outputs_of,
 )
 from spkit.oracle.runs import Convert, Results
@@ -199,6 +200,7 @@ class Sharded:
         outputs_now = {part: plain_copy(x) for part, x in outputs.items()}
         values = outputs_now | self._from_forward | {part: plain_copy(x) for part, x in (values | distributed).items()}
         uncompared = [*not_compared(out, values, placed=spread), *self._unlike(outputs)]
+        uncompared += other_orders(out, self.structure.dtypes)
         uncompared += [writes_to(part.name) for part, x in self.inputs.items() if not is_same(self._given[part], x)]
         uncompared += [writes_to(part.name) for part in reshaped if part not in self.structure.changed]
         uncompared += map(writes_to, self._new_buffers())

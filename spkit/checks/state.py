@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from spkit.oracle.comparison import Part, as_real
-from spkit.oracle.leaves import has_values, local
+from spkit.oracle.leaves import as_dense, has_values, local
 
 _UNSENDABLE = ("float8", "float4", "uint16", "uint32", "uint64", "complex32", "bits")  # pickle loses them
 
@@ -83,9 +83,10 @@ def plain_copy(x: Tensor) -> Tensor:
     x = local(x).detach()
     if not has_values(x):
         return torch.empty(0)
+    x = as_dense(x)
     dtype = x.dtype
     if dtype == torch.complex32:
         dtype = torch.complex64
     elif not _is_sendable(dtype):
         dtype = torch.float32 if dtype.is_floating_point else torch.int64
-    return torch.empty(x.shape, dtype=dtype).copy_(x.to_dense()).as_subclass(Tensor)
+    return torch.empty(x.shape, dtype=dtype).copy_(x).as_subclass(Tensor)

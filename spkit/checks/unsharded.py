@@ -100,7 +100,7 @@ class Structure(NamedTuple):
     with_tokens: frozenset[Part]  # along `dim`
     left_out: frozenset[Part]  # its shape follows S in some other way, so nothing says how ranks should hold it
     changed: tuple[Part, ...]  # buffers
-    dtypes: dict[Part, torch.dtype]  # of the outputs and those buffers
+    dtypes: dict[Part, torch.dtype]  # of the outputs and those buffers, in their order at the length given to `at`
     differentiable: frozenset[Part]
     not_compared: tuple[str, ...]  # in words, of what comes back
     not_tried: tuple[str, ...]  # and of what goes in
@@ -111,7 +111,8 @@ class Structure(NamedTuple):
     def at(self, seen: Seen) -> "Structure":
         """For one length. A loss that is off at some may be a plain 0 there, with another dtype and no gradient."""
         in_the_graph = self.differentiable & seen.in_the_graph
-        return self._replace(dtypes=self.dtypes | seen.dtypes, in_the_graph=in_the_graph, nones=frozenset(seen.nones))
+        dtypes = seen.dtypes | {part: dtype for part, dtype in self.dtypes.items() if part not in seen.dtypes}
+        return self._replace(dtypes=dtypes, in_the_graph=in_the_graph, nones=frozenset(seen.nones))
 
     def run_backward(self, outputs: Mapping[Part, Tensor], convert: Convert, draw: int = 0) -> None:
         """Unsharded. The gradients from above are converted as the inputs are."""

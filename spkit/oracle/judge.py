@@ -17,7 +17,7 @@ from spkit.errors import Unsupported
 from spkit.ops.groups import current_device
 from spkit.oracle.comparison import Comparison, Expected, Part, as_real
 from spkit.oracle.errors import Errors
-from spkit.oracle.leaves import is_dense, not_compared, other_dtypes, outputs_of
+from spkit.oracle.leaves import is_dense, not_compared, other_dtypes, other_orders, outputs_of
 from spkit.oracle.runs import Convert, Results
 from spkit.oracle.tolerance import expect
 from spkit.oracle.widening import InFloat64, widened
@@ -78,7 +78,7 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
         if not all(x.isfinite().all() for x in outputs_of(grads).values()):
             note = "A gradient is not finite."
             found.append(Comparison(Part("gradient", ""), inf, 0.0, inf, 0.0, flaw="not finite", note=note))
-        uncompared = [*not_compared(right, expected), *not_compared(out, expected)]
+        uncompared = [*not_compared(right, expected), *not_compared(out, expected), *other_orders(out, expected)]
         if grads is not None and not outputs_of(grads):
             uncompared.append(f"the gradients, since no tensor was found in their {type(grads).__name__}")
         uncompared += other_dtypes(got, {part: x.dtype for part, x in outputs.items()})

@@ -1,9 +1,11 @@
 """What is inside the things that users' code takes and returns. Each leaf is known by the keys that lead to it."""
 
 from array import array
-from collections.abc import Collection, Iterator, Mapping, ValuesView
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterable, Iterator, Mapping, ValuesView
 from contextlib import suppress
-from dataclasses import astuple, fields, is_dataclass
+from dataclasses import astuple, dataclass, fields, is_dataclass
+from itertools import count
 from numbers import Number
 from types import ModuleType, SimpleNamespace
 from typing import Any
@@ -16,6 +18,16 @@ from torch.utils._pytree import tree_flatten_with_path
 from spkit.oracle.comparison import Part
 
 _WITH_A_MASK = (np.ma.MaskedArray, torch.masked.MaskedTensor)  # whose values alone say too little
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """Stands for a key that is no name."""
+
+    index: int
+
+    def __repr__(self) -> str:
+        return f"entry {self.index} in order of insertion"
 
 
 def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
@@ -33,6 +45,8 @@ def _nodes(
 ) -> Iterator[tuple[str, Any, Mapping[Any, Any] | None]]:
     """Each container and leaf, with its path and its children. A link back to a container `above` is a leaf."""
     children = None if id(tree) in above else _children(tree)
+    if children is not None:
+        children = _named(children)
     yield path, tree, children
     for key, child in (children or {}).items():
         yield from _nodes(child, f"{path}[{key!r}]", (*above, id(tree)))
@@ -77,6 +91,16 @@ def _children(node: Any) -> Mapping[Any, Any] | None:
     return {astuple(keys[0])[0]: child for keys, child in registered}  # type: ignore[call-overload]
 
 
+def _named(children: Mapping[Any, Any]) -> dict[Any, Any]:
+    """By keys that, as text, tell the entries apart in any copy. Whisper keys a cache by modules, which do not."""
+    uses, entries = Counter(map(repr, children)), map(_Entry, count())
+
+    def is_a_name(key: Any) -> bool:
+        return uses[repr(key)] == 1 and " at 0x" not in repr(key) and not isinstance(key, Tensor | nn.Module)
+
+    return {key if is_a_name(key) else next(entries): child for key, child in children.items()}
+
+
 def _field(node: Any, name: str) -> Any:
     try:
         return getattr(node, name)
@@ -97,17 +121,20 @@ def has_values(x: Tensor) -> bool:
 def is_same(x: Tensor, before: Tensor) -> bool:
     if not has_values(x):
         return False
-    x, before = _comparable(x.detach()), _comparable(before.detach())
+    x, before = as_dense(x.detach()), as_dense(before.detach())
     if x.shape != before.shape:
         return False
     x = x.to(before)
     return x.equal(before) or bool(x.isclose(before, 0, 0, equal_nan=True).all())
 
 
-def _comparable(x: Tensor) -> Tensor:
+def as_dense(x: Tensor) -> Tensor:
+    """The values of a nested, quantized or sparse tensor, or any other as it is."""
     if x.is_nested:
         return torch.cat([piece.flatten() for piece in x.unbind()])
-    return x.dequantize() if x.is_quantized else x.to_dense()
+    if x.is_quantized:
+        return x.dequantize()
+    return x if is_dense(x) else x.to_dense()
 
 
 def is_dtensor(x: object) -> bool:
@@ -130,8 +157,7 @@ def outputs_of(result: Any) -> dict[Part, Tensor]:
             with suppress(TypeError, ValueError):  # torch has no such dtype, so it is named as not compared
                 leaf = torch.from_numpy(np.array(leaf))
         if isinstance(leaf, Tensor) and not leaf.is_nested and has_values(leaf):
-            leaf = leaf.dequantize() if leaf.is_quantized else local(leaf)
-            outputs[Part("output", path)] = leaf if leaf.layout == torch.strided else leaf.to_dense()
+            outputs[Part("output", path)] = as_dense(local(leaf))
     return outputs
 
 
@@ -145,11 +171,25 @@ def other_dtypes(outputs: Mapping[Part, Tensor], unsharded: Mapping[Part, torch.
             yield f"the dtype of {part}, which is {x.dtype} on the ranks and {unsharded[part]} unsharded"
 
 
+def other_orders(result: Any, unsharded: Iterable[Part]) -> Iterator[str]:
+    """Fields are matched by name, but a caller may unpack those of a named tuple or of a model's output."""
+    names = [part.name for part in unsharded if part.kind == "output"]
+    for path, node, children in _nodes(result):
+        if children and (hasattr(node, "_fields") or isinstance(node, OrderedDict)):
+            here = [f"{path}[{key!r}]" for key in children]
+            there = list(dict.fromkeys(field for name in names for field in here if name.startswith(field)))
+            if there != [field for field in here if field in there]:
+                yield f"the order of the fields of {Part('output', path)}, which is another than unsharded"
+
+
 def not_compared(result: Any, known: Collection[Part], placed: Collection[Part] = ()) -> Iterator[str]:
     """In words, all that it holds beside the `known` outputs, and the placements of the `placed` ones."""
     for part in dtensors_of(result):
         if part not in placed:
             yield f"the placements of {part}, a DTensor of which only the local tensor is read"
+    for path, _, children in _nodes(result):
+        if any(isinstance(key, _Entry) for key in children or ()):
+            yield f"the keys of {Part('output', path)}, which are objects that spkit cannot match"
     comparable = outputs_of(result)
     named_whole = {path for path, leaf in leaves(result) if type(leaf) is not Tensor}
     for path, name in hidden_attributes(result, kinds=Tensor | np.ndarray | Number):
