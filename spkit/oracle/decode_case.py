@@ -17,7 +17,7 @@ from spkit.oracle.comparison import OUTPUT, Expected
 from spkit.oracle.errors import Errors
 from spkit.oracle.harness import Trial
 from spkit.oracle.inputs import DIRT, large_gain, normal_rows
-from spkit.oracle.reference import masked_scores, matmul
+from spkit.oracle.reference import masked_scores, matmul, softmax
 from spkit.oracle.runs import Convert, Results
 from spkit.oracle.together import solved_once, stacked
 from spkit.oracle.tolerance import expect, wide
@@ -143,7 +143,7 @@ class DecodeCase:
             visible = visible.to(q.device)
             its_k, its_v = (convert(x[rows]).transpose(0, 1)[None] for x in (k, v))
             scores = masked_scores(q, its_k, visible, scale)
-            out = matmul(scores.softmax(-1), its_v).to(wide(q.dtype))
+            out = matmul(softmax(scores, -1), its_v).to(wide(q.dtype))
             lse = scores.to(out.dtype).logsumexp(-1, keepdim=True)
             parts.append(torch.cat([out, lse], -1).where(visible.any(-1, keepdim=True), parts[0]))
         return _merged(torch.stack(parts)).reshape(geometry.heads, self.tokens, -1).transpose(0, 1)

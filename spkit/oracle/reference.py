@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
 from spkit.layout.problem import Problem
 from spkit.oracle.comparison import OUTPUT, Part
@@ -16,6 +15,8 @@ from spkit.oracle.tolerance import wide
 DQ, DK, DV = (Part("gradient", name) for name in "qkv")
 PARTS = (OUTPUT, DQ, DK, DV)
 _SCORES_AT_ONCE = 2**20
+# The operators themselves, since a port may have put its own in the place of torch's functions.
+softmax, scaled_dot_product_attention = torch.ops.aten.softmax, torch.ops.aten.scaled_dot_product_attention
 
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor, float], Tensor]  # q, k, v, which keys are visible, and the scale
 Shape = list[int] | str  # of a rank's output, or the name of what it returned in a tensor's place
@@ -88,7 +89,8 @@ class Reference:
         dq2, dk2, dv2 = torch.zeros_like(q2), torch.zeros_like(k2), torch.zeros_like(v2)
         for rows, keys, heads, kv_heads, visible in self._pieces():
             scores = q[:, heads, rows] @ k[:, kv_heads, keys].mT * self.scale
-            weights2, g2 = scores.masked_fill_(~visible, -torch.inf).softmax(-1).square_(), upstream2[:, heads, rows]
+            weights2 = softmax(scores.masked_fill_(~visible, -torch.inf), -1).square_()
+            g2 = upstream2[:, heads, rows]
             dq2[:, heads, rows] = score_gain * g2 * (weights2 @ (v2 * k2)[:, kv_heads, keys])
             by_query = weights2.mT @ (g2 * q2[:, heads, rows])
             dk2[:, :, keys].index_add_(1, kv_heads, score_gain * v2[:, kv_heads, keys] * by_query)
@@ -97,7 +99,7 @@ class Reference:
 
 
 def by_definition(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
-    return matmul(masked_scores(q, k, visible, scale).softmax(-1), v)
+    return matmul(softmax(masked_scores(q, k, visible, scale), -1), v)
 
 
 def by_scaled_inputs(q: Tensor, k: Tensor, v: Tensor, visible: Tensor, scale: float) -> Tensor:
