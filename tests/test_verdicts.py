@@ -1,5 +1,6 @@
 """No false "ok" and no false alarm: all that comes back is judged or named, and a place or a cause is true."""
 
+import importlib
 import os
 import sys
 import weakref
@@ -16,6 +17,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from support import needs_compile_under_a_mode, on
 from torch import nn
 from torch.distributed.fsdp import FullyShardedDataParallel
@@ -3526,3 +3528,65 @@ def test_a_buffer_that_is_nested_on_the_ranks_gets_a_verdict(gloo2):
 
     verdict = spkit.check_module(Keeps(torch.clone), parallelize, states, gloo2, seq_lens=6)
     assert "the value of kept is [16], and should be [4, 4]" in str(verdict)
+
+
+def test_a_numpy_key_is_the_number_that_it_holds(gloo2):
+    assert not check(gloo2, lambda y: {1: y}, lambda y, **_: {np.int64(1): y}).not_judged
+
+
+@pytest.mark.quick
+def test_a_python_float_of_integer_inputs_may_round_as_float32():
+    ids = torch.arange(21)
+    judge = spkit.judge(lambda ids: (ids % 3 == 0).float().mean().item() + 0.0, ids)
+    assert judge(1 / 3, None).ok and not judge(0.3334, None).ok
+
+
+@pytest.mark.quick
+def test_gradients_in_float8_are_looked_at():
+    judge, x = spkit.judge(torch.clone, torch.ones(2)), torch.ones(2)
+    assert [judge(x, [(x * value).to(torch.float8_e4m3fn)]).ok for value in (1, torch.nan)] == [True, False]
+
+
+def test_attentions_right_answers_are_out_of_reach_of_a_patch_to_torch(gloo2):
+    def patch():
+        sdpa, softmax = F.scaled_dot_product_attention, torch.Tensor.softmax
+        F.scaled_dot_product_attention = lambda q, *args, **options: sdpa(1.02 * q, *args, **options)
+        torch.Tensor.softmax = lambda x, dim: softmax(1.02 * x, dim)
+        importlib.reload(importlib.import_module("spkit.oracle.reference"))  # as if the patch had come first
+
+    def attention(q, k, v, *, seq_len, group, causal, factor=1):
+        return spkit.attention(factor * q, k, v, seq_len=seq_len, group=group, causal=causal)
+
+    def is_tried(case):
+        return case.seq_len == 4 and case.heads == 2
+
+    try:
+        gloo2.run(patch)
+        verdicts = [spkit.check(partial(attention, factor=by), gloo2, where=is_tried, seed=47) for by in (1, 1.02)]
+    finally:
+        gloo2.restart()
+    assert [verdict.ok for verdict in verdicts] == [True, False]
+
+
+@pytest.mark.parametrize("order", ["whole", "contiguous"])
+def test_attention_may_return_a_dtensor(gloo2, order):
+    def attention(q, k, v, *, seq_len, group, causal):
+        if order == "whole":
+            q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+            out = F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True).transpose(1, 2)
+        else:
+            out = spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal)
+        placement = Replicate() if order == "whole" else Shard(1)
+        return DTensor.from_local(out, DeviceMesh.from_group(group, "cpu"), [placement], run_check=False)
+
+    verdict = spkit.check(attention, gloo2, order=order, where=lambda case: case.seq_len == 4 and case.heads == 2)
+    assert verdict and any("placements" in words for words in verdict.not_judged) == (order != "whole")
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor.to_sparse, lambda x: x.to("meta"), lambda x: x.to(torch.uint32)])
+def test_attention_that_returns_an_odd_tensor_gets_a_verdict(gloo2, kind):
+    def attention(q, k, v, *, seq_len, group, causal):
+        return kind(q.abs())
+
+    verdict = spkit.check(attention, gloo2, backward=False, where=lambda case: case.seq_len == 4 and case.heads == 2)
+    assert set(verdict.cases.status) == {"wrong"}

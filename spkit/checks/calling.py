@@ -9,11 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from spkit.checks.state import is_sendable
 from spkit.errors import one_of
 from spkit.ops.groups import Group
 from spkit.oracle.attention_case import AttentionCase
 from spkit.oracle.decode_case import DecodeCase
-from spkit.oracle.leaves import is_same
+from spkit.oracle.leaves import as_dense, has_values, is_dtensor, is_same
 
 SIGNATURES = {
     "prefill": "fn(q, k, v, *, seq_len, group, causal)",
@@ -103,7 +104,17 @@ class OwnAttention:
                 changed = [name for name, x, now in zip("qkv", inputs, given) if x is not None and not is_same(now, x)]
                 changed += [name for name, x in keywords.items() if isinstance(x, list) and x != its_keywords[name]]
                 writes.extend(f"what it writes to {name}" for name in changed)
-            is_float8 = isinstance(out, Tensor) and out.is_floating_point() and out.itemsize == 1
-            return out.float() if is_float8 else out  # torch can neither send it nor subtract it
+                if is_dtensor(out) and self.order != "whole":
+                    writes.append("the placements of the output, a DTensor of which only the local tensor is read")
+            return self._readable(out) if isinstance(out, Tensor) else out
 
         return call
+
+    def _readable(self, out: Any) -> Tensor:
+        """As a dense tensor that torch can send and subtract."""
+        if is_dtensor(out):
+            out = out.full_tensor() if self.order == "whole" else out.to_local()
+        if not has_values(out):
+            return torch.empty(0)
+        out = as_dense(out)
+        return out if is_sendable(out.dtype) else out.float()

@@ -23,6 +23,7 @@ from spkit.oracle.comparison import Part
 from spkit.oracle.conventions import WHOLE, Settled
 from spkit.oracle.harness import WRITES_ABOVE, backward_writes_to
 from spkit.oracle.leaves import (
+    as_dense,
     dtensors_of,
     has_values,
     is_dtensor,
@@ -237,7 +238,7 @@ class Sharded:
 
     def _unlike_buffers(self, held: dict[Part, Tensor]) -> Iterator[str]:
         """In words, how those that a step changes differ from the unsharded ones in more than their values."""
-        changed = {part: x for part, x in held.items() if part in self.structure.changed and x.numel()}
+        changed = {part: as_dense(x) for part, x in held.items() if part in self.structure.changed and x.numel()}
         yield from other_dtypes(changed, self.structure.dtypes)
         yield from (backward_from(part) for part, x in changed.items() if x.grad_fn)
 

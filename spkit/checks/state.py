@@ -68,13 +68,13 @@ def writable(inputs: Mapping[Part, Tensor]) -> dict[Part, Tensor]:
     return {part: x.clone() for part, x in inputs.items()}
 
 
-def _is_sendable(dtype: torch.dtype) -> bool:
+def is_sendable(dtype: torch.dtype) -> bool:
     return not str(dtype).removeprefix("torch.").startswith(_UNSENDABLE)
 
 
 def require_sendable(tensors: Mapping[Part, Tensor]) -> None:
     for part, x in tensors.items():
-        if not _is_sendable(x.dtype):
+        if not is_sendable(x.dtype):
             raise ValueError(f"torch cannot send {part.name or part} to the ranks in {x.dtype}. Use another dtype.")
 
 
@@ -87,6 +87,6 @@ def plain_copy(x: Tensor) -> Tensor:
     dtype = x.dtype
     if dtype == torch.complex32:
         dtype = torch.complex64
-    elif not _is_sendable(dtype):
+    elif not is_sendable(dtype):
         dtype = torch.float32 if dtype.is_floating_point else torch.int64
     return torch.empty(x.shape, dtype=dtype).copy_(x).as_subclass(Tensor)

@@ -39,6 +39,7 @@ from spkit.ops.random_numbers import seeded_random_numbers
 from spkit.oracle.comparison import Part, as_real
 from spkit.oracle.conventions import OF_A_LOSS
 from spkit.oracle.leaves import (
+    as_dense,
     hidden_attributes,
     is_dense,
     is_same,
@@ -275,7 +276,7 @@ class ModuleUnderTest:
         run_backward(outputs, differentiable, lambda part, x: upstream(part, x.shape, x.dtype))
 
         after = with_cleared(state_of(module), before)
-        changed = {part: x for part, x in after.items() if part not in before or not is_same(x, before[part])}
+        changed = {part: as_dense(x) for part, x in after.items() if part not in before or not is_same(x, before[part])}
         shapes = {part: x.shape for part, x in (inputs | outputs | changed).items()}
         left_out = [*not_compared(result, outputs), *side_effects]
         left_out += [backward_from(part) for part, x in changed.items() if x.grad_fn]
@@ -385,4 +386,4 @@ class ModuleUnderTest:
             results |= {Part("gradient", name): gradient_of(trained[name]) for name in [*reached, *trained]}
             results |= {part: gradient_of(x) for part, x in inputs.items() if x.requires_grad}
         after = with_cleared(state_of(module), state_of(self.module))
-        return results | {part: x for part, x in after.items() if part in structure.changed}
+        return results | {part: as_dense(x) for part, x in after.items() if part in structure.changed}

@@ -15,9 +15,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from spkit.errors import Unsupported
 from spkit.ops.groups import current_device
-from spkit.oracle.comparison import Comparison, Expected, Part, as_real
+from spkit.oracle.comparison import Comparison, Expected, Part, as_real, in_float64
 from spkit.oracle.errors import Errors
-from spkit.oracle.leaves import is_dense, not_compared, other_dtypes, other_orders, outputs_of
+from spkit.oracle.leaves import is_dense, leaves, not_compared, other_dtypes, other_orders, outputs_of
 from spkit.oracle.runs import Convert, Results
 from spkit.oracle.tolerance import expect
 from spkit.oracle.widening import InFloat64, widened
@@ -48,7 +48,10 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
         raise ValueError(f"The unsharded function must return tensors or numbers, not a {type(right).__name__}.")
     if narrow := [x.dtype for x in (*inputs, *outputs.values()) if x.is_floating_point() and x.itemsize == 1]:
         raise ValueError(f"torch has no arithmetic in {narrow[0]}. Cast to it, and back, inside the function.")
-    narrowest = _narrowest(*inputs, *outputs.values())
+    # A Python float may have been worked out in any dtype, as by `.item()`.
+    numbers = {Part("output", path) for path, leaf in leaves(right) if type(leaf) is float}
+    typed = {part: x.float() if part in numbers and not has_floats else x for part, x in outputs.items()}
+    narrowest = _narrowest(*inputs, *typed.values())
     if not _are_close(outputs, outputs_of(again), narrowest or torch.float32):
         raise ValueError("The unsharded function gives another result each time. Make it free of state and of chance.")
 
@@ -63,7 +66,7 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
             result = unsharded(*given)
         return {part: x for part, x in _by_row(result).items() if dtypes.get(part) == dtype}
 
-    dtypes = {part: _narrowest(*inputs, x) or narrowest or torch.float32 for part, x in outputs.items()}
+    dtypes = {part: _narrowest(*inputs, x) or narrowest or torch.float32 for part, x in typed.items()}
     by_part: dict[Part, Expected] = {}
     for dtype in dict.fromkeys(dtypes.values()):
         by_part |= expect(partial(solve, dtype), dtype, device, is_unknown=True)
@@ -75,7 +78,7 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     def compare(out: Any, grads: Any) -> Errors:
         got = _by_row(out)
         found = [each.compare(got[part]) if part in got else each.missing() for part, each in expected.items()]
-        if not all(x.isfinite().all() for x in outputs_of(grads).values()):
+        if not all(in_float64(x).isfinite().all() for x in outputs_of(grads).values()):
             note = "A gradient is not finite."
             found.append(Comparison(Part("gradient", ""), inf, 0.0, inf, 0.0, flaw="not finite", note=note))
         uncompared = [*not_compared(right, expected), *not_compared(out, expected), *other_orders(out, expected)]

@@ -93,6 +93,7 @@ def _children(node: Any) -> Mapping[Any, Any] | None:
 
 def _named(children: Mapping[Any, Any]) -> dict[Any, Any]:
     """By keys that, as text, tell the entries apart in any copy. Whisper keys a cache by modules, which do not."""
+    children = {key.item() if isinstance(key, np.generic) else key: child for key, child in children.items()}
     uses, entries = Counter(map(repr, children)), map(_Entry, count())
 
     def is_a_name(key: Any) -> bool:
