@@ -37,20 +37,19 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     # Outside a process group, only the inputs tell whose rounding counts.
     device = next((x.device for x in inputs if not x.is_cpu), current_device())
 
-    def as_they_are() -> tuple[Any, bool]:
+    def as_they_are() -> tuple[Any, set[torch.dtype]]:
         given = [x.to(device, copy=True) if has_floats else x.clone() for x in inputs]
         with _OnCopies(given, lambda x: x) as copies:
-            return unsharded(*given), copies.has_found_weights
+            return unsharded(*given), copies.of_weights
 
-    (right, holds_weights), (again, _) = as_they_are(), as_they_are()
+    (right, of_weights), (again, _) = as_they_are(), as_they_are()
+    holds_weights = bool(of_weights)
     outputs = outputs_of(right)
     if not outputs:
         raise ValueError(f"The unsharded function must return tensors or numbers, not a {type(right).__name__}.")
     if narrow := [x.dtype for x in (*inputs, *outputs.values()) if x.is_floating_point() and x.itemsize == 1]:
         raise ValueError(f"torch has no arithmetic in {narrow[0]}. Cast to it, and back, inside the function.")
-    # A Python float may have been worked out in any dtype, as by `.item()`.
-    numbers = {Part("output", path) for path, leaf in leaves(right) if type(leaf) is float}
-    typed = {part: x.float() if part in numbers and not has_floats else x for part, x in outputs.items()}
+    typed = outputs if has_floats else _as_computed(right, of_weights)
     narrowest = _narrowest(*inputs, *typed.values())
     if not _are_close(outputs, outputs_of(again), narrowest or torch.float32):
         raise ValueError("The unsharded function gives another result each time. Make it free of state and of chance.")
@@ -90,6 +89,15 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     return compare
 
 
+def _as_computed(result: Any, of_weights: set[torch.dtype]) -> Results:
+    """Where no input has a float's dtype. A Python float, or a float64 from narrower weights, was cast last."""
+    outputs = outputs_of(result)
+    cast = [Part("output", path) for path, leaf in leaves(result) if type(leaf) is float]
+    if of_weights - {torch.float64}:
+        cast = [part for part, x in outputs.items() if x.dtype == torch.float64]
+    return outputs | {part: outputs[part].float() for part in cast}
+
+
 def _narrowest(*tensors: Tensor) -> torch.dtype | None:
     dtypes = [x.real.dtype for x in tensors if x.is_floating_point() or x.is_complex()]
     return max(dtypes, key=lambda each: torch.finfo(each).eps, default=None)
@@ -111,12 +119,14 @@ class _OnCopies(TorchFunctionMode):
 
     def __init__(self, inputs: list[Tensor], convert: Convert) -> None:
         super().__init__()
-        self.convert, self.has_found_weights = convert, False
+        self.convert = convert
+        self.of_weights: set[torch.dtype] = set()  # the floats among them
         self.copies = WeakIdKeyDictionary(dict.fromkeys(inputs))  # None for those that are the call's own
 
     def _copy_of(self, x: Tensor) -> Tensor:
         if x not in self.copies and x.grad_fn is None:
-            self.has_found_weights |= x.is_floating_point()
+            if x.is_floating_point():
+                self.of_weights.add(x.dtype)
             with _disable_current_modes():
                 self.copies[x] = self.convert(x.detach()).clone().requires_grad_(x.requires_grad)
         copy = self.copies.get(x)
