@@ -3590,3 +3590,55 @@ def test_attention_that_returns_an_odd_tensor_gets_a_verdict(gloo2, kind):
 
     verdict = spkit.check(attention, gloo2, backward=False, where=lambda case: case.seq_len == 4 and case.heads == 2)
     assert set(verdict.cases.status) == {"wrong"}
+
+
+@pytest.mark.quick
+def test_a_float64_from_narrower_weights_and_ids_may_round_as_they_do():
+    table, ids = modules.seeded(partial(nn.Embedding, 9, 64)), torch.arange(9)
+    judge, loss = spkit.judge(lambda ids: table(ids).exp().mean().double(), ids), table(ids).exp().mean().double()
+    assert judge(loss, None).ok and not judge(1.0001 * loss, None).ok
+
+
+def test_an_activation_in_place_does_not_move_the_blame(gloo2):
+    def parallelize(module, layout, group):
+        module[1].forward = lambda y: 2 * y - y.detach()
+        return module
+
+    module = nn.Sequential(Then(torch.tanh).linear, nn.Identity(), nn.ReLU(inplace=True))
+    assert spkit.check_module(module, parallelize, states, gloo2, seq_lens=6).first_divergence == "1"
+
+
+def test_a_cut_in_the_graph_is_placed_where_it_is(gloo2):
+    class WithResidual(nn.Linear):
+        def forward(self, x):
+            return super().forward(x), x
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.core = WithResidual(4, 4), nn.Tanh()
+
+        def forward(self, x):
+            h, residual = self.norm(x)
+            return self.core(h) + residual
+
+    def parallelize(module, layout, group):
+        module.core.forward = lambda h: h.detach().tanh()
+        return module
+
+    assert spkit.check_module(Block(), parallelize, states, gloo2, seq_lens=6).first_divergence == "core"
+
+
+def test_rounding_does_not_take_the_blame_for_a_gross_fault_further_on(gloo2):
+    def parallelize(module, layout, group):
+        module[0].forward = lambda x: x * (1 + 16 * torch.finfo(x.dtype).eps)
+        return module
+
+    module = nn.Sequential(nn.Identity(), nn.Softmax(dim=1))
+    verdict = spkit.check_module(module, parallelize, states, gloo2, seq_lens=6)
+    assert verdict.table.set_index("name").status["0"] == "differs" and verdict.first_divergence == "1"
+
+
+def test_a_gradient_that_was_averaged_for_another_outputs_sake_says_so(gloo2):
+    verdict = check(gloo2, lambda y: (y, y.square().mean()), lambda y, **_: (y + y - y.detach(), y.square().mean()))
+    assert "since it read the output [1] as that of ranks that average" in verdict.failures[0].cause

@@ -22,9 +22,11 @@ from spkit.ops.groups import current_device
 from spkit.oracle.comparison import Comparison, Expected, Part
 from spkit.oracle.leaves import outputs_of
 from spkit.oracle.runs import Convert, Results, kernels_for
-from spkit.oracle.tolerance import expect
+from spkit.oracle.tolerance import SLACK, expect
 from spkit.oracle.unwritten import MeterWithDirtyMemory
 from spkit.ranks.devices import on_first_rank
+
+_MOST_GROWTH = 1000  # of an error, from one layer to a later one
 
 
 class Depths(NamedTuple):
@@ -84,7 +86,8 @@ def follow_backward(
             return None
         return next(_blamed(lined_up, unsharded, set(lined_up) - _harmless(lined_up, unsharded)), None)
 
-    return on_first_rank(locate, _record_shards(sharded, chip, of_backward=True).values, sharded.group)
+    mine = _record_shards(sharded, chip, of_backward=True).with_zeros_where_unreached()
+    return on_first_rank(locate, mine, sharded.group)
 
 
 def _source_of_leak(owner: str | None, lined_up: dict[Tap, _LinedUp], unsharded: Recording) -> str | None:
@@ -137,11 +140,18 @@ def _harmless(lined_up: dict[Tap, _LinedUp], unsharded: Recording) -> set[Tap]:
 
 
 def _blamed(lined_up: dict[Tap, _LinedUp], unsharded: Recording, taps: set[Tap]) -> Iterator[str]:
-    for tap, found in lined_up.items():
-        if tap in taps and not found.comparison.ok:
+    worst = max((lined_up[tap].comparison.row_error for tap in taps), default=0)
+
+    def agrees(tap: Tap) -> bool:
+        """Or is just past its tolerance, and far too slight to explain the worst difference."""
+        found = lined_up[tap].comparison
+        return found.ok or (found.excess <= SLACK and found.row_error < worst / _MOST_GROWTH)
+
+    for tap in lined_up:
+        if tap in taps and not agrees(tap):
             # What a submodule is given was made by its caller, which is to blame unless that is known to be right.
             given = Tap(tap.call, False, 0)
-            is_given_right = lined_up[given].comparison.ok if given in lined_up else given not in unsharded.values
+            is_given_right = agrees(given) if given in lined_up else given not in unsharded.values
             is_its_own = tap.is_result and is_given_right
             yield tap.call.module if is_its_own else unsharded.around(tap.call)
 

@@ -215,6 +215,11 @@ class Diagnosis:
             yield f"Divided by P, as where ranks average, {bad.part} is {factor_text(bad.factor)}."
         elif bad.factor is not None:
             yield f"T{str(bad.part)[1:]} is {factor_text(bad.factor)}."
+        elif bad.part.kind == "gradient" and not self.runs.under_test.loss and (losses := _read_as_times_p(found)):
+            yield (
+                f"spkit divided the gradients by P, since it read {some_text(losses)} as that of ranks that average. "
+                "If they do not, that output is wrong, and this gradient may be right."
+            )
         if bad.factor == 0 and bad.part.kind == "gradient" and bad.part.name in self._trained:
             yield "spkit reads .grad. If the code keeps it elsewhere, as in main_grad, let sync copy it there."
         if bad.part.kind == "gradient" and self.runs.ranks > 1:
@@ -336,6 +341,11 @@ class Diagnosis:
         parts = self.runs.structure.differentiable - self.runs.structure.with_tokens
         wholes = [each.part for each in found.errors.comparisons if each.reading in ("", conventions.WHOLE.name)]
         return [part for part in wholes if part in parts]
+
+
+def _read_as_times_p(found: Attempt) -> list[str]:
+    outputs = [each for each in found.errors.comparisons if each.part.kind == "output" and each.reading]
+    return [str(each.part) for each in outputs if conventions.READINGS[each.reading].times_p]
 
 
 def _other_wrong_buffers(found: Attempt, bad: Comparison) -> list[str]:

@@ -41,6 +41,7 @@ class Recording:
         self._submodules, self.of_backward, self._meter = submodules, of_backward, meter
         self._open: list[tuple[Invocation, int]] = []  # each with the bytes that had been sent when it began
         self._calls: Counter[str] = Counter()
+        self._zeros: dict[Tap, Tensor] = {}
 
     def run(self, forward: Callable[[], Any], backward: Callable[[Any], Any], with_graph: bool = False) -> "Recording":
         # Hooks would change a compiled graph, or never run.
@@ -49,9 +50,14 @@ class Recording:
                 self._enter("", None, (), {})
                 out = self._leave(forward())
             if self.of_backward:
+                self.values.clear()  # forward may have differentiated something itself
                 self.running.follow_backward(_floats(out).values())
                 backward(out)
         return self
+
+    def with_zeros_where_unreached(self) -> dict[Tap, Tensor]:
+        """A tensor in the graph that backward never came to has a gradient of 0, as before a step that cuts it."""
+        return self._zeros | self.values
 
     @contextmanager
     def _hooked(self) -> Iterator[None]:
@@ -75,7 +81,7 @@ class Recording:
         self.stacks[call] = tuple(call for call, _ in self._open)
         self.running.turn_to(name)
         if self.of_backward:
-            args, kwargs = _aliased((args, kwargs))
+            args, kwargs = _apart((args, kwargs), lambda x: x.view_as(x))
             for index, x in enumerate(_floats((args, kwargs)).values()):
                 if x.requires_grad:
                     self._keep_gradient(Tap(call, True, index), x)
@@ -92,7 +98,8 @@ class Recording:
     def _leave(self, out: Any) -> Any:
         call, sent_before = self._open.pop()
         self.bytes_sent[call.module] += self._sent - sent_before
-        out = _aliased(out) if self.of_backward else out
+        if self.of_backward:  # no view, whose hook a later write such as an in-place ReLU's would cut out of the graph
+            out = _apart(out, Tensor.clone)
         for path, x in _floats(out).items():
             if not self.of_backward:
                 self._keep(Tap(call, True, path), x)
@@ -113,6 +120,8 @@ class Recording:
 
         self.nodes[tap] = x.grad_fn
         x.register_hook(keep)
+        if torch.is_grad_enabled():
+            self._zeros[tap] = as_real(plain_copy(x)).zero_()
 
     def feeding(self, taps: Collection[Tap], avoiding: Collection[Tap] = ()) -> set[Tap]:
         """In forward, the earlier ones from which autograd computed any of these, by a way `avoiding` those others."""
@@ -153,6 +162,6 @@ def _can_be_tapped(x: Tensor) -> bool:
     return (x.is_floating_point() or x.is_complex()) and not (x.is_nested or is_under_torch_func) and has_values(x)
 
 
-def _aliased(tree: Any) -> Any:
-    """A view's gradient is what comes by this one call, and not by the tensor's other uses."""
-    return tree_map_only(Tensor, lambda x: x.view_as(x) if x.requires_grad and not x.is_nested else x, tree)
+def _apart(tree: Any, twin: Callable[[Tensor], Tensor]) -> Any:
+    """A twin's gradient is what comes by this one call, and not by the tensor's other uses."""
+    return tree_map_only(Tensor, lambda x: twin(x) if x.requires_grad and not x.is_nested else x, tree)
