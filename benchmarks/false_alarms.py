@@ -22,13 +22,15 @@ from zoo.blind_modules import MODULES
 
 DTYPES = ("float32", "float16", "bfloat16")
 RANKS_BY_SEED = (2, 3, 2, 4, 2)
+CPU_ONLY = ("flash_ring_aten",)  # it calls the CPU's kernel
 COLUMNS = ("name", "seed", "dtype", "cases", "false_alarms", "past_tolerance", "worst_excess", "worst_case")
 
 
-def checks(seed):
+def checks(seed, device):
     is_tried = None if seed == 0 else lambda case: case.seq_len < 200
     for name, (fn, settings) in FUNCTIONS.items():
-        yield name, partial(spkit.check, fn, where=is_tried, **settings)
+        if device == "cpu" or name not in CPU_ONLY:
+            yield name, partial(spkit.check, fn, where=is_tried, **settings)
     for name, (module, parallelize, inputs, settings) in MODULES.items():
         yield name, partial(spkit.check_module, module, parallelize, inputs, **settings)
 
@@ -42,18 +44,19 @@ def row_of(verdict):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, default=Path("runs/false_alarms.csv"))
+    parser.add_argument("--out", type=Path, help="by default runs/false_alarms_DEVICE.csv")
     parser.add_argument("--seeds", type=int, nargs="+", default=range(len(RANKS_BY_SEED)))
     parser.add_argument("--only", default="*", help="a pattern of names")
-    parser.add_argument("--device", default="cpu", help="give each kind of device its own --out")
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
+    arguments.out = arguments.out or Path(f"runs/false_alarms_{arguments.device}.csv")
     arguments.out.parent.mkdir(parents=True, exist_ok=True)
     with open(arguments.out, "a+", buffering=1) as file:
         file.seek(0)
         done = {tuple(row[:3]) for row in csv.reader(file)}
         for seed in arguments.seeds:
             with spkit.Ranks(RANKS_BY_SEED[seed], arguments.device) as ranks:
-                for dtype, (name, check) in product(DTYPES, checks(seed)):  # so that right answers are used again
+                for dtype, (name, check) in product(DTYPES, checks(seed, ranks.device)):  # to use right answers again
                     if fnmatch(name, arguments.only) and (name, str(seed), dtype) not in done:
                         verdict = check(ranks, dtype=dtype, seed=seed)
                         csv.writer(file).writerow((name, seed, dtype, *row_of(verdict)))
