@@ -211,11 +211,13 @@ class Diagnosis:
             )
 
     def _by_the_reading(self, found: Attempt, bad: Comparison) -> Iterator[str]:
-        if bad.factor is not None and bad.reading and conventions.READINGS[bad.reading].times_p:
+        was_divided = bool(bad.reading) and conventions.READINGS[bad.reading].times_p
+        losses = [] if self.runs.under_test.loss else _read_as_times_p(found)
+        if bad.factor is not None and was_divided:
             yield f"Divided by P, as where ranks average, {bad.part} is {factor_text(bad.factor)}."
         elif bad.factor is not None:
             yield f"T{str(bad.part)[1:]} is {factor_text(bad.factor)}."
-        elif bad.part.kind == "gradient" and not self.runs.under_test.loss and (losses := _read_as_times_p(found)):
+        elif bad.part.kind == "gradient" and was_divided and losses:
             yield (
                 f"spkit divided the gradients by P, since it read {some_text(losses)} as that of ranks that average. "
                 "If they do not, that output is wrong, and this gradient may be right."
