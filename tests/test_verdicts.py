@@ -3642,3 +3642,28 @@ def test_rounding_does_not_take_the_blame_for_a_gross_fault_further_on(gloo2):
 def test_a_gradient_that_was_averaged_for_another_outputs_sake_says_so(gloo2):
     verdict = check(gloo2, lambda y: (y, y.square().mean()), lambda y, **_: (y + y - y.detach(), y.square().mean()))
     assert "since it read the output [1] as that of ranks that average" in verdict.failures[0].cause
+
+
+def test_a_layer_that_differentiates_in_forward_is_not_blamed_for_a_later_fault(gloo2):
+    class Force(Then):
+        def forward(self, x):
+            return torch.autograd.grad(super().forward(x).sum(), x, create_graph=True)[0]
+
+    def parallelize(module, layout, group):
+        module[2].finish = lambda y: 2 * y - y.detach()
+        return module
+
+    module = nn.Sequential(Then(torch.tanh), Force(torch.tanh), Then(torch.clone))
+    assert spkit.check_module(module, parallelize, states, gloo2, seq_lens=6).first_divergence == "2"
+
+
+def test_an_array_among_the_sharded_inputs_is_refused_as_no_tensor(gloo2):
+    class Weighted(Then):
+        def forward(self, x, weights):
+            return super().forward(x)
+
+    def inputs(seq_len):
+        return states(seq_len), np.ones((2, seq_len))
+
+    with pytest.raises(ValueError, match="input 1 holds no tensor"):
+        spkit.check_module(Weighted(torch.tanh), lambda module, *_: module, inputs, gloo2, sharded_inputs=[0, 1])

@@ -133,6 +133,8 @@ def _sharded(
         arguments = seen[length].arguments
         its_own = {id(leaf) for _, leaf in leaves(arguments.by_key.get(str(key)))}
         named = {part for part, x in arguments.tensors.items() if id(x) in its_own}
+        if not named and str(key) in arguments.by_key:
+            raise ValueError(f"sharded_inputs: input {key} holds no tensor, and spkit cuts only those.")
         if not named or not named <= with_tokens:
             raise ValueError(f"sharded_inputs: input {key} must have {rule}.")
         sharded |= named
