@@ -3667,3 +3667,10 @@ def test_an_array_among_the_sharded_inputs_is_refused_as_no_tensor(gloo2):
 
     with pytest.raises(ValueError, match="input 1 holds no tensor"):
         spkit.check_module(Weighted(torch.tanh), lambda module, *_: module, inputs, gloo2, sharded_inputs=[0, 1])
+
+
+@pytest.mark.quick
+def test_a_python_float_from_float64_weights_keeps_their_tolerance():
+    table, ids = modules.seeded(partial(nn.Embedding, 9, 64)).double(), torch.arange(9)
+    judge, loss = spkit.judge(lambda ids: table(ids).exp().mean().item(), ids), table(ids).exp().mean().item()
+    assert judge(loss, None).ok and not judge((1 + 1e-9) * loss, None).ok

@@ -92,8 +92,11 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
 def _as_computed(result: Any, of_weights: set[torch.dtype]) -> Results:
     """Where no input has a float's dtype. A Python float, or a float64 from narrower weights, was cast last."""
     outputs = outputs_of(result)
-    cast = [Part("output", path) for path, leaf in leaves(result) if type(leaf) is float]
-    if of_weights - {torch.float64}:
+    if not of_weights:
+        cast = [Part("output", path) for path, leaf in leaves(result) if type(leaf) is float]
+    elif of_weights == {torch.float64}:
+        cast = []
+    else:
         cast = [part for part, x in outputs.items() if x.dtype == torch.float64]
     return outputs | {part: outputs[part].float() for part in cast}
 
