@@ -86,8 +86,7 @@ def follow_backward(
             return None
         return next(_blamed(lined_up, unsharded, set(lined_up) - _harmless(lined_up, unsharded)), None)
 
-    mine = _record_shards(sharded, chip, of_backward=True).with_zeros_where_unreached()
-    return on_first_rank(locate, mine, sharded.group)
+    return on_first_rank(locate, _record_shards(sharded, chip, of_backward=True).values, sharded.group)
 
 
 def _source_of_leak(owner: str | None, lined_up: dict[Tap, _LinedUp], unsharded: Recording) -> str | None:
@@ -108,7 +107,7 @@ def _record_shards(sharded: Sharded, chip: AbstractContextManager[None], of_back
         with MeterWithDirtyMemory():
             sharded.set_up()
         with MeterWithDirtyMemory() as meter:
-            recording = Recording(sharded.module.submodules, of_backward, meter)
+            recording = Recording(sharded.module.submodules, of_backward, meter, fills_unreached=True)
             try:
                 return recording.run(sharded.forward, sharded.backward, with_graph=sharded.under_test.backward)
             except Exception as error:

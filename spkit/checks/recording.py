@@ -30,9 +30,18 @@ class Tap(NamedTuple):
 
 
 class Recording:
-    """`values` are in the order in which they came about. The root is the submodule named ""."""
+    """`values` are in the order in which they came about. The root is the submodule named "".
 
-    def __init__(self, submodules: Mapping[str, nn.Module], of_backward: bool, meter: Meter | None = None) -> None:
+    With `fills_unreached`, a tensor in the graph that backward never comes to has a gradient of 0, as before a cut.
+    """
+
+    def __init__(
+        self,
+        submodules: Mapping[str, nn.Module],
+        of_backward: bool,
+        meter: Meter | None = None,
+        fills_unreached: bool = False,
+    ) -> None:
         self.values: dict[Tap, Tensor] = {}
         self.stacks: dict[Invocation, tuple[Invocation, ...]] = {}  # the calls around each, from the root to itself
         self.nodes: dict[Tap, Any] = {}  # of autograd's graph, where one is built
@@ -41,6 +50,7 @@ class Recording:
         self._submodules, self.of_backward, self._meter = submodules, of_backward, meter
         self._open: list[tuple[Invocation, int]] = []  # each with the bytes that had been sent when it began
         self._calls: Counter[str] = Counter()
+        self._fills_unreached = fills_unreached
         self._zeros: dict[Tap, Tensor] = {}
 
     def run(self, forward: Callable[[], Any], backward: Callable[[Any], Any], with_graph: bool = False) -> "Recording":
@@ -53,11 +63,8 @@ class Recording:
                 self.values.clear()  # forward may have differentiated something itself
                 self.running.follow_backward(_floats(out).values())
                 backward(out)
+                self.values = self._zeros | self.values
         return self
-
-    def with_zeros_where_unreached(self) -> dict[Tap, Tensor]:
-        """A tensor in the graph that backward never came to has a gradient of 0, as before a step that cuts it."""
-        return self._zeros | self.values
 
     @contextmanager
     def _hooked(self) -> Iterator[None]:
@@ -120,7 +127,7 @@ class Recording:
 
         self.nodes[tap] = x.grad_fn
         x.register_hook(keep)
-        if torch.is_grad_enabled():
+        if self._fills_unreached and torch.is_grad_enabled():
             self._zeros[tap] = as_real(plain_copy(x)).zero_()
 
     def feeding(self, taps: Collection[Tap], avoiding: Collection[Tap] = ()) -> set[Tap]:
