@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from spkit.errors import Unsupported
 from spkit.ops.groups import current_device
-from spkit.oracle.comparison import Comparison, Expected, Part, as_real, in_float64
+from spkit.oracle.comparison import Comparison, Expected, Part, as_real
 from spkit.oracle.errors import Errors
 from spkit.oracle.leaves import is_dense, leaves, not_compared, other_dtypes, other_orders, outputs_of
 from spkit.oracle.runs import Convert, Results
@@ -77,7 +77,7 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
     def compare(out: Any, grads: Any) -> Errors:
         got = _by_row(out)
         found = [each.compare(got[part]) if part in got else each.missing() for part, each in expected.items()]
-        if not all(in_float64(x).isfinite().all() for x in outputs_of(grads).values()):
+        if not all(map(_is_finite, outputs_of(grads).values())):
             note = "A gradient is not finite."
             found.append(Comparison(Part("gradient", ""), inf, 0.0, inf, 0.0, flaw="not finite", note=note))
         uncompared = [*not_compared(right, expected), *not_compared(out, expected), *other_orders(out, expected)]
@@ -99,6 +99,11 @@ def _as_computed(result: Any, of_weights: set[torch.dtype]) -> Results:
     else:
         cast = [part for part, x in outputs.items() if x.dtype == torch.float64]
     return outputs | {part: outputs[part].float() for part in cast}
+
+
+def _is_finite(x: Tensor) -> bool:
+    """torch cannot test a float8 for that."""
+    return bool((x.float() if x.itemsize == 1 else x).isfinite().all())
 
 
 def _narrowest(*tensors: Tensor) -> torch.dtype | None:
