@@ -13,8 +13,9 @@ from spkit.checks.state import is_sendable
 from spkit.errors import one_of
 from spkit.ops.groups import Group
 from spkit.oracle.attention_case import AttentionCase
+from spkit.oracle.comparison import OUTPUT
 from spkit.oracle.decode_case import DecodeCase
-from spkit.oracle.leaves import as_dense, has_values, is_dtensor, is_same
+from spkit.oracle.leaves import as_dense, has_values, is_dtensor, is_same, unread_placements
 
 SIGNATURES = {
     "prefill": "fn(q, k, v, *, seq_len, group, causal)",
@@ -105,7 +106,7 @@ class OwnAttention:
                 changed += [name for name, x in keywords.items() if isinstance(x, list) and x != its_keywords[name]]
                 writes.extend(f"what it writes to {name}" for name in changed)
                 if is_dtensor(out) and self.order != "whole":
-                    writes.append("the placements of the output, a DTensor of which only the local tensor is read")
+                    writes.append(unread_placements(OUTPUT))
             return self._readable(out) if isinstance(out, Tensor) else out
 
         return call

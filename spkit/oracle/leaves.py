@@ -183,11 +183,15 @@ def other_orders(result: Any, unsharded: Iterable[Part]) -> Iterator[str]:
                 yield f"the order of the fields of {Part('output', path)}, which is another than unsharded"
 
 
+def unread_placements(output: Part) -> str:
+    return f"the placements of {output}, a DTensor of which only the local tensor is read"
+
+
 def not_compared(result: Any, known: Collection[Part], placed: Collection[Part] = ()) -> Iterator[str]:
     """In words, all that it holds beside the `known` outputs, and the placements of the `placed` ones."""
     for part in dtensors_of(result):
         if part not in placed:
-            yield f"the placements of {part}, a DTensor of which only the local tensor is read"
+            yield unread_placements(part)
     for path, _, children in _nodes(result):
         if any(isinstance(key, _Entry) for key in children or ()):
             yield f"the keys of {Part('output', path)}, which are objects that spkit cannot match"
