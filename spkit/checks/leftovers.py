@@ -21,6 +21,7 @@ from spkit.meter.watch import Watch
 from spkit.oracle.comparison import Part, in_float64
 from spkit.oracle.runs import Results
 from spkit.ranks.blame import RankError
+from spkit.ranks.parcel import Parcel
 from spkit.ranks.ranks import Ranks
 
 _ALIKE = 1e-5  # as a share of a result's size. Even a float64 copy may compute some steps in float32.
@@ -97,12 +98,13 @@ class Leftovers:
     def _on_the_ranks(self, probe: _Probe) -> dict[Part, _Digest] | Exception:
         has_begun, self._has_begun = self._has_begun, True
         try:
-            return self.ranks.run(_on_the_first, probe.solve, has_begun)[0]
+            return self.ranks.run(_on_the_first, Parcel(probe.solve), has_begun)[0]
         except RankError as error:
             return error
 
 
-def _on_the_first(solve: Callable[[], Results], has_begun: bool) -> dict[Part, _Digest] | Communicates:
+def _on_the_first(parcel: Parcel, has_begun: bool) -> dict[Part, _Digest] | Communicates:
+    solve = parcel.open().value  # on every rank, since it imports modules
     if dist.get_rank() or (has_begun and any(_was_patched(now, before) for now, before in _namespaces)):
         return {}
     try:

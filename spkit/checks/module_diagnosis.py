@@ -13,7 +13,6 @@ from spkit.checks.module_trial import SEEM_REDUCED, holds_other_values
 from spkit.checks.module_verdict import ModuleFailure
 from spkit.checks.sharded import DETACHED, Setting, Sharded
 from spkit.checks.state import repeats, state_of
-from spkit.checks.unsharded import ModuleUnderTest
 from spkit.checks.verdict import factor_text
 from spkit.layout.chips import Chip
 from spkit.layout.padding import Layout
@@ -23,6 +22,7 @@ from spkit.oracle.comparison import Comparison, Part
 from spkit.oracle.crash import Site
 from spkit.oracle.harness import Attempt, is_emulated
 from spkit.ranks.blame import RankError
+from spkit.ranks.parcel import Parcel
 from spkit.text.display import some_text
 
 _BEFORE_FORWARD = ("preparing", "setting up")
@@ -51,7 +51,7 @@ class Diagnosis:
         self.runs.leftovers.next_length = setting.layout.seq_len
         self.runs.leftovers.clear()
         with runner.ranks.deadline(runner.timeout, extensions=100):
-            return runner.ranks.run(_with_taps, function, under_test, setting, runner.chip, emulated, *more)[0]
+            return runner.ranks.run(_with_taps, function, Parcel(under_test), setting, runner.chip, emulated, *more)[0]
 
     def _follow(self, length: int, **changes: Any) -> Depths:
         """The verdict is in by now. If the module cannot be tapped, it is only the fault's place that is lost."""
@@ -367,6 +367,6 @@ def _is_all_but_exact(found: Attempt | None, failed: Attempt) -> bool:
 
 
 def _with_taps(
-    function: Any, under_test: ModuleUnderTest, setting: Setting, chip: Chip | None, emulated: bool, *more: Any
+    function: Any, under_test: Parcel, setting: Setting, chip: Chip | None, emulated: bool, *more: Any
 ) -> Any:
-    return function(Sharded(under_test, setting, None), on_chip(chip, emulated), *more)
+    return function(Sharded(under_test.open().value, setting, None), on_chip(chip, emulated), *more)

@@ -5,8 +5,8 @@ OF_ANY = (
     "another backend's rules, such as NCCL's that two ranks may both send first only within a batch",
     "unwritten memory that torch.empty did not give, as after resize_",
     "libraries' global settings as they are in this process",
-    "a setting that a script's function or a closure shares with a module by a bare name, since the ranks get a copy "
-    "of it (write module.NAME)",
+    "a setting that a script's function or a closure shares with a module by a bare name, unless it is a whole global "
+    "that is alike here and on the ranks (write module.NAME)",
     "ranks seeded otherwise than these, on which a random draw that nothing broadcasts may happen to agree",
 )
 OF_SHARDS = ("shards that are strided, or hold NaN in pad rows",)

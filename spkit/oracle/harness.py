@@ -26,6 +26,7 @@ from spkit.oracle.errors import Errors
 from spkit.oracle.unwritten import MeterWithDirtyMemory
 from spkit.ranks import devices
 from spkit.ranks.blame import RankError
+from spkit.ranks.parcel import Parcel
 from spkit.ranks.ranks import Ranks
 
 _MOST_LAPS, _MOST_LAPS_OF_THE_EXCHANGE = 25, 7
@@ -182,7 +183,7 @@ def attempt(ranks: Ranks, job: Job, deadline: AbstractContextManager[Any] | None
     """
     phase = "preparing"
     try:
-        ranks.run(_begin, job, is_emulated(job.chip, ranks))
+        ranks.run(_begin, Parcel(job), is_emulated(job.chip, ranks))
         with deadline or nullcontext():
             for phase in _PHASES:  # noqa: B007
                 ranks.run(_next_phase, job.is_large)
@@ -216,8 +217,9 @@ def _stopped(error: RankError, phase: str, members: range) -> Attempt:
 _running: list[Iterator[Sample | None]] = []  # on each rank, from one of `attempt`'s calls to the next
 
 
-def _begin(job: Job, emulated: bool) -> None:
-    _running[:] = [_phases(job, emulated)]
+def _begin(parcel: Parcel, emulated: bool) -> None:
+    job, lost_writes = parcel.open()
+    _running[:] = [_phases(job, emulated, lost_writes)]
     _next_phase(job.is_large)
 
 
@@ -232,7 +234,7 @@ def _next_phase(is_large: bool) -> Sample | None:
         return sample
 
 
-def _phases(job: Job, emulated: bool) -> Iterator[Sample | None]:
+def _phases(job: Job, emulated: bool, lost_writes: Callable[[], list[str]]) -> Iterator[Sample | None]:
     group = devices.subgroup(job.members)
     if dist.get_rank() not in job.members:
         return
@@ -268,7 +270,7 @@ def _phases(job: Job, emulated: bool) -> Iterator[Sample | None]:
     yield None
 
     with examined("judging"):
-        errors, extras = trial.judge(out, grads), trial.extras(out)
+        errors, extras = trial.judge(out, grads).with_not_compared(lost_writes()), trial.extras(out)
     if backward_meter and errors.grad_error is None:
         errors = errors.with_not_compared(["the gradients, which the judge did not compare"])
     del out, grads

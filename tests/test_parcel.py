@@ -1,0 +1,118 @@
+"""A function that travels by value still shares a module's settings with that module on the ranks."""
+
+import importlib
+import sys
+
+import pytest
+import torch
+
+import spkit
+
+MODEL = """
+import dataclasses, types, torch
+
+@dataclasses.dataclass(slots=True)
+class Options:
+    fused: bool = False
+    note: str = ""
+
+OPTIONS, FLAGS, STEPS, FUSED = Options(), {"fused": False}, [], False
+
+def is_fused():
+    return OPTIONS.fused or FLAGS["fused"] or "fused" in STEPS or FUSED
+
+class Layer(torch.nn.Linear):
+    is_sharded = False
+
+    def forward(self, x):
+        return super().forward(x) + self.bias * (self.is_sharded and is_fused())  # which adds the bias twice
+
+def attend(q, k, v, **options):
+    import spkit
+    return spkit.attention(q, k, v, **options) * (2 if is_fused() else 1)
+
+def by_global(fused):
+    def turn():
+        global FUSED
+        FUSED = fused
+    return turn
+"""
+WRITES = {
+    "an object": "def turn(): OPTIONS.fused = fused",
+    "a dict": "def turn(): FLAGS['fused'] = fused",
+    "a list": "def turn(): STEPS[:] = ['fused'] * fused",
+    "another name": "options = OPTIONS\ndef turn(): options.fused = fused",
+    "an argument": "import functools\nturn = functools.partial(setattr, OPTIONS, 'fused', fused)",
+    "a closure's global": "turn = by_global(fused)",
+}
+
+
+@pytest.fixture
+def model(tmp_path, monkeypatch):
+    name = f"model_{tmp_path.name}"
+    (tmp_path / f"{name}.py").write_text(MODEL)
+    monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module(name)
+    del sys.modules[name]
+
+
+def in_a_notebook(model, cell, fused):
+    notebook = {"__name__": "__main__", "fused": fused}
+    exec(f"from {model.__name__} import *\n{cell}", notebook)
+    return notebook["turn"]
+
+
+def check(ranks, model, turn):
+    def parallelize(layer, layout, group):
+        turn()
+        layer.is_sharded = True
+        return layer
+
+    return spkit.check_module(model.Layer(4, 4), parallelize, lambda n: torch.randn(2, n, 4), ranks, seq_lens=6)
+
+
+@pytest.mark.parametrize("cell", WRITES.values(), ids=WRITES)
+def test_a_write_by_a_bare_name_reaches_the_model_each_time(gloo2, model, cell):
+    for fused in (True, False):
+        verdict = check(gloo2, model, in_a_notebook(model, cell, fused))
+        assert verdict.ok != fused and not verdict.not_judged
+    assert not model.is_fused()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_attention_is_checked_on_the_path_that_it_turns_on(gloo2, model, fused):
+    turn, attend = in_a_notebook(model, WRITES["an object"], fused), model.attend
+
+    def attention(q, k, v, *, seq_len, group, causal):
+        turn()
+        return attend(q, k, v, seq_len=seq_len, group=group, causal=causal)
+
+    assert spkit.check(attention, gloo2, where=lambda case: case.seq_len == 2).ok != fused
+
+
+def test_a_setting_that_was_changed_here_still_travels(gloo2, model):
+    turn = in_a_notebook(model, "def turn(): FLAGS['fused'] = OPTIONS.note == 'fuse'", None)
+    assert check(gloo2, model, turn).ok
+    model.OPTIONS.note = "fuse"
+    assert not check(gloo2, model, turn).ok
+
+
+def test_a_write_that_goes_to_a_copy_is_named(gloo2, model):
+    model.OPTIONS.note = "changed here"
+    verdict = check(gloo2, model, in_a_notebook(model, WRITES["an object"], True))
+    assert f"what is written to OPTIONS, of which the ranks got a copy (write {model.__name__}.OPTIONS)" in str(verdict)
+
+
+def test_what_parallelize_leaves_does_not_reach_the_right_answers(gloo2, model):
+    options = model.OPTIONS
+
+    class Layer(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.bias * options.fused
+
+    def parallelize(layer, layout, group):
+        options.fused = True
+        return layer
+
+    verdict = spkit.check_module(Layer(4, 4), parallelize, lambda n: torch.randn(2, n, 4), gloo2, seq_lens=[4, 6])
+    assert "2 wrong" in str(verdict)
