@@ -3674,3 +3674,17 @@ def test_a_python_float_from_float64_weights_keeps_their_tolerance():
     table, ids = modules.seeded(partial(nn.Embedding, 9, 64)).double(), torch.arange(9)
     judge, loss = spkit.judge(lambda ids: table(ids).exp().mean().item(), ids), table(ids).exp().mean().item()
     assert judge(loss, None).ok and not judge((1 + 1e-9) * loss, None).ok
+
+
+def test_autocast_that_is_left_on_does_not_reach_the_right_answers(gloo2):
+    def leaving_it_on(out, **_):
+        torch.set_autocast_enabled("cpu", True)
+        return out
+
+    def attention(q, k, v, *, seq_len, group, causal):
+        return leaving_it_on(spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal))
+
+    assert spkit.check(attention, gloo2, where=lambda case: case.seq_len == 2).ok
+    verdict = check(gloo2, lambda y: y, lambda y, **_: leaving_it_on(1.001 * y), seq_lens=[4, 6])
+    assert "2 wrong" in str(verdict)
+    assert gloo2.run(torch.is_autocast_enabled, "cpu") == [False, False]

@@ -20,7 +20,7 @@ from spkit.meter.emulation import on_chip
 from spkit.oracle import conventions
 from spkit.oracle.comparison import Comparison, Part
 from spkit.oracle.crash import Site
-from spkit.oracle.harness import Attempt, is_emulated
+from spkit.oracle.harness import Attempt, is_emulated, with_autocast
 from spkit.ranks.blame import RankError
 from spkit.ranks.parcel import Parcel
 from spkit.text.display import some_text
@@ -369,4 +369,5 @@ def _is_all_but_exact(found: Attempt | None, failed: Attempt) -> bool:
 def _with_taps(
     function: Any, under_test: Parcel, setting: Setting, chip: Chip | None, emulated: bool, *more: Any
 ) -> Any:
-    return function(Sharded(under_test.open().value, setting, None), on_chip(chip, emulated), *more)
+    with with_autocast(torch.is_autocast_enabled("cpu")):
+        return function(Sharded(under_test.open().value, setting, None), on_chip(chip, emulated), *more)

@@ -219,8 +219,25 @@ _running: list[Iterator[Sample | None]] = []  # on each rank, from one of `attem
 
 def _begin(parcel: Parcel, emulated: bool) -> None:
     job, lost_writes = parcel.open()
-    _running[:] = [_phases(job, emulated, lost_writes)]
+    _running[:] = [_restoring_autocast(_phases(job, emulated, lost_writes))]
     _next_phase(job.is_large)
+
+
+def _restoring_autocast(phases: Iterator[Sample | None]) -> Iterator[Sample | None]:
+    """Code under test may leave it on, and later right answers and their tolerances would be computed under it."""
+    with with_autocast(torch.is_autocast_enabled("cpu")):
+        yield from phases
+
+
+@contextmanager
+def with_autocast(is_on: bool) -> Iterator[None]:
+    """The CPU's, where the oracle runs. Not torch.autocast, which would keep the casts of blocks within it."""
+    before = torch.is_autocast_enabled("cpu")
+    torch.set_autocast_enabled("cpu", is_on)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cpu", before)
 
 
 def _next_phase(is_large: bool) -> Sample | None:
@@ -240,7 +257,7 @@ def _phases(job: Job, emulated: bool, lost_writes: Callable[[], list[str]]) -> I
         return
     with examined("preparing", (Unsupported,)):
         devices.largest(0, group)  # a group's first collective builds its communicator
-        trial = job.prepare(group)
+        trial, had_autocast = job.prepare(group), torch.is_autocast_enabled("cpu")
     yield None
 
     recording, meter, backward_meter, grads = Recording(), MeterWithDirtyMemory(), None, None
@@ -269,7 +286,7 @@ def _phases(job: Job, emulated: bool, lost_writes: Callable[[], list[str]]) -> I
     peak_memory_bytes = devices.take_peak_memory()
     yield None
 
-    with examined("judging"):
+    with examined("judging"), with_autocast(had_autocast):
         errors, extras = trial.judge(out, grads).with_not_compared(lost_writes()), trial.extras(out)
     if backward_meter and errors.grad_error is None:
         errors = errors.with_not_compared(["the gradients, which the judge did not compare"])
