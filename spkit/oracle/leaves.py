@@ -94,12 +94,10 @@ def _children(node: Any) -> Mapping[Any, Any] | None:
 def _named(children: Mapping[Any, Any]) -> dict[Any, Any]:
     """By keys that, as text, tell the entries apart in any copy. Whisper keys a cache by modules, which do not."""
     children = {key.item() if isinstance(key, np.generic) else key: child for key, child in children.items()}
-    uses, entries = Counter(map(repr, children)), map(_Entry, count())
-
-    def is_a_name(key: Any) -> bool:
-        return uses[repr(key)] == 1 and " at 0x" not in repr(key) and not isinstance(key, Tensor | nn.Module)
-
-    return {key if is_a_name(key) else next(entries): child for key, child in children.items()}
+    texts = ["" if isinstance(key, Tensor | nn.Module) else repr(key) for key in children]
+    names = {text for text, uses in Counter(texts).items() if text and uses == 1 and " at 0x" not in text}
+    entries = map(_Entry, count())
+    return {key if text in names else next(entries): child for text, (key, child) in zip(texts, children.items())}
 
 
 def _field(node: Any, name: str) -> Any:
