@@ -24,6 +24,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.nn.functional import all_gather, all_reduce
 from torch.distributed.tensor import DeviceMesh, DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.flex_attention import flex_attention
 from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
@@ -3688,3 +3689,15 @@ def test_autocast_that_is_left_on_does_not_reach_the_right_answers(gloo2):
     verdict = check(gloo2, lambda y: y, lambda y, **_: leaving_it_on(1.001 * y), seq_lens=[4, 6])
     assert "2 wrong" in str(verdict)
     assert gloo2.run(torch.is_autocast_enabled, "cpu") == [False, False]
+
+
+def test_a_tensor_subclass_may_be_constructed_on_both_sides(gloo2):
+    def attend(q, k, end):
+        return F.scaled_dot_product_attention(q, k[:, :end], k[:, :end], causal_lower_right(q.size(1), end))
+
+    def sharded(y, layout, rank, ahead=0):
+        return attend(y, torch.cat(all_gather(y), 1), min((rank + 1) * y.size(1) + ahead, layout.seq_len))
+
+    assert check(gloo2, lambda y: attend(y, y, y.size(1)), sharded).ok
+    assert "1 wrong" in str(check(gloo2, lambda y: attend(y, y, y.size(1)), partial(sharded, ahead=1)))
+    assert "__new__" not in vars(torch.Tensor)

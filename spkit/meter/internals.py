@@ -1,12 +1,14 @@
 """What spkit reads from torch's private API to watch ranks. Each has a test that fails when torch changes it."""
 
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -21,6 +23,30 @@ class OperatorMode(TorchDispatchMode):
     @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True
+
+    def __enter__(self) -> Any:
+        with _changing:
+            if not _open:
+                setattr(Tensor, "__new__", staticmethod(_new_tensor))  # noqa: B010
+            _open.append(self)
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        with _changing:
+            _open.remove(self)
+            if not _open:
+                delattr(Tensor, "__new__")
+
+
+_open: list[OperatorMode] = []
+_changing = threading.Lock()
+
+
+def _new_tensor(kind: type[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    """Under any mode, torch fails to construct a subclass, such as the mask that `causal_lower_right` gives."""
+    with nullcontext() if kind is Tensor else _python_dispatch._disable_current_modes():
+        return torch._C.TensorBase.__new__(kind, *args, **kwargs)
 
 
 def always_compiled() -> AbstractContextManager[Any]:
