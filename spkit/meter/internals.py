@@ -3,7 +3,7 @@
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ class OperatorMode(TorchDispatchMode):
         return True
 
     def __enter__(self) -> Any:
+        load_dynamo()  # which must see torch's own __new__
         with _changing:
             if not _open:
                 setattr(Tensor, "__new__", staticmethod(_new_tensor))  # noqa: B010
@@ -41,12 +42,16 @@ class OperatorMode(TorchDispatchMode):
 
 _open: list[OperatorMode] = []
 _changing = threading.Lock()
+_native_new = Tensor.__new__
 
 
 def _new_tensor(kind: type[Tensor], *args: Any, **kwargs: Any) -> Tensor:
     """Under any mode, torch fails to construct a subclass, such as the mask that `causal_lower_right` gives."""
-    with nullcontext() if kind is Tensor else _python_dispatch._disable_current_modes():
-        return torch._C.TensorBase.__new__(kind, *args, **kwargs)
+    is_traced = torch.compiler.is_compiling() and args and isinstance(args[0], Tensor)  # it traces no other form
+    if kind is Tensor or is_traced:
+        return _native_new(kind, *args, **kwargs)
+    with _python_dispatch._disable_current_modes():
+        return _native_new(kind, *args, **kwargs)
 
 
 def always_compiled() -> AbstractContextManager[Any]:

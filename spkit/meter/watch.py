@@ -24,7 +24,6 @@ from torch.utils._pytree import tree_leaves
 from spkit.meter import hccl
 from spkit.meter.collective import Collective
 from spkit.meter.internals import OperatorMode, group_of, modes_of_this_thread, pushed
-from spkit.ops.groups import load_dynamo
 
 _COLLECTIVES = {
     "_allgather_base_": "all_gather",
@@ -69,7 +68,6 @@ class Watch(OperatorMode):
         raise UnknownCollective(reason)
 
     def __enter__(self) -> Any:
-        load_dynamo()
         _share(self)
         return super().__enter__()
 
