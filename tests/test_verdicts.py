@@ -3701,3 +3701,22 @@ def test_a_tensor_subclass_may_be_constructed_on_both_sides(gloo2):
     assert check(gloo2, lambda y: attend(y, y, y.size(1)), sharded).ok
     assert "1 wrong" in str(check(gloo2, lambda y: attend(y, y, y.size(1)), partial(sharded, ahead=1)))
     assert "__new__" not in vars(torch.Tensor)
+
+
+@needs_compile_under_a_mode
+def test_compiled_code_may_construct_a_tensor_subclass_under_the_meter():
+    class Marked(torch.Tensor):
+        pass
+
+    x = torch.ones(1, 2, 2)
+    with spkit.Meter():
+        assert type(torch.compile(lambda x: Marked(x) * 2, backend="eager", fullgraph=True)(x)) is Marked
+        attend = torch.compile(
+            lambda x: F.scaled_dot_product_attention(x, x, x, causal_lower_right(2, 2)), backend="eager"
+        )
+        assert attend(x).allclose(x)
+
+
+def test_inputs_of_another_length_are_shown_at_a_length_that_is_wrong(gloo2):
+    with pytest.raises(ValueError, match=r"inputs\(6\) must give a tensor with 6 tokens .* is \[2, 8, 4\]"):
+        spkit.check_module(nn.Linear(4, 4), lambda x, *_: x, lambda n: states(n + -n % 4), gloo2, seq_lens=[6, 8])

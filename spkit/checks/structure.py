@@ -118,24 +118,36 @@ def _require_losses(under_test: ModuleUnderTest, without_tokens: list[Part]) -> 
 def _sharded(
     under_test: ModuleUnderTest, inputs: list[Part], with_tokens: set[Part], seen: Mapping[int, Seen]
 ) -> set[Part]:
-    length = max(seen)
-    given = ", ".join(f"{part.name} is {list(x)}" for part, x in seen[length].shapes.items() if part in inputs)
-    rule = f"{length} tokens along dim={under_test.dim}, but {given or 'it gave no tensor'}"
+    def given(length: int) -> str:
+        return ", ".join(f"{part.name} is {list(x)}" for part, x in seen[length].shapes.items() if part in inputs)
+
+    def rule(length: int) -> str:
+        return f"{length} tokens along dim={under_test.dim}, but {given(length) or 'it gave no tensor'}"
+
+    def length_at_fault(parts: Collection[Part]) -> int:
+        """The longest of those at which the fewest of them have tokens."""
+        counts = {
+            length: sum(under_test.has_tokens(x, length) for part, x in each.shapes.items() if part in parts)
+            for length, each in seen.items()
+        }
+        return min(counts, key=lambda length: (counts[length], -length))
+
     if under_test.sharded_inputs is None:
         sharded = with_tokens.intersection(inputs)
         if not sharded:
-            raise ValueError(f"inputs({length}) must give a tensor with {rule}.")
+            length = length_at_fault(inputs)
+            raise ValueError(f"inputs({length}) must give a tensor with {rule(length)}.")
         if len(seen) == 1 and len(inputs) > len(sharded):
-            raise ValueError(f"With one length, spkit cannot tell which inputs to cut: {given}. Pass sharded_inputs.")
+            shapes = given(max(seen))
+            raise ValueError(f"With one length, spkit cannot tell which inputs to cut: {shapes}. Pass sharded_inputs.")
         return sharded
-    sharded = set()
+    sharded, arguments = set(), seen[max(seen)].arguments
     for key in under_test.sharded_inputs:
-        arguments = seen[length].arguments
         its_own = {id(leaf) for _, leaf in leaves(arguments.by_key.get(str(key)))}
         named = {part for part, x in arguments.tensors.items() if id(x) in its_own}
         if not named and str(key) in arguments.by_key:
             raise ValueError(f"sharded_inputs: input {key} holds no tensor, and spkit cuts only those.")
         if not named or not named <= with_tokens:
-            raise ValueError(f"sharded_inputs: input {key} must have {rule}.")
+            raise ValueError(f"sharded_inputs: input {key} must have {rule(length_at_fault(named))}.")
         sharded |= named
     return sharded
