@@ -116,3 +116,21 @@ def test_what_parallelize_leaves_does_not_reach_the_right_answers(gloo2, model):
 
     verdict = spkit.check_module(Layer(4, 4), parallelize, lambda n: torch.randn(2, n, 4), gloo2, seq_lens=[4, 6])
     assert "2 wrong" in str(verdict)
+
+
+@pytest.mark.parametrize("name", ["FUSED", "OPTIONS.fused", "FLAGS.fused", "STEPS", "Layer.is_sharded", "is_fused"])
+def test_a_setting_that_stays_in_this_process_is_named(gloo2, model, name):
+    changes = {
+        "FLAGS.fused": "FLAGS['fused'] = True",
+        "STEPS": "STEPS.append('fused')",
+        "is_fused": "is_fused = lambda: 1",
+    }
+    assert "as set in this process" not in str(check(gloo2, model, int))
+    exec(changes.get(name, f"{name} = True"), vars(model))
+    verdict = check(gloo2, model, int)
+    assert f"{model.__name__}.{name} as set in this process, since the ranks import their own" in verdict.not_tried
+
+
+def test_a_setting_that_only_the_ranks_changed_is_not_named(gloo2, model):
+    for _ in range(2):
+        assert "as set in this process" not in str(check(gloo2, model, model.by_global(True)))

@@ -88,17 +88,19 @@ class _SharedState:
             yield from variables.values()
 
     def _class(self, kind: type) -> Iterator[Any]:
-        if _is_own(kind.__module__):
+        if is_own(kind.__module__):
             self.afterwards(_reset_class, kind, dict(vars(kind)))
             yield from (*kind.__bases__, *vars(kind).values())
 
     def _object(self, node: Any) -> Iterator[Any]:
         kind = type(node)
-        is_own = _is_own(kind.__module__)
-        if issubclass(kind, dict | list | set | deque) and (is_own or kind.__module__ in ("builtins", "collections")):
+        is_the_users = is_own(kind.__module__)
+        if issubclass(kind, dict | list | set | deque) and (
+            is_the_users or kind.__module__ in ("builtins", "collections")
+        ):
             self.afterwards(_refill, node, entries := _entries(node))
             yield from entries
-        if is_own or issubclass(kind, _RECORDS):
+        if is_the_users or issubclass(kind, _RECORDS):
             yield kind
             with suppress(TypeError):  # it has only slots
                 yield vars(node)
@@ -112,7 +114,7 @@ class _SharedState:
                     yield value
 
 
-def _is_own(module_name: str) -> bool:
+def is_own(module_name: str) -> bool:
     if module_name.partition(".")[0] in sys.stdlib_module_names or module_name.startswith("torch."):
         return False
     file = inspect.getattr_static(sys.modules.get(module_name), "__file__", None)
@@ -120,7 +122,7 @@ def _is_own(module_name: str) -> bool:
 
 
 def _own_namespaces(values: Iterable[Any], known: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    found = [vars(x) for x in values if type(x) is ModuleType and _is_own(x.__name__)]
+    found = [vars(x) for x in values if type(x) is ModuleType and is_own(x.__name__)]
     return [namespace for namespace in found if id(namespace) not in map(id, known)]
 
 

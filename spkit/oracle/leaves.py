@@ -62,11 +62,11 @@ def values_in(node: Any, seen: dict[int, Any]) -> Iterator[Any]:
         yield node
     elif id(node) not in seen:
         seen[id(node)] = node
-        for child in (_children(node) or _attributes(node)).values():
+        for child in (_children(node) or attributes_of(node)).values():
             yield from values_in(child, seen)
 
 
-def _attributes(node: Any) -> Mapping[Any, Any]:
+def attributes_of(node: Any) -> Mapping[Any, Any]:
     """What it holds under no key. A set's members count."""
     if isinstance(node, type | ModuleType):
         return {}
@@ -104,7 +104,7 @@ def _field(node: Any, name: str) -> Any:
     try:
         return getattr(node, name)
     except Exception:  # it is unset, or guarded, as in a transformers config where it differs by layer
-        return _attributes(node).get(name)
+        return attributes_of(node).get(name)
 
 
 def is_dense(x: Tensor) -> bool:
@@ -215,7 +215,7 @@ def hidden_attributes(tree: Any, path: str = "", kinds: Any = Tensor) -> Iterato
     """Each that holds values of those kinds which are no leaves, as a cache's do: its owner's path, and its name."""
     known = {id(leaf): leaf for _, leaf in leaves(tree)}
     for its_path, node, children in _nodes(tree, path):
-        for name, value in _attributes(node).items():
+        for name, value in attributes_of(node).items():
             its_kinds = Tensor if str(name).startswith("_") else kinds  # libraries keep their flags there
             values = (x for x in values_in(value, {}) if isinstance(x, its_kinds))
             if name not in (children or {}) and any(id(x) not in known for x in values):

@@ -1,0 +1,74 @@
+"""Settings in the user's own modules that were changed in this process, as by a test's monkeypatch.
+
+Each rank imports those modules anew, so it runs the path of the defaults, and not the one that the user chose.
+"""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from enum import Enum
+from itertools import islice
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from spkit.checks.shared_state import is_own
+from spkit.oracle.leaves import attributes_of
+from spkit.ranks.ranks import Ranks
+from spkit.text.display import some_text
+
+Settings = dict[str, str]  # the text of each value, by a path such as model.OPTIONS.fused
+
+_DEEPEST, _MOST_ENTRIES = 3, 200
+_as_imported: dict[str, Settings] = {}  # on a rank, by module: as the first check found them
+
+
+def left_behind(ranks: Ranks, code: object) -> list[str]:
+    """In words. What only the ranks have changed, as `parallelize` does, is not among them."""
+    names = []
+    for module, (at_first, now) in ranks.run(_on_a_rank, code)[0].items():
+        here = _of_module(module)
+        names += [path for path, value in here.items() if value not in (at_first.get(path), now.get(path))]
+    return [f"{some_text(names)} as set in this process, since the ranks import their own"] if names else []
+
+
+def _on_a_rank(code: object) -> dict[str, tuple[Settings, Settings]]:
+    """`code` has imported its modules by arriving."""
+    now = {name: _of_module(name) for name in list(sys.modules) if _is_the_users(name)}
+    return {name: (_as_imported.setdefault(name, settings), settings) for name, settings in now.items()}
+
+
+def _is_the_users(module: str) -> bool:
+    is_a_file = "__file__" in getattr(sys.modules.get(module), "__dict__", {})
+    return is_a_file and module not in ("__main__", "__mp_main__") and is_own(module)
+
+
+def _of_module(name: str) -> Settings:
+    return dict(_within(name, getattr(sys.modules.get(name), "__dict__", {}).items(), _DEEPEST))
+
+
+def _within(path: str, entries: Iterable[tuple[Any, Any]], depth: int) -> Iterator[tuple[str, str]]:
+    for key, value in list(entries):
+        if isinstance(key, str) and key.isidentifier() and not key.startswith(("__", "_abc")):
+            yield from _settings(f"{path}.{key}", value, depth - 1)
+
+
+def _settings(path: str, value: Any, depth: int) -> Iterator[tuple[str, str]]:
+    kind = type(value)  # since a proxy or a lazy module would act on isinstance
+    if value is None or issubclass(kind, int | float | str | Enum | torch.dtype):
+        yield path, repr(value)
+    elif kind is FunctionType:
+        yield path, value.__code__.co_name
+    elif depth < 0 or issubclass(kind, ModuleType):
+        return
+    elif kind in (list, tuple):
+        yield path, repr([dict(_settings("", each, depth - 1)) for each in value[:_MOST_ENTRIES]])
+    elif issubclass(kind, dict):
+        yield from _within(path, islice(dict.items(value), _MOST_ENTRIES), depth)
+    elif issubclass(kind, type):
+        yield from _within(path, vars(value).items() if is_own(str(value.__module__)) else (), depth)
+    elif issubclass(kind, SimpleNamespace | Namespace) or is_own(str(kind.__module__)):
+        with suppress(Exception):  # it guards its attributes
+            yield from _within(path, attributes_of(value).items(), depth)
