@@ -281,7 +281,7 @@ def test_a_whole_output_that_every_rank_backpropagates_is_named_in_the_cause(glo
         return y, spkit.all_gather(y, layout.seq_len, dim=1)[:, -1]
 
     (failure,) = check(gloo2, lambda y: (y, y[:, -1]), sharded).failures
-    assert "Every rank backpropagates all of the output [1]" in failure.cause
+    assert "Every rank holds all of the output [1], and starts backward from it" in failure.cause
 
 
 def test_a_modules_fault_in_half_precision_alone_is_said_to_be(gloo2):
@@ -3720,3 +3720,41 @@ def test_compiled_code_may_construct_a_tensor_subclass_under_the_meter():
 def test_inputs_of_another_length_are_shown_at_a_length_that_is_wrong(gloo2):
     with pytest.raises(ValueError, match=r"inputs\(6\) must give a tensor with 6 tokens .* is \[2, 8, 4\]"):
         spkit.check_module(nn.Linear(4, 4), lambda x, *_: x, lambda n: states(n + -n % 4), gloo2, seq_lens=[6, 8])
+
+
+@pytest.mark.parametrize("times", [0, 1, 2])
+def test_an_auxiliary_loss_is_not_lost_among_the_other_gradients(gloo2, times):
+    def sharded(y, layout, rank):
+        share = 1e-7 * y.square().sum()
+        return y, share.detach() + times * (share - share.detach())
+
+    verdict = check(gloo2, lambda y: (y, 1e-7 * y.square().sum()), sharded)
+    assert verdict.ok == (times == 1)
+    assert ("0 for every output but the output [1]" in str(verdict)) == (times != 1)
+
+
+def test_a_fault_that_hooks_turn_off_gets_no_place(gloo2):
+    def parallelize(layer, layout, group):
+        attend = layer.self_attn.forward
+        layer.self_attn.forward = lambda q, k, v, **options: attend(q, *[torch.cat(all_gather(k), 1)] * 2, **options)
+        return layer
+
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True).eval()
+    verdict = spkit.check_module(layer, parallelize, states, gloo2, seq_lens=6, backward=False)
+    assert not verdict.ok and verdict.first_divergence is None
+    assert "a path that hooks turn off" in verdict.failures[0].cause
+    assert "agrees" not in set(verdict.table.status)
+
+
+def test_nan_in_pad_rows_is_placed_where_it_is_made(gloo2):
+    def parallelize(module, layout, group):
+        pad_rows = layout.is_padding(dist.get_rank(group))[:, None]
+        module[1].forward = lambda x: x + torch.where(pad_rows, torch.nan, 0)
+        return module
+
+    module = nn.Sequential(nn.Linear(4, 4), nn.Identity(), nn.Linear(4, 4), nn.Tanh())
+    assert spkit.check_module(module, parallelize, states, gloo2, seq_lens=5).first_divergence == "1"
+
+
+def test_lengths_may_be_a_tensor(gloo2):
+    assert list(check(gloo2, lambda y: y, seq_lens=torch.tensor([3, 4])).cases.seq_len) == [3, 4]

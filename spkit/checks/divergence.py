@@ -33,6 +33,8 @@ class Depths(NamedTuple):
     rows: list[dict[str, Any]]  # one for each submodule that ran, in the order in which they finished
     first_divergence: str | None
     faded: str | None = None  # the first difference that was gone, or within tolerance, further on
+    first_nan: str | None = None  # the submodule that makes one on the ranks alone, if only in pad rows
+    right_shards: dict[str, float] = {}  # noqa: RUF012  The error of each output that agrees as one, by its path
 
 
 class _LinedUp(NamedTuple):
@@ -176,7 +178,12 @@ def _depths(sharded: Sharded, right: _Unsharded | None, by_rank: list[Any]) -> D
     # A layer that is called once for each tile or token gets other tokens on the ranks, in calls of the same number.
     uneven = {call.module for call in _calls(unsharded.values) ^ _calls(by_rank[0][0])}
     faded = next(_blamed(lined_up, unsharded, {tap for tap in harmless if tap.call.module not in uneven}), None)
-    return Depths(rows, first, faded)
+    nans = (tap for values, _ in by_rank for tap, x in values.items() if str(tap) in expected and x.isnan().any())
+    first_nan = next((tap.call.module if tap.is_result else unsharded.around(tap.call) for tap in nans), None)
+    outputs = {tap: found for tap, found in lined_up.items() if tap.is_result and not tap.call.module}
+    shards = {str(tap.key): found.comparison for tap, found in outputs.items() if found.how == (TOKENS,)}
+    right_shards = {path: found.row_error for path, found in shards.items() if found.ok}
+    return Depths(rows, first, faded, first_nan, right_shards)
 
 
 def _calls(values: dict[Tap, Tensor]) -> set[Invocation]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property, partial
-from math import ceil, isclose
+from math import ceil, inf, isclose, isfinite
 from typing import Any
 
 import torch
@@ -32,6 +32,10 @@ _UNSTEADY = (
     "Run again on the same inputs, a failing length gives another result. Look for a collective that nothing waits "
     "for, or for memory that is read before it is written."
 )
+_HIDDEN = (
+    "It was right when run again, uncompiled and with hooks on its submodules, so spkit gives no place. Look for a "
+    "race, or a path that hooks turn off, such as nn.TransformerEncoderLayer's fused one in eval mode."
+)
 _OTHER_PAD_ROWS = {
     "tokens": "It passes with other tokens' values in the pad rows. See whether larger ones leak, or are out of range.",
     "zeros": "It passes where pad rows hold zeros, so it is their contents that matter.",
@@ -42,6 +46,8 @@ class Diagnosis:
     def __init__(self, runs: ModuleRuns) -> None:
         self.runs = runs
         self.depths = {length: self._follow(length) for length in runs.results}
+        self._hidden = set(filter(self._hooks_hide_it, runs.results))
+        self.depths |= dict.fromkeys(self._hidden, Depths(_not_lined_up(_HIDDEN), None))
         self._crashed_in: dict[Site, str | None] = {}
         self._trained = {name for name, _ in runs.unsharded.named_parameters()}
 
@@ -60,8 +66,14 @@ class Diagnosis:
         try:
             return self._on_ranks(follow, self.runs.setting(length)._replace(**changes))
         except RankError as error:
-            note = f"With hooks on its submodules, rank {error.rank} {error.summary}"
-            return Depths([{"name": "", "kind": "submodule", "status": "not lined up", "note": note}], None)
+            return Depths(_not_lined_up(f"With hooks on its submodules, rank {error.rank} {error.summary}"), None)
+
+    def _hooks_hide_it(self, length: int) -> bool:
+        """The tapped run has right shards where the judged one had wrong ones, so it took another path."""
+        bad = self.runs.results[length].first_bad
+        if not bad or bad.flaw or bad.part.kind != "output":
+            return False
+        return 10 * self.depths[length].right_shards.get(bad.part.name, inf) < bad.row_error
 
     def failure(self, length: int) -> ModuleFailure:
         found = self.runs.results[length]
@@ -75,8 +87,13 @@ class Diagnosis:
             if self.runs.under_test.sync and not inside and found.phase == "backward":
                 message += " Your sync counts as part of backward."
             return ModuleFailure(length, found.status, message, None, cause, rank=found.rank, site=site, inside=inside)
-        if bad.part.kind == "gradient" and self._hides_a_wrong_output(found):
+        place: str | None
+        if length in self._hidden:
+            place = None
+        elif bad.part.kind == "gradient" and self._hides_a_wrong_output(found):
             place = self._follow(length, dtype="float32").first_divergence or ""
+        elif bad.part.kind == "gradient" and not isfinite(bad.error) and self.depths[length].first_nan:
+            place = self.depths[length].first_nan
         elif bad.part.kind == "gradient":
             place = self._place_in_backward(length, bad)
         elif bad.part.kind == "buffer":
@@ -134,6 +151,8 @@ class Diagnosis:
         if length in self.runs.unsteady:  # so no experiment tells anything
             yield _UNSTEADY
             return
+        if length in self._hidden:
+            yield _HIDDEN
         if bad and bad.part.kind == "gradient" and any(DETACHED in words for words in found.errors.not_compared):
             yield "spkit backpropagates from every output. If one is only logged, detach it unsharded too."
         if bad and bad.part.kind == "buffer" and (others := _other_wrong_buffers(found, bad)):
@@ -238,8 +257,8 @@ class Diagnosis:
             yield "A buffer is read as whole on each rank, unless split names it."
         if bad.part.kind == "gradient" and (whole := self._backpropagated_by_all(found)):
             yield (
-                f"Every rank backpropagates all of {whole[0]}. See whether a step that they all repeat is counted "
-                f"{self.runs.ranks} times."
+                f"Every rank holds all of {whole[0]}, and starts backward from it. See whether a step that they all "
+                f"repeat is counted {self.runs.ranks} times."
             )
         if self.runs.ranks > 1 and not self.runs.under_test.loss and bad.part.kind == "gradient":
             yield from self._by_the_loss(found, bad.factor or 0)
@@ -343,6 +362,10 @@ class Diagnosis:
         parts = self.runs.structure.differentiable - self.runs.structure.with_tokens
         wholes = [each.part for each in found.errors.comparisons if each.reading in ("", conventions.WHOLE.name)]
         return [part for part in wholes if part in parts]
+
+
+def _not_lined_up(note: str) -> list[dict[str, Any]]:
+    return [{"name": "", "kind": "submodule", "status": "not lined up", "note": note}]
 
 
 def _read_as_times_p(found: Attempt) -> list[str]:

@@ -28,6 +28,7 @@ from spkit.oracle.runs import Results, holds_whole_numbers
 from spkit.oracle.tolerance import MOST_DRAWS
 
 _OTHER_INPUTS = 3  # draws that must all pass before an error counts as a flip
+_MOST_LOSSES_ALONE = 4
 _AROUND_ZERO = "It counts as rounding, since it is within the least tolerance of the other lengths."
 _FLIPPED = (
     f"So do {_OTHER_INPUTS} other draws of the inputs, as when a ReLU's gradient has flipped. They would also hide a "
@@ -55,7 +56,7 @@ class ModuleRuns:
         self.settled: Settled = {}
         self.unsteady: set[int] = set()  # lengths at which two runs of the same inputs erred differently
         self.averages = False  # so that the shards' gradient from above is P times as large
-        self._with_zeros: int | None = None  # the length that fails with zeros in the pad rows
+        self._variations: dict[int, dict[str, Any]] = {}  # the changes to a length's setting with which it fails
         self._least_tolerances: dict[Part, float] = {}  # known once every length has run
 
     def run_all(self, seq_lens: Any) -> None:
@@ -74,6 +75,7 @@ class ModuleRuns:
         self._try_averaging()
         self.settled = conventions.hold_throughout(self.results, self._run)
         self._try_zeros()
+        self._try_losses_alone()
 
     @property
     def failing(self) -> list[int]:
@@ -194,13 +196,30 @@ class ModuleRuns:
         padded = [n for n, found in self.results.items() if found.status == "ok" and self.layout(n).pad_len]
         if self.failing or not padded or not self.under_test.takes_pad_rows:
             return
-        length = min(padded, key=lambda n: (n < self.ranks, n))
-        self._with_zeros = length
+        self._vary(min(padded, key=lambda n: (n < self.ranks, n)), "zeros in the pad rows", pad_rows="zeros")
+
+    def _try_losses_alone(self) -> None:
+        """Beside the hidden states' gradient, an auxiliary loss's is so slight that any error in it would pass."""
+        passed = [length for length, found in self.results.items() if found.status == "ok"]
+        if not (passed and self.under_test.backward and len(self.structure.differentiable) > 1):
+            return
+        length = min((n for n in passed if n > 2 * self.ranks), default=max(passed))
+        seen, structure = self.seen[length], self.structure.at(self.seen[length])
+        in_the_graph = structure.in_the_graph - structure.with_tokens
+        losses = [part for part, shape in seen.shapes.items() if part in in_the_graph and shape.numel() == 1]
+        for part in losses[:_MOST_LOSSES_ALONE]:
+            if not self.failing:
+                words = f"a gradient from above of 0 for every output but {part}"
+                self._vary(length, words, structure=structure._replace(alone=part))
+
+    def _vary(self, length: int, words: str, **changes: Any) -> None:
+        """A length that has passed runs again with those changes to its `Setting`, which stay if it fails."""
+        self._variations[length] = changes
         found = self._run(length, self.settled)
         if found and self.runner.fails(found):
-            self.results[length] = replace(found, reason=f"With zeros in the pad rows: {found.reason}")
+            self.results[length] = replace(found, reason=f"With {words}: {found.reason}")
         else:
-            self._with_zeros = None
+            del self._variations[length]
 
     # Running
 
@@ -210,8 +229,8 @@ class ModuleRuns:
     def setting(self, length: int) -> Setting:
         structure = self.structure.at(self.seen[length])
         setting = Setting(self.layout(length), self.runner.dtype, self.runner.seed, structure, self.settled)
-        pad_rows = "zeros" if length == self._with_zeros else "dirt"
-        return setting._replace(averages=self.averages, pad_rows=pad_rows, rounded_to=self.runner.dtype)
+        changes = self._variations.get(length, {})
+        return setting._replace(averages=self.averages, rounded_to=self.runner.dtype, **changes)
 
     def _run(self, length: int, settled: Settled) -> Attempt | None:
         self.leftovers.next_length = length

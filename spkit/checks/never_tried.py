@@ -18,8 +18,8 @@ OF_BACKWARD = (
 )
 OF_A_MODULE = (
     "a second call",
-    "backward from only some of the outputs",
-    "a gradient from above that is 0, or for a real scalar negative",
+    "backward from only some of the outputs, save four scalars singly, so an error in a slight one's gradient may pass",
+    "a gradient from above that is all 0, or for a real scalar negative",
     "an optimizer's step",
     "a subgroup, or fewer ranks",
     "an empty cache that inputs fills, or that spkit cannot empty after unsharded runs, as in an installed library",

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from spkit.checks.backward import is_in_the_graph, run_backward, upstream
+from spkit.checks.backward import is_in_the_graph, run_backward
 from spkit.checks.copies import converted
 from spkit.checks.pad_rows import pad_rows_for
 from spkit.checks.parallelized import Parallelized
@@ -175,12 +175,11 @@ class Sharded:
         return True
 
     def _from_above(self, part: Part, x: Tensor) -> Tensor:
-        dtype = self.structure.dtypes[part]
         if part not in self.shards:
-            return upstream(part, x.shape, dtype)
+            return self.structure.upstream(part, x.shape)
         shape, dim = list(x.shape), self.under_test.dim
         shape[dim] = self.layout.seq_len
-        mine = self.layout.shard(upstream(part, torch.Size(shape), dtype), self.rank, dim)  # zeros in the pad rows
+        mine = self.layout.shard(self.structure.upstream(part, torch.Size(shape)), self.rank, dim)  # 0 in pad rows
         return mine * self.layout.world_size if self.averages else mine
 
     # What came of it

@@ -108,6 +108,7 @@ class Structure(NamedTuple):
     is_guessed: bool  # the module takes only one length
     in_the_graph: frozenset[Part] = frozenset()  # the outputs that are, at the length that `at` was given
     nones: frozenset[str] = frozenset()  # the paths that hold None at that length
+    alone: Part | None = None  # the one output whose gradient from above is not 0, if the others' are
 
     def at(self, seen: Seen) -> "Structure":
         """For one length. A loss that is off at some may be a plain 0 there, with another dtype and no gradient."""
@@ -115,11 +116,15 @@ class Structure(NamedTuple):
         dtypes = seen.dtypes | {part: dtype for part, dtype in self.dtypes.items() if part not in seen.dtypes}
         return self._replace(dtypes=dtypes, in_the_graph=in_the_graph, nones=frozenset(seen.nones))
 
+    def upstream(self, part: Part, shape: torch.Size, draw: int = 0) -> Tensor:
+        drawn = upstream(part, shape, self.dtypes[part], draw)
+        return drawn if self.alone in (None, part) else torch.zeros_like(drawn)
+
     def run_backward(self, outputs: Mapping[Part, Tensor], convert: Convert, draw: int = 0) -> None:
         """Unsharded. The gradients from above are converted as the inputs are."""
 
         def from_above(part: Part, x: Tensor) -> Tensor:
-            return convert(upstream(part, x.shape, self.dtypes[part], draw))
+            return convert(self.upstream(part, x.shape, draw))
 
         run_backward(outputs, self.differentiable, from_above)
 

@@ -174,9 +174,9 @@ def _follow(model: Any, inputs: dict[str, Tensor]) -> _Seen:
     return seen
 
 
-def _mixes_tokens(model: Any, mixing: Mixing) -> MixesTokens:
+def _mixes_tokens(model: Any, mixing: Mixing, is_placed: bool = True) -> MixesTokens:
     name = type(model).__name__
-    where = f"{name}'s {mixing.layer}" if mixing.layer else f"{name}'s own forward"
+    where = f"{name}'s {mixing.layer or 'own forward'}" if is_placed else f"some step in {name}"
     way_out = "" if mixing.layer else " If its head pools, parallelize its base model and pool batch.gather()."
     refusal = MixesTokens(
         f"spkit.hf does not support layers that mix tokens outside attention, such as {where}: {mixing.how}. On a "
@@ -204,7 +204,9 @@ def _compare_with_half(model: Any, inputs: dict[str, Tensor]) -> None:
     half = _run(model, {name: x[:, start:] for name, x in inputs.items()})[0][0].float()
     limit = torch.finfo(model.dtype).eps ** 0.5 * whole.abs().max()
     if half.shape != whole.shape or (half - whole).abs().max() > limit:
-        raise _mixes_tokens(model, Mixing("", "half a sequence gives other results when it is run alone"))
+        raise _mixes_tokens(
+            model, Mixing("", "half a sequence gives other results when it is run alone"), is_placed=False
+        )
 
 
 def _numbering(model: Any, ids: Tensor, pad_id: int) -> Numbering | None:
