@@ -3758,3 +3758,17 @@ def test_nan_in_pad_rows_is_placed_where_it_is_made(gloo2):
 
 def test_lengths_may_be_a_tensor(gloo2):
     assert list(check(gloo2, lambda y: y, seq_lens=torch.tensor([3, 4])).cases.seq_len) == [3, 4]
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda new, y: new(y.shape).nan_to_num(),
+        lambda new, y: new(y.shape) > 0.5,
+        lambda new, y: new(y.shape, dtype=torch.int64),
+        lambda new, y: new(y.shape, dtype=torch.complex64).real,
+    ],
+)
+@pytest.mark.parametrize("new", [torch.zeros, torch.empty])
+def test_unwritten_memory_shows_where_nan_would_not(gloo2, read, new):
+    assert check(gloo2, lambda y: y, lambda y, **_: y + read(new, y)).ok == (new is torch.zeros)

@@ -3,7 +3,7 @@
 OF_ANY = (
     "a slow link or stream, on which a collective or a kernel that nothing waits for ends late",
     "another backend's rules, such as NCCL's that two ranks may both send first only within a batch",
-    "unwritten memory that torch.empty did not give, as after resize_",
+    "unwritten memory that holds other than spkit's NaN, 100 and 1, or that torch.empty did not give",
     "global settings and environment variables as they now are in this process, since the ranks have their own",
     "a setting that a script's function or a closure shares with a module by a bare name, unless it is a whole global "
     "that is alike here and on the ranks (write module.NAME)",
