@@ -196,6 +196,15 @@ def test_an_edited_module_reaches_the_ranks(gloo, tmp_path, monkeypatch):
         assert gloo.run(lambda: __import__("being_ported").ANSWER) == [answer] * 4
 
 
+def test_a_module_comes_from_the_same_file_as_here(gloo, tmp_path, monkeypatch):
+    for folder in ("first", "second"):
+        (tmp_path / folder).mkdir()
+        (tmp_path / folder / "twice_named.py").write_text(f"def where(): return {folder!r}")
+        monkeypatch.syspath_prepend(tmp_path / folder)
+        assert gloo.run(__import__("twice_named").where) == [folder] * 4
+        del sys.modules["twice_named"]
+
+
 def test_ranks_close_while_a_fork_of_the_kernel_lives():
     script = (
         "import multiprocessing, spkit\n"

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 from spkit.ranks.blame import Outcome, Raised, RankError
 from spkit.ranks.hosts import Cluster, Local, listen, on_cluster, tell
 from spkit.ranks.link import Link, WrongKey, join_timeout_s, versions
+from spkit.ranks.own_files import own_files
 
 _DISMISS_S = 30  # how long to wait for restarting workers, only to tell them to stop
 _GRACE_S = 2.0  # how long after a failure the other ranks have to say what they saw
@@ -42,6 +43,7 @@ class Pool:
         self.links: dict[int, Link] = {}  # a cluster may have more workers than ranks, and the rest stand by
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.imported: dict[str, int | None] = {}
+        self.files: dict[str, str] = {}  # from which to import the user's modules. A cluster's nodes find their own.
         self.restarting = False
         self.starts = 0
         self.waiting_is_busy = False  # a host spins while it waits for its accelerator
@@ -145,11 +147,13 @@ class Pool:
 
     def is_ready(self) -> bool:
         """Whether the ranks are up, on current code. One that ended between calls is no fault of the next call."""
+        before, self.files = self.files, self.files | (own_files() if isinstance(self.hosts, Local) else {})
         if not self.links:
             return False
         outcome = Outcome(self.world_size)
         self._wait(outcome, 0, lambda: self.events.empty())
-        if outcome.lost or any(_edited_at(file) != stamp for file, stamp in self.imported.items()):
+        has_moved = any(file in self.imported and file != self.files[name] for name, file in before.items())
+        if outcome.lost or has_moved or any(_edited_at(file) != stamp for file, stamp in self.imported.items()):
             self.abandon()
         return bool(self.links)
 

@@ -71,7 +71,7 @@ class Ranks:
         with self._busy:
             if not self._pool.is_ready():
                 self._start()
-            return self._pool.ask("call", (sys.path, payload), self.timeout, self._extensions)
+            return self._pool.ask("call", (sys.path, self._pool.files, payload), self.timeout, self._extensions)
 
     @contextmanager
     def deadline(self, timeout: float, *, extensions: int = 0) -> Iterator[None]:

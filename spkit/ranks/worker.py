@@ -26,6 +26,7 @@ from spkit.ops.groups import load_dynamo
 from spkit.ranks import devices
 from spkit.ranks.blame import State
 from spkit.ranks.link import Link, WrongKey, dumps, join_timeout_s, read_address, read_key, silence_timeout_s, versions
+from spkit.ranks.own_files import import_from
 
 _modules_seen: set[str] = set()
 
@@ -104,7 +105,8 @@ def _start(
     return description
 
 
-def _call(path: list[str], payload: bytes) -> Any:
+def _call(path: list[str], files: dict[str, str], payload: bytes) -> Any:
+    import_from(files)
     sys.path.extend(entry for entry in path if entry not in sys.path)
     function, args, kwargs = pickle.loads(payload)
     return function(*args, **kwargs)
