@@ -131,6 +131,7 @@ def test_a_setting_that_stays_in_this_process_is_named(gloo2, model, name):
     assert f"{model.__name__}.{name} as set in this process, since the ranks import their own" in verdict.not_tried
 
 
-def test_a_setting_that_only_the_ranks_changed_is_not_named(gloo2, model):
-    for _ in range(2):
-        assert "as set in this process" not in str(check(gloo2, model, model.by_global(True)))
+def test_a_setting_that_an_earlier_check_left_is_named(gloo2, model):
+    assert model.__name__ not in str(check(gloo2, model, model.by_global(True)).not_tried)
+    later = str(check(gloo2, model, int).not_tried)
+    assert "new ranks, since an earlier call has set" in later and "as set in this process" not in later

@@ -4,7 +4,8 @@ OF_ANY = (
     "a slow link or stream, on which a collective or a kernel that nothing waits for ends late",
     "another backend's rules, such as NCCL's that two ranks may both send first only within a batch",
     "unwritten memory that holds other than spkit's NaN, 100 and 1, or that torch.empty did not give",
-    "global settings and environment variables as they now are in this process, since the ranks have their own",
+    "global settings and environment variables other than the ranks' own, which lack this process's changes "
+    "and keep those of earlier calls",
     "a setting that a script's function or a closure shares with a module by a bare name, unless it is a whole global "
     "that is alike here and on the ranks (write module.NAME)",
     "ranks seeded otherwise than these, on which a random draw that nothing broadcasts may happen to agree",

@@ -7,7 +7,7 @@ from pickle import PickleError
 from typing import Any
 
 from spkit.checks import never_tried
-from spkit.checks.settings import left_behind
+from spkit.checks.settings import unlike_here
 from spkit.checks.verdict import FAILING
 from spkit.errors import one_of, seconds, whole
 from spkit.layout.chips import CHIPS, Chip, find_chip
@@ -77,12 +77,12 @@ class Runner:
         self._first_start, self._warmed_start = ranks.starts, 0
         self._hung_traits: list[set[str]] = []
         self._hung_s = 0.0
-        self._left_behind: list[str] = []
+        self._other_settings: list[str] = []
 
     def require_sendable(self, code: object, words: str) -> None:
         """Code that cannot be loaded on the ranks is an error, and no verdict."""
         try:
-            self._left_behind = left_behind(self.ranks, code)
+            self._other_settings = list(unlike_here(self.ranks, code))
         except (TypeError, PickleError) as error:
             raise ValueError(f"spkit cannot send {words} to the ranks: {error}") from error
         except RankError as error:
@@ -157,7 +157,7 @@ class Runner:
     @property
     def not_tried(self) -> list[str]:
         return [
-            *self._left_behind,
+            *self._other_settings,
             *(never_tried.OF_BACKWARD if self.backward else ["backward"]),
             f"more than {count_text(self.ranks.world_size, 'rank')}",
             *([KEPT_STATE] if self.ranks.starts != self._first_start else []),

@@ -1,6 +1,6 @@
-"""Settings in the user's own modules that were changed in this process, as by a test's monkeypatch.
+"""Settings in the user's own modules that differ between this process and the ranks, which then run another path.
 
-Each rank imports those modules anew, so it runs the path of the defaults, and not the one that the user chose.
+A test's monkeypatch never reaches the ranks, and what an earlier `parallelize` set there stays.
 """
 
 import sys
@@ -25,13 +25,20 @@ _DEEPEST, _MOST_ENTRIES = 3, 200
 _as_imported: dict[str, Settings] = {}  # on a rank, by module: as the first check found them
 
 
-def left_behind(ranks: Ranks, code: object) -> list[str]:
-    """In words. What only the ranks have changed, as `parallelize` does, is not among them."""
-    names = []
+def unlike_here(ranks: Ranks, code: object) -> Iterator[str]:
+    """In words, as a check begins."""
+    set_here, set_there = [], []
     for module, (at_first, now) in ranks.run(_on_a_rank, code)[0].items():
-        here = _of_module(module)
-        names += [path for path, value in here.items() if value not in (at_first.get(path), now.get(path))]
-    return [f"{some_text(names)} as set in this process, since the ranks import their own"] if names else []
+        here = _of_module(module) if module in sys.modules else at_first
+        for path in (path for path in here | now if here.get(path) != now.get(path)):
+            if now.get(path) != at_first.get(path):
+                set_there.append(path)
+            if path in here and here[path] != at_first.get(path):
+                set_here.append(path)
+    if set_here:
+        yield f"{some_text(set_here)} as set in this process, since the ranks import their own"
+    if set_there:
+        yield f"new ranks, since an earlier call has set {some_text(set_there)} on these"
 
 
 def _on_a_rank(code: object) -> dict[str, tuple[Settings, Settings]]:
