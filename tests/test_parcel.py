@@ -132,6 +132,38 @@ def test_a_setting_that_stays_in_this_process_is_named(gloo2, model, name):
 
 
 def test_a_setting_that_an_earlier_check_left_is_named(gloo2, model):
-    assert model.__name__ not in str(check(gloo2, model, model.by_global(True)).not_tried)
+    gloo2.run(lambda: None)  # so that the first check leaves the ranks as they are
+    check(gloo2, model, model.by_global(True))
     later = str(check(gloo2, model, int).not_tried)
     assert "new ranks, since an earlier call has set" in later and "as set in this process" not in later
+
+
+def test_a_fallback_that_an_earlier_length_leaves_on_hides_nothing(gloo2, model):
+    def parallelize(layer, layout, group):
+        if layout.seq_len == 1:
+            model.STEPS.append("fall back")
+        layer.is_sharded, model.FUSED = True, not model.STEPS
+        return layer
+
+    gloo2.restart()
+    verdict = spkit.check_module(model.Layer(4, 4), parallelize, lambda n: torch.randn(2, n, 4), gloo2, seq_lens=[1, 4])
+    assert verdict.smallest_failing_len == 4 and "As the first run of new ranks" in str(verdict)
+    assert gloo2.run(lambda: model.FUSED) == [False, False]
+
+
+def test_a_fault_that_needs_an_earlier_run_is_put_down_to_that(gloo2, model):
+    def parallelize(layer, layout, group):
+        layer.is_sharded, model.FUSED = True, bool(model.STEPS)
+        model.STEPS.append("set up")
+        return layer
+
+    gloo2.restart()
+    verdict = spkit.check_module(model.Layer(4, 4), parallelize, lambda n: torch.randn(2, n, 4), gloo2, seq_lens=3)
+    (failure,) = verdict.failures
+    assert failure.cause.startswith("It passes as the first run of new ranks") and failure.first_divergence is None
+
+
+def test_what_was_set_up_on_the_ranks_is_kept_though_a_run_changes_a_setting(gloo2, model):
+    gloo2.run(lambda: model.STEPS.append("set up"))
+    assert "every length on new ranks" in str(check(gloo2, model, lambda: setattr(model.OPTIONS, "note", "set")))
+    assert gloo2.run(lambda: model.STEPS) == [["set up"]] * 2

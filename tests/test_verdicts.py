@@ -3772,3 +3772,20 @@ def test_lengths_may_be_a_tensor(gloo2):
 @pytest.mark.parametrize("new", [torch.zeros, torch.empty])
 def test_unwritten_memory_shows_where_nan_would_not(gloo2, read, new):
     assert check(gloo2, lambda y: y, lambda y, **_: y + read(new, y)).ok == (new is torch.zeros)
+
+
+def test_a_loss_that_is_0_at_short_lengths_is_judged_alone_at_a_long_one(gloo2):
+    def finish(y, length, times=1):
+        share = 1e-7 * y.square().sum() * (length > 8)
+        return y, share.detach() + times * (share - share.detach())
+
+    sharded = lambda y, layout, rank: finish(y, layout.seq_len, 2)  # noqa: E731
+    verdict = check(gloo2, lambda y: finish(y, y.size(1)), sharded, seq_lens=[6, 10, 12])
+    assert [failure.seq_len for failure in verdict.failures] == [10, 12] and "all zeros" not in str(verdict)
+
+
+def test_a_minimum_of_two_tensors_is_no_pick_among_ties():
+    x = torch.ones(4)
+    with Ties() as ties:
+        torch.min(x, x.clamp(0, 2))
+    assert not ties.were_met

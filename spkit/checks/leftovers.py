@@ -66,6 +66,7 @@ class Leftovers:
         self.usual_length = self.next_length = usual_length
         self._by_length = {usual_length: self._probe(usual_length)}
         self._has_begun = False
+        self.always_restarts = False  # where runs leave something that only the sharded module reads
         self.not_judged: set[str] = set()
 
     def _probe(self, length: int) -> _Probe:
@@ -80,6 +81,8 @@ class Leftovers:
 
     def clear(self) -> None:
         """Gives the ranks new processes, if they need them."""
+        if self.always_restarts:
+            self.ranks.restart()
         probes, is_from_before = self._probes(), not self._has_begun
         if all(_are_alike(self._on_the_ranks(probe), probe.here) for probe in probes):
             return

@@ -90,10 +90,11 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     ]
     table = pd.DataFrame(rows, columns=COLUMNS).astype({"bytes_sent": "Int64"})
     cases = [case_row(f"S={n}", n, each) | {"bytes_backward": each.bytes_backward} for n, each in runs.results.items()]
-    unjudged = not_judged([found.errors for found in runs.results.values() if found.samples])
+    unjudged = not_judged([found.errors for found in (*runs.replaced, *runs.results.values()) if found.samples])
     if runs.under_test.backward and not runs.under_test.loss:
         unjudged += conventions.left_open(runs.results.values())
     unjudged += sorted(runs.leftovers.not_judged)
+    runs.leftovers.always_restarts = runs.may_run_afresh
     runs.leftovers.clear()  # for whatever the ranks run next
     not_tried = [*dict.fromkeys(gaps_of(runs)), *unjudged]
     readings = conventions.readings_of(runs.results.values())

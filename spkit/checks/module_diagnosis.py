@@ -77,7 +77,11 @@ class Diagnosis:
 
     def failure(self, length: int) -> ModuleFailure:
         found = self.runs.results[length]
-        bad, cause = found.first_bad, " ".join(self._causes(length))
+        if length in self.runs.right_afresh:
+            return self._spoilt_by_earlier_runs(length)
+        causes = list(self._causes(length))
+        causes += [_HIDDEN] if length in self._hidden and _UNSTEADY not in causes else []
+        bad, cause = found.first_bad, " ".join(causes)
         if not bad:
             site = found.crash.site if found.crash else None
             inside = self._submodule_of(site, length) if site and found.status == "crashed" else None
@@ -101,6 +105,15 @@ class Diagnosis:
         else:
             place = self._place_in_forward(length)
         return ModuleFailure(length, "wrong", found.reason, place, cause, bad.part.kind, bad.row, bad.rank, bad.factor)
+
+    def _spoilt_by_earlier_runs(self, length: int) -> ModuleFailure:
+        found, changed = self.runs.results[length], some_text(self.runs.changed_settings)
+        cause = (
+            f"It passes as the first run of new ranks, and earlier runs had changed {changed}. spkit calls parallelize "
+            "for each run. See whether that wraps or sets up something again, or a step keeps what fits one length."
+        )
+        site = found.crash.site if found.crash else None
+        return ModuleFailure(length, found.status, found.reason, None, cause, site=site)
 
     def _hides_a_wrong_output(self, found: Attempt) -> bool:
         """In half precision, a fault in forward may show only in the gradients."""
@@ -151,8 +164,6 @@ class Diagnosis:
         if length in self.runs.unsteady:  # so no experiment tells anything
             yield _UNSTEADY
             return
-        if length in self._hidden:
-            yield _HIDDEN
         if bad and bad.part.kind == "gradient" and any(DETACHED in words for words in found.errors.not_compared):
             yield "spkit backpropagates from every output. If one is only logged, detach it unsharded too."
         if bad and bad.part.kind == "buffer" and (others := _other_wrong_buffers(found, bad)):

@@ -19,6 +19,8 @@ def gaps_of(runs: ModuleRuns) -> Iterator[str]:
     under_test = runs.under_test
     yield from runs.runner.not_tried
     yield from _lengths(runs)
+    if runs.changed_settings:
+        yield f"every length on new ranks, since a run changes {some_text(runs.changed_settings)} for the next"
     yield from never_tried.OF_A_MODULE
     yield "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
     if under_test.draws_inputs:

@@ -12,6 +12,7 @@ from spkit.checks.leftovers import Leftovers
 from spkit.checks.module_trial import ModuleTrial
 from spkit.checks.neighbours import rounded_up
 from spkit.checks.runner import Prepare, Runner, is_rounding
+from spkit.checks.settings import changed_since
 from spkit.checks.sharded import Setting, Sharded
 from spkit.checks.structure import find_structure
 from spkit.checks.unsharded import ModuleUnderTest, Seen
@@ -56,7 +57,11 @@ class ModuleRuns:
         self.settled: Settled = {}
         self.unsteady: set[int] = set()  # lengths at which two runs of the same inputs erred differently
         self.averages = False  # so that the shards' gradient from above is P times as large
-        self._variations: dict[int, dict[str, Any]] = {}  # the changes to a length's setting with which it fails
+        self._with_zeros: int | None = None  # the length that fails with zeros in the pad rows
+        self._alone: Part | None = None  # the output whose gradient is wrong where the others have none from above
+        self.replaced: list[Attempt] = []  # passes, each of a length that failed when it was run in another way
+        self.changed_settings: list[str] = []  # in the user's modules on the ranks, by these runs
+        self.right_afresh: set[int] = set()  # failing lengths that pass on new ranks
         self._least_tolerances: dict[Part, float] = {}  # known once every length has run
 
     def run_all(self, seq_lens: Any) -> None:
@@ -76,6 +81,7 @@ class ModuleRuns:
         self.settled = conventions.hold_throughout(self.results, self._run)
         self._try_zeros()
         self._try_losses_alone()
+        self._try_afresh()
 
     @property
     def failing(self) -> list[int]:
@@ -196,30 +202,65 @@ class ModuleRuns:
         padded = [n for n, found in self.results.items() if found.status == "ok" and self.layout(n).pad_len]
         if self.failing or not padded or not self.under_test.takes_pad_rows:
             return
-        self._vary(min(padded, key=lambda n: (n < self.ranks, n)), "zeros in the pad rows", pad_rows="zeros")
+        self._with_zeros = min(padded, key=lambda n: (n < self.ranks, n))
+        if not self._fails_now(self._with_zeros, "With zeros in the pad rows"):
+            self._with_zeros = None
 
     def _try_losses_alone(self) -> None:
         """Beside the hidden states' gradient, an auxiliary loss's is so slight that any error in it would pass."""
-        passed = [length for length, found in self.results.items() if found.status == "ok"]
-        if not (passed and self.under_test.backward and len(self.structure.differentiable) > 1):
+        if self.failing or not self._passed or not self.under_test.backward or len(self.structure.differentiable) < 2:
             return
-        length = min((n for n in passed if n > 2 * self.ranks), default=max(passed))
-        seen, structure = self.seen[length], self.structure.at(self.seen[length])
-        in_the_graph = structure.in_the_graph - structure.with_tokens
-        losses = [part for part, shape in seen.shapes.items() if part in in_the_graph and shape.numel() == 1]
+        seen = self.seen[max(self._passed)]
+        without_tokens = self.structure.at(seen).in_the_graph - self.structure.with_tokens
+        losses = [part for part, shape in seen.shapes.items() if part in without_tokens and shape.numel() == 1]
         for part in losses[:_MOST_LOSSES_ALONE]:
-            if not self.failing:
-                words = f"a gradient from above of 0 for every output but {part}"
-                self._vary(length, words, structure=structure._replace(alone=part))
+            self._alone = part
+            if self._some_fail_now(f"With a gradient from above of 0 for every output but {part}"):
+                return
+        self._alone = None
 
-    def _vary(self, length: int, words: str, **changes: Any) -> None:
-        """A length that has passed runs again with those changes to its `Setting`, which stay if it fails."""
-        self._variations[length] = changes
+    def _try_afresh(self) -> None:
+        """A switch that one run leaves in the user's modules may hide a fault from the next, or make one."""
+        self.changed_settings = changed_since(self.runner.ranks)
+        if not self.may_run_afresh:
+            return
+        self.leftovers.always_restarts = True  # for the diagnosis too
+        if not self.failing:
+            self.leftovers.always_restarts = self._some_fail_now("As the first run of new ranks")
+            return
+        for length in self.failing:
+            found = self._run(length, self.settled) if self.results[length].status != "hung" else None
+            if not found or found.status != "ok":
+                self.leftovers.always_restarts = bool(self.right_afresh)
+                return
+            self.right_afresh.add(length)
+
+    @property
+    def may_run_afresh(self) -> bool:
+        """There is reason to, and a restart would drop nothing that the user has set up."""
+        return bool(self.changed_settings) and not self.runner.ranks.has_run_users_code
+
+    @property
+    def _passed(self) -> list[int]:
+        return [length for length, found in self.results.items() if found.status == "ok"]
+
+    def _some_fail_now(self, how: str) -> bool:
+        """The longest length with pad rows, or the longest without. Then all run, so that they can be compared."""
+        longest = {bool(self.layout(length).pad_len): length for length in sorted(self._passed)}
+        if not any(self._fails_now(length, how) for length in longest.values()):
+            return False
+        for length in self._passed:
+            self._fails_now(length, how)
+        return True
+
+    def _fails_now(self, length: int, how: str) -> bool:
+        """A length that has passed runs again, and a failure takes the place of the pass."""
         found = self._run(length, self.settled)
-        if found and self.runner.fails(found):
-            self.results[length] = replace(found, reason=f"With {words}: {found.reason}")
-        else:
-            del self._variations[length]
+        if not found or not self.runner.fails(found):
+            return False
+        self.replaced.append(self.results[length])
+        self.results[length] = replace(found, reason=f"{how}: {found.reason}")
+        return True
 
     # Running
 
@@ -227,10 +268,10 @@ class ModuleRuns:
         return find_layout(self.runner.order, length, self.ranks, self.mask)
 
     def setting(self, length: int) -> Setting:
-        structure = self.structure.at(self.seen[length])
+        structure = self.structure.at(self.seen[length])._replace(alone=self._alone)
         setting = Setting(self.layout(length), self.runner.dtype, self.runner.seed, structure, self.settled)
-        changes = self._variations.get(length, {})
-        return setting._replace(averages=self.averages, rounded_to=self.runner.dtype, **changes)
+        pad_rows = "zeros" if length == self._with_zeros else "dirt"
+        return setting._replace(averages=self.averages, pad_rows=pad_rows, rounded_to=self.runner.dtype)
 
     def _run(self, length: int, settled: Settled) -> Attempt | None:
         self.leftovers.next_length = length

@@ -84,8 +84,8 @@ class ModuleCheck(Verdict):
             where = "" if place is None else f"It first diverges at {place_text(place)}. "
             if place and place in set(self.table["name"][self.table.kind == "submodule"]):
                 where += (
-                    "The fault is there or in what it is given. It may be further on if that difference is meant, as "
-                    "where the caller reorders tokens, or completes or cancels it. "
+                    "The fault is there or in what it is given or reads. It may be further on if that difference is "
+                    "meant, as where the caller reorders tokens, or completes or cancels it. "
                 )
                 if first.part == "gradient":
                     where += "It may also be in a later layer that uses this one's tensors, as through a cache. "

@@ -5,7 +5,7 @@ OF_ANY = (
     "another backend's rules, such as NCCL's that two ranks may both send first only within a batch",
     "unwritten memory that holds other than spkit's NaN, 100 and 1, or that torch.empty did not give",
     "global settings and environment variables other than the ranks' own, which lack this process's changes "
-    "and keep those of earlier calls",
+    "and keep those of earlier calls and cases",
     "a setting that a script's function or a closure shares with a module by a bare name, unless it is a whole global "
     "that is alike here and on the ranks (write module.NAME)",
     "ranks seeded otherwise than these, on which a random draw that nothing broadcasts may happen to agree",
@@ -19,7 +19,8 @@ OF_BACKWARD = (
 )
 OF_A_MODULE = (
     "a second call",
-    "backward from only some of the outputs, save four scalars singly, so an error in a slight one's gradient may pass",
+    "backward from only some of the outputs, so an error in a slight one's gradient may pass (up to four scalars are "
+    "tried singly, at the longest length with pad rows and the longest without)",
     "a gradient from above that is all 0, or for a real scalar negative",
     "an optimizer's step",
     "a subgroup, or fewer ranks",

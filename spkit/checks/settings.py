@@ -3,12 +3,13 @@
 A test's monkeypatch never reaches the ranks, and what an earlier `parallelize` set there stays.
 """
 
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from enum import Enum
-from itertools import islice
+from itertools import chain, islice
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -23,6 +24,7 @@ Settings = dict[str, str]  # the text of each value, by a path such as model.OPT
 
 _DEEPEST, _MOST_ENTRIES = 3, 200
 _as_imported: dict[str, Settings] = {}  # on a rank, by module: as the first check found them
+_at_the_start: list[tuple[dict[str, Settings], Settings]] = []  # of this check: those, and the environment
 
 
 def unlike_here(ranks: Ranks, code: object) -> Iterator[str]:
@@ -30,7 +32,7 @@ def unlike_here(ranks: Ranks, code: object) -> Iterator[str]:
     set_here, set_there = [], []
     for module, (at_first, now) in ranks.run(_on_a_rank, code)[0].items():
         here = _of_module(module) if module in sys.modules else at_first
-        for path in (path for path in here | now if here.get(path) != now.get(path)):
+        for path in _differing(here, now):
             if now.get(path) != at_first.get(path):
                 set_there.append(path)
             if path in here and here[path] != at_first.get(path):
@@ -41,10 +43,28 @@ def unlike_here(ranks: Ranks, code: object) -> Iterator[str]:
         yield f"new ranks, since an earlier call has set {some_text(set_there)} on these"
 
 
+def changed_since(ranks: Ranks) -> list[str]:
+    """On any rank, since `unlike_here`. There are none where the ranks have been restarted in between."""
+    return list(dict.fromkeys(chain(*ranks.run(_changed))))
+
+
 def _on_a_rank(code: object) -> dict[str, tuple[Settings, Settings]]:
     """`code` has imported its modules by arriving."""
     now = {name: _of_module(name) for name in list(sys.modules) if _is_the_users(name)}
+    _at_the_start[:] = [(now, dict(os.environ))]
     return {name: (_as_imported.setdefault(name, settings), settings) for name, settings in now.items()}
+
+
+def _changed() -> list[str]:
+    if not _at_the_start:
+        return []
+    by_module, environment = _at_the_start.pop()
+    changed = [path for name, before in by_module.items() for path in _differing(before, _of_module(name))]
+    return changed + [f"${name}" for name in _differing(environment, dict(os.environ)) if not name.startswith("TORCH")]
+
+
+def _differing(one: Settings, other: Settings) -> list[str]:
+    return [path for path in one | other if one.get(path) != other.get(path)]
 
 
 def _is_the_users(module: str) -> bool:

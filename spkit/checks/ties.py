@@ -18,7 +18,8 @@ class Ties(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        is_a_pick = name in _PICKS or name.startswith(_POOLS)
+        is_of_two = name in ("max", "min") and len(args) > 1 and isinstance(args[1], Tensor)  # which picks no index
+        is_a_pick = (name in _PICKS and not is_of_two) or name.startswith(_POOLS)
         if is_a_pick and args and args[0].is_floating_point() and not kwargs.get("stable"):
             self.were_met |= _depends_on_the_order(func, args[0], args[1:], kwargs)
         return func(*args, **kwargs)

@@ -188,7 +188,7 @@ class Expected:
             return ""
         entries = self.values[self.values != 0].abs()
         if entries.median() < min(self.row_tolerances) * self.sizes[0]:
-            if entries.max() < self.sizes[0]:  # which then comes from its terms
+            if entries.max() < self.sizes[0] or len(entries) == 1:  # which then comes from its terms
                 return "in entries that are near 0 by chance, beside their terms"
             return "in the smaller entries, which a few huge ones hide"
         if self.is_faint:

@@ -60,6 +60,7 @@ class Ranks:
                 if not other._busy.locked():
                     other.restart()  # it takes the cards back at its next call
         hardware = self._pool.start()
+        self.has_run_users_code = False  # by `run`, so that a restart would lose what that has set up
         self.substitutes = list(dict.fromkeys(name for rank in hardware for name in rank.pop("substitutes", ())))
         return hardware
 
@@ -71,6 +72,7 @@ class Ranks:
         with self._busy:
             if not self._pool.is_ready():
                 self._start()
+            self.has_run_users_code |= str(getattr(fn, "__module__", "")).partition(".")[0] not in ("spkit", "builtins")
             return self._pool.ask("call", (sys.path, self._pool.files, payload), self.timeout, self._extensions)
 
     @contextmanager
