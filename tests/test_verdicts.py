@@ -3789,3 +3789,11 @@ def test_a_minimum_of_two_tensors_is_no_pick_among_ties():
     with Ties() as ties:
         torch.min(x, x.clamp(0, 2))
     assert not ties.were_met
+
+
+def test_a_loss_whose_gradient_alone_is_too_noisy_is_named(gloo2):
+    def finish(y):
+        return y, 1e-3 * (1e-3 * y).softmax(-1).square().sum()
+
+    verdict = check(gloo2, finish, dtype="bfloat16", loss="share")
+    assert any(words.startswith("the gradient from the output [1] to") for words in verdict.not_judged)

@@ -93,7 +93,7 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     unjudged = not_judged([found.errors for found in (*runs.replaced, *runs.results.values()) if found.samples])
     if runs.under_test.backward and not runs.under_test.loss:
         unjudged += conventions.left_open(runs.results.values())
-    unjudged += sorted(runs.leftovers.not_judged)
+    unjudged += runs.not_judged
     runs.leftovers.always_restarts = runs.may_run_afresh
     runs.leftovers.clear()  # for whatever the ranks run next
     not_tried = [*dict.fromkeys(gaps_of(runs)), *unjudged]

@@ -1,6 +1,7 @@
 """The lengths at which `check_module` runs a module, and what came of each."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from math import ceil, isclose, isfinite
@@ -27,6 +28,7 @@ from spkit.oracle.harness import Attempt, Trial
 from spkit.oracle.leaves import list_lengths
 from spkit.oracle.runs import Results, holds_whole_numbers
 from spkit.oracle.tolerance import MOST_DRAWS
+from spkit.text.display import some_text
 
 _OTHER_INPUTS = 3  # draws that must all pass before an error counts as a flip
 _MOST_LOSSES_ALONE = 4
@@ -59,6 +61,7 @@ class ModuleRuns:
         self.averages = False  # so that the shards' gradient from above is P times as large
         self._with_zeros: int | None = None  # the length that fails with zeros in the pad rows
         self._alone: Part | None = None  # the output whose gradient is wrong where the others have none from above
+        self._noisy: dict[Part, set[str]] = defaultdict(set)  # by such an output: gradients too noisy to judge it by
         self.replaced: list[Attempt] = []  # passes, each of a length that failed when it was run in another way
         self.changed_settings: list[str] = []  # in the user's modules on the ranks, by these runs
         self.right_afresh: set[int] = set()  # failing lengths that pass on new ranks
@@ -86,6 +89,14 @@ class ModuleRuns:
     @property
     def failing(self) -> list[int]:
         return [length for length, found in self.results.items() if self.runner.fails(found)]
+
+    @property
+    def not_judged(self) -> Iterator[str]:
+        """In words, beside what the results themselves say."""
+        yield from sorted(self.leftovers.not_judged)
+        for loss, names in self._noisy.items():
+            if names:
+                yield f"the gradient from {loss} to {some_text(sorted(names))}, which is too noisy in this dtype"
 
     @property
     def padded_ids(self) -> list[str]:
@@ -256,6 +267,9 @@ class ModuleRuns:
     def _fails_now(self, length: int, how: str) -> bool:
         """A length that has passed runs again, and a failure takes the place of the pass."""
         found = self._run(length, self.settled)
+        if self._alone and found and found.status == "ok":
+            gradients = (each for each in found.errors.comparisons if each.part.kind == "gradient")
+            self._noisy[self._alone] |= {each.part.name for each in gradients if each.blunt}
         if not found or not self.runner.fails(found):
             return False
         self.replaced.append(self.results[length])
