@@ -35,6 +35,17 @@ HOMES = {
                 return cls.seen
         longest = Rope.longest
     """,
+    "metaclass": """
+        class Once(type):
+            made = {}
+            def __call__(cls):
+                return Once.made.setdefault(cls, [])
+        class Seen(metaclass=Once):
+            pass
+        def longest(n):
+            Seen().append(n)
+            return max(Seen())
+    """,
     "object": """
         class Rope:
             def __init__(self):
@@ -160,3 +171,19 @@ def test_a_global_is_not_walked_for_sharing_its_name_with_an_attribute():
     with putting_back(module):
         notebook["data"].append("loaded meanwhile")
     assert notebook["data"] == ["loaded meanwhile"]
+
+
+def test_what_a_lazy_import_registers_is_not_put_back(gloo2, tmp_path, monkeypatch):
+    (tmp_path / "lazy_backend.py").write_text("import lazy_model\nlazy_model.KERNELS['act'] = lambda x: x.tanh()")
+    model = """
+        import torch
+        KERNELS = {}
+        class Net(torch.nn.Linear):
+            def forward(self, x):
+                import lazy_backend
+                return KERNELS["act"](super().forward(x))
+    """
+    (tmp_path / "lazy_model.py").write_text(dedent(model))
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("lazy_model").Net(4, 4)
+    assert spkit.check_module(module, lambda x, *_: x, lambda n: torch.randn(2, n, 4), gloo2, seq_lens=[4, 6]).ok

@@ -1,6 +1,5 @@
 """The lengths at which `check_module` runs a module, and what came of each."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -61,7 +60,7 @@ class ModuleRuns:
         self.averages = False  # so that the shards' gradient from above is P times as large
         self._with_zeros: int | None = None  # the length that fails with zeros in the pad rows
         self._alone: Part | None = None  # the output whose gradient is wrong where the others have none from above
-        self._noisy: dict[Part, set[str]] = defaultdict(set)  # by such an output: gradients too noisy to judge it by
+        self._unjudged_alone: dict[Part, str] = {}  # in words, by such an output
         self.replaced: list[Attempt] = []  # passes, each of a length that failed when it was run in another way
         self.changed_settings: list[str] = []  # in the user's modules on the ranks, by these runs
         self.right_afresh: set[int] = set()  # failing lengths that pass on new ranks
@@ -94,9 +93,7 @@ class ModuleRuns:
     def not_judged(self) -> Iterator[str]:
         """In words, beside what the results themselves say."""
         yield from sorted(self.leftovers.not_judged)
-        for loss, names in self._noisy.items():
-            if names:
-                yield f"the gradient from {loss} to {some_text(sorted(names))}, which is too noisy in this dtype"
+        yield from self._unjudged_alone.values()
 
     @property
     def padded_ids(self) -> list[str]:
@@ -171,7 +168,8 @@ class ModuleRuns:
         except RuntimeError as error:
             raise ValueError(
                 f"The reference is a float64 copy of the module, which fails: {error} Where the module makes or casts "
-                "a tensor, bring it to the dtype of its input."
+                "a tensor, bring it to the dtype of its input. Where it sets something up once, do that on import, "
+                "since spkit puts globals back after each run."
             ) from error
 
     def _reference(self, length: int) -> Callable[[], Results]:
@@ -267,10 +265,9 @@ class ModuleRuns:
     def _fails_now(self, length: int, how: str) -> bool:
         """A length that has passed runs again, and a failure takes the place of the pass."""
         found = self._run(length, self.settled)
-        if self._alone and found and found.status == "ok":
-            gradients = (each for each in found.errors.comparisons if each.part.kind == "gradient")
-            self._noisy[self._alone] |= {each.part.name for each in gradients if each.blunt}
         if not found or not self.runner.fails(found):
+            if self._alone and (words := _left_open(self._alone, found)):
+                self._unjudged_alone[self._alone] = words
             return False
         self.replaced.append(self.results[length])
         self.results[length] = replace(found, reason=f"{how}: {found.reason}")
@@ -346,6 +343,14 @@ class ModuleRuns:
         prepare = partial(_prepare, self.under_test, self.setting(length)._replace(**changes))
         found = self.runner.run_once(prepare, range(self.ranks), set())
         return found and self._unless_rounding_around_zero(found)
+
+
+def _left_open(loss: Part, found: Attempt | None) -> str:
+    """By a run that has a gradient from above for this output alone, and did not fail."""
+    if not found or found.status != "ok":
+        return f"the gradient from {loss} alone, since the run for that gave no result"
+    noisy = [each.part.name for each in found.errors.comparisons if each.part.kind == "gradient" and each.blunt]
+    return f"the gradient from {loss} to {some_text(noisy)}, which is too noisy in this dtype" if noisy else ""
 
 
 def _least_tolerances(attempts: Iterable[Attempt]) -> dict[Part, float]:

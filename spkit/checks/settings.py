@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from spkit.checks.shared_state import is_own
+from spkit.checks.shared_state import is_own, is_the_users
 from spkit.oracle.leaves import attributes_of
 from spkit.ranks.ranks import Ranks
 from spkit.text.display import some_text
@@ -50,7 +50,7 @@ def changed_since(ranks: Ranks) -> list[str]:
 
 def _on_a_rank(code: object) -> dict[str, tuple[Settings, Settings]]:
     """`code` has imported its modules by arriving."""
-    now = {name: _of_module(name) for name in list(sys.modules) if _is_the_users(name)}
+    now = {name: _of_module(name) for name in list(sys.modules) if is_the_users(name)}
     _at_the_start[:] = [(now, dict(os.environ))]
     return {name: (_as_imported.setdefault(name, settings), settings) for name, settings in now.items()}
 
@@ -65,11 +65,6 @@ def _changed() -> list[str]:
 
 def _differing(one: Settings, other: Settings) -> list[str]:
     return [path for path in one | other if one.get(path) != other.get(path)]
-
-
-def _is_the_users(module: str) -> bool:
-    is_a_file = "__file__" in getattr(sys.modules.get(module), "__dict__", {})
-    return is_a_file and module not in ("__main__", "__mp_main__") and is_own(module)
 
 
 def _of_module(name: str) -> Settings:

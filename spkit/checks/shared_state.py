@@ -31,7 +31,10 @@ _RECORDS = (nn.Module, SimpleNamespace, Namespace, threading.local)
 
 @contextmanager
 def putting_back(module: nn.Module) -> Iterator[None]:
-    """Undoes what the block writes to anything that the module's code names."""
+    """Undoes what the block writes to anything that the module's code names.
+
+    Unless it imports a module of the user's. That may have registered something, and would never do so again.
+    """
     with ExitStack() as stack:
         state = _SharedState(stack.callback)
         seen: dict[int, Any] = {id(x): x for x in module.buffers()}  # of which each run has its own copy
@@ -40,7 +43,12 @@ def putting_back(module: nn.Module) -> Iterator[None]:
             if id(node := waiting.pop()) not in seen:
                 seen[id(node)] = node
                 waiting += state.save(node)
-        yield
+        imported = set(sys.modules)
+        try:
+            yield
+        finally:
+            if any(map(is_the_users, sys.modules.keys() - imported)):
+                stack.pop_all()
 
 
 class _SharedState:
@@ -90,17 +98,17 @@ class _SharedState:
     def _class(self, kind: type) -> Iterator[Any]:
         if is_own(kind.__module__):
             self.afterwards(_reset_class, kind, dict(vars(kind)))
-            yield from (*kind.__bases__, *vars(kind).values())
+            yield from (*kind.__bases__, type(kind), *vars(kind).values())
 
     def _object(self, node: Any) -> Iterator[Any]:
         kind = type(node)
-        is_the_users = is_own(kind.__module__)
+        has_own_class = is_own(kind.__module__)
         if issubclass(kind, dict | list | set | deque) and (
-            is_the_users or kind.__module__ in ("builtins", "collections")
+            has_own_class or kind.__module__ in ("builtins", "collections")
         ):
             self.afterwards(_refill, node, entries := _entries(node))
             yield from entries
-        if is_the_users or issubclass(kind, _RECORDS):
+        if has_own_class or issubclass(kind, _RECORDS):
             yield kind
             with suppress(TypeError):  # it has only slots
                 yield vars(node)
@@ -119,6 +127,12 @@ def is_own(module_name: str) -> bool:
         return False
     file = inspect.getattr_static(sys.modules.get(module_name), "__file__", None)
     return module_name == "__main__" or not is_installed(file or "")
+
+
+def is_the_users(module_name: str) -> bool:
+    """One that is imported from a file."""
+    is_a_file = "__file__" in getattr(sys.modules.get(module_name), "__dict__", {})
+    return is_a_file and module_name not in ("__main__", "__mp_main__") and is_own(module_name)
 
 
 def _own_namespaces(values: Iterable[Any], known: list[dict[str, Any]]) -> list[dict[str, Any]]:
