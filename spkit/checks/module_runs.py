@@ -349,8 +349,11 @@ def _left_open(loss: Part, found: Attempt | None) -> str:
     """By a run that has a gradient from above for this output alone, and did not fail."""
     if not found or found.status != "ok":
         return f"the gradient from {loss} alone, since the run for that gave no result"
-    noisy = [each.part.name for each in found.errors.comparisons if each.part.kind == "gradient" and each.blunt]
-    return f"the gradient from {loss} to {some_text(noisy)}, which is too noisy in this dtype" if noisy else ""
+    gradients = [each for each in found.errors.comparisons if each.part.kind == "gradient" and not each.all_zeros]
+    if not gradients:
+        return f"the gradient from {loss} alone, which is all zeros at a length where that was tried"
+    unclear = [each.part.name for each in gradients if each.blunt or each.let_off]
+    return f"the gradient from {loss} to {some_text(unclear)}, too noisy or too small in this dtype" if unclear else ""
 
 
 def _least_tolerances(attempts: Iterable[Attempt]) -> dict[Part, float]:
