@@ -3797,3 +3797,24 @@ def test_a_loss_whose_gradient_alone_is_too_noisy_is_named(gloo2):
 
     verdict = check(gloo2, finish, dtype="bfloat16", loss="share")
     assert any(words.startswith("the gradient from the output [1] to") for words in verdict.not_judged)
+
+
+def test_an_equal_share_of_a_gradient_is_lined_up_beside_a_sharded_branch(gloo2):
+    class Heads(nn.Module):
+        shared = 1
+
+        def __init__(self):
+            super().__init__()
+            self.trunk, self.pool, self.head = nn.Linear(4, 4), Then(lambda y: y.sum(1)), nn.Linear(4, 4)
+
+        def forward(self, x):
+            h = self.trunk(x)
+            pooled = self.pool(h)
+            return pooled.detach() + (pooled - pooled.detach()) / self.shared, self.head(h)
+
+    def parallelize(module, layout, group):
+        module.shared = 2
+        module.pool.finish = lambda y: all_reduce((2 * y - y.detach()).sum(1))  # with twice the gradient
+        return module
+
+    assert spkit.check_module(Heads(), parallelize, states, gloo2, seq_lens=6).first_divergence == "pool"

@@ -16,6 +16,7 @@ from torch import Tensor
 from spkit.checks.arrangements import ON_OTHER_RANKS, PARTIAL_SUMS, REORDERED, TOKENS, arrangements
 from spkit.checks.copies import converted
 from spkit.checks.recording import Invocation, Recording, Tap
+from spkit.checks.running import nodes_before
 from spkit.checks.sharded import Sharded
 from spkit.checks.shared_state import putting_back
 from spkit.ops.groups import current_device
@@ -239,13 +240,16 @@ def _line_up(
     lined_up: dict[Tap, _LinedUp] = {}
     counterparts: dict[Invocation, Invocation] = {}  # the ranks may call one submodule in another order
     unmatched: set[str] = set()  # submodules that were given something else in every call
-    is_repeated = unsharded.of_backward  # by every rank so far, as a loss on gathered logits is
-    is_shared_equally = False  # such a step was, so the gradient of any whole tensor before it may be too
+    unequal: set[Any] = set()  # the nodes that get a gradient which differs among the ranks
+    is_shared_equally = False  # a repeated step was, so the gradient of any whole tensor before it may be too
     for tap, like in unsharded.values.items():
         right, theirs = expected.get(str(tap)), tap._replace(call=counterparts.get(tap.call, tap.call))
         if not right or not like.numel() or not all(theirs in values for values in by_rank):
             continue
-        is_repeated = is_repeated and all(values[theirs].equal(by_rank[0][theirs]) for values in by_rank)
+        if unsharded.of_backward and not all(values[theirs].equal(by_rank[0][theirs]) for values in by_rank):
+            unequal |= {unsharded.nodes[tap], *nodes_before([unsharded.nodes[tap]], unequal)}
+        # By every rank on the way here, as a loss on gathered logits is.
+        is_repeated = unsharded.of_backward and unsharded.nodes[tap] not in unequal
         nearest = partial(_nearest, sharded, right, like, by_rank, is_repeated or is_shared_equally)
         found = nearest(theirs)
         is_first_given = not tap.is_result and tap.call not in counterparts
