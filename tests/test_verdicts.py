@@ -3781,7 +3781,7 @@ def test_a_loss_that_is_0_at_short_lengths_is_judged_alone_at_a_long_one(gloo2):
 
     sharded = lambda y, layout, rank: finish(y, layout.seq_len, 2)  # noqa: E731
     verdict = check(gloo2, lambda y: finish(y, y.size(1)), sharded, seq_lens=[6, 10, 12])
-    assert [failure.seq_len for failure in verdict.failures] == [10, 12] and "all zeros" not in str(verdict)
+    assert [failure.seq_len for failure in verdict.failures] == [10, 12] and "outputs is all zeros" not in str(verdict)
 
 
 def test_a_minimum_of_two_tensors_is_no_pick_among_ties():

@@ -13,6 +13,7 @@ from spkit.checks.module_gaps import gaps_of
 from spkit.checks.module_runs import ModuleRuns
 from spkit.checks.module_verdict import COLUMNS, ModuleCheck
 from spkit.checks.module_verdict import ModuleFailure as ModuleFailure  # released under this module's name
+from spkit.checks.reruns import Reruns
 from spkit.checks.runner import Runner, Where
 from spkit.checks.unsharded import Inputs, Loss, ModuleUnderTest, Parallelize, Sync
 from spkit.checks.verdict import case_row, cases_table, factor_text
@@ -81,7 +82,8 @@ def check_module(
 
 def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     runs.run_all(seq_lens)
-    diagnosis = Diagnosis(runs)
+    reruns = Reruns(runs)
+    diagnosis = Diagnosis(runs, reruns)
     failures = [diagnosis.failure(length) for length in runs.failing]
     rows = [
         {"seq_len": length, "note": ""} | row
@@ -90,13 +92,13 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     ]
     table = pd.DataFrame(rows, columns=COLUMNS).astype({"bytes_sent": "Int64"})
     cases = [case_row(f"S={n}", n, each) | {"bytes_backward": each.bytes_backward} for n, each in runs.results.items()]
-    unjudged = not_judged([found.errors for found in (*runs.replaced, *runs.results.values()) if found.samples])
+    unjudged = not_judged([found.errors for found in (*reruns.replaced, *runs.results.values()) if found.samples])
     if runs.under_test.backward and not runs.under_test.loss:
         unjudged += conventions.left_open(runs.results.values())
-    unjudged += runs.not_judged
-    runs.leftovers.always_restarts = runs.may_run_afresh
+    unjudged += [*sorted(runs.leftovers.not_judged), *reruns.not_judged.values()]
+    runs.leftovers.always_restarts = reruns.has_run_afresh
     runs.leftovers.clear()  # for whatever the ranks run next
-    not_tried = [*dict.fromkeys(gaps_of(runs)), *unjudged]
+    not_tried = [*dict.fromkeys(gaps_of(runs, reruns)), *unjudged]
     readings = conventions.readings_of(runs.results.values())
     if runs.averages:
         readings["the shards' gradient from above"] = conventions.SHARD_TIMES_P.name

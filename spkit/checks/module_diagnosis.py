@@ -11,6 +11,7 @@ from spkit.checks.divergence import Depths, follow, follow_backward
 from spkit.checks.module_runs import ModuleRuns
 from spkit.checks.module_trial import SEEM_REDUCED, holds_other_values
 from spkit.checks.module_verdict import ModuleFailure
+from spkit.checks.reruns import Reruns
 from spkit.checks.sharded import DETACHED, Setting, Sharded
 from spkit.checks.state import repeats, state_of
 from spkit.checks.verdict import factor_text
@@ -43,8 +44,8 @@ _OTHER_PAD_ROWS = {
 
 
 class Diagnosis:
-    def __init__(self, runs: ModuleRuns) -> None:
-        self.runs = runs
+    def __init__(self, runs: ModuleRuns, reruns: Reruns) -> None:
+        self.runs, self.reruns = runs, reruns
         self.depths = {length: self._follow(length) for length in runs.results}
         self._hidden = set(filter(self._hooks_hide_it, runs.results))
         self.depths |= dict.fromkeys(self._hidden, Depths(_not_lined_up(_HIDDEN), None))
@@ -77,7 +78,7 @@ class Diagnosis:
 
     def failure(self, length: int) -> ModuleFailure:
         found = self.runs.results[length]
-        if length in self.runs.right_afresh:
+        if length in self.reruns.right_afresh:
             return self._spoilt_by_earlier_runs(length)
         causes = list(self._causes(length))
         causes += [_HIDDEN] if length in self._hidden and _UNSTEADY not in causes else []
@@ -107,7 +108,7 @@ class Diagnosis:
         return ModuleFailure(length, "wrong", found.reason, place, cause, bad.part.kind, bad.row, bad.rank, bad.factor)
 
     def _spoilt_by_earlier_runs(self, length: int) -> ModuleFailure:
-        found, changed = self.runs.results[length], some_text(self.runs.changed_settings)
+        found, changed = self.runs.results[length], some_text(self.reruns.changed_settings)
         cause = (
             f"It passes as the first run of new ranks, and earlier runs had changed {changed}. spkit calls parallelize "
             "for each run. See whether that wraps or sets up something again, or a step keeps what fits one length."

@@ -9,18 +9,19 @@ from torch import nn
 
 from spkit.checks import never_tried
 from spkit.checks.module_runs import ModuleRuns
+from spkit.checks.reruns import Reruns
 from spkit.checks.state import repeats, state_of, untied
 from spkit.layout.mask import Mask
 from spkit.layout.padding import Layout
 from spkit.text.display import some_text
 
 
-def gaps_of(runs: ModuleRuns) -> Iterator[str]:
+def gaps_of(runs: ModuleRuns, reruns: Reruns) -> Iterator[str]:
     under_test = runs.under_test
     yield from runs.runner.not_tried
     yield from _lengths(runs)
-    if runs.changed_settings:
-        yield f"every length on new ranks, since a run changes {some_text(runs.changed_settings)} for the next"
+    if reruns.changed_settings:
+        yield f"every length on new ranks, since a run changes {some_text(reruns.changed_settings)} for the next"
     yield from never_tried.OF_A_MODULE
     yield "eval mode" if all(each.training for each in under_test.module.modules()) else "training mode"
     if under_test.draws_inputs:

@@ -1,6 +1,6 @@
 """The lengths at which `check_module` runs a module, and what came of each."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from math import ceil, isclose, isfinite
@@ -12,7 +12,6 @@ from spkit.checks.leftovers import Leftovers
 from spkit.checks.module_trial import ModuleTrial
 from spkit.checks.neighbours import rounded_up
 from spkit.checks.runner import Prepare, Runner, is_rounding
-from spkit.checks.settings import changed_since
 from spkit.checks.sharded import Setting, Sharded
 from spkit.checks.structure import find_structure
 from spkit.checks.unsharded import ModuleUnderTest, Seen
@@ -27,10 +26,8 @@ from spkit.oracle.harness import Attempt, Trial
 from spkit.oracle.leaves import list_lengths
 from spkit.oracle.runs import Results, holds_whole_numbers
 from spkit.oracle.tolerance import MOST_DRAWS
-from spkit.text.display import some_text
 
 _OTHER_INPUTS = 3  # draws that must all pass before an error counts as a flip
-_MOST_LOSSES_ALONE = 4
 _AROUND_ZERO = "It counts as rounding, since it is within the least tolerance of the other lengths."
 _FLIPPED = (
     f"So do {_OTHER_INPUTS} other draws of the inputs, as when a ReLU's gradient has flipped. They would also hide a "
@@ -58,12 +55,8 @@ class ModuleRuns:
         self.settled: Settled = {}
         self.unsteady: set[int] = set()  # lengths at which two runs of the same inputs erred differently
         self.averages = False  # so that the shards' gradient from above is P times as large
-        self._with_zeros: int | None = None  # the length that fails with zeros in the pad rows
-        self._alone: Part | None = None  # the output whose gradient is wrong where the others have none from above
-        self._unjudged_alone: dict[Part, str] = {}  # in words, by such an output
-        self.replaced: list[Attempt] = []  # passes, each of a length that failed when it was run in another way
-        self.changed_settings: list[str] = []  # in the user's modules on the ranks, by these runs
-        self.right_afresh: set[int] = set()  # failing lengths that pass on new ranks
+        self.with_zeros: int | None = None  # the length that fails with zeros in the pad rows
+        self.alone: Part | None = None  # the output whose gradient is wrong where the others have none from above
         self._least_tolerances: dict[Part, float] = {}  # known once every length has run
 
     def run_all(self, seq_lens: Any) -> None:
@@ -80,20 +73,11 @@ class ModuleRuns:
         self._least_tolerances = _least_tolerances(self.results.values())
         self.results = {n: self._unless_rounding_around_zero(self.results[n]) for n in sorted(self.results)}
         self._try_averaging()
-        self.settled = conventions.hold_throughout(self.results, self._run)
-        self._try_zeros()
-        self._try_losses_alone()
-        self._try_afresh()
+        self.settled = conventions.hold_throughout(self.results, self.run)
 
     @property
     def failing(self) -> list[int]:
         return [length for length, found in self.results.items() if self.runner.fails(found)]
-
-    @property
-    def not_judged(self) -> Iterator[str]:
-        """In words, beside what the results themselves say."""
-        yield from sorted(self.leftovers.not_judged)
-        yield from self._unjudged_alone.values()
 
     @property
     def padded_ids(self) -> list[str]:
@@ -180,7 +164,7 @@ class ModuleRuns:
         left_out = []
         for lengths in choices.values():
             for length in filter(self.can_run, lengths):
-                found = self.results.get(length) or self._run(length, {})
+                found = self.results.get(length) or self.run(length, {})
                 if not found:
                     left_out.append(f"S = {length}, which is like the lengths that hung")
                     break
@@ -199,79 +183,12 @@ class ModuleRuns:
             return
         self.averages, again = True, {}
         for length in (length for length, found in self.results.items() if found.samples):
-            found = self._run(length, {})
+            found = self.run(length, {})
             if not found or found.status != "ok":
                 self.averages = False
                 return
             again[length] = found
         self.results |= again
-
-    def _try_zeros(self) -> None:
-        """Which is how `layout.shard` pads. A division by them makes a NaN that no mask takes out of the gradients."""
-        padded = [n for n, found in self.results.items() if found.status == "ok" and self.layout(n).pad_len]
-        if self.failing or not padded or not self.under_test.takes_pad_rows:
-            return
-        self._with_zeros = min(padded, key=lambda n: (n < self.ranks, n))
-        if not self._fails_now(self._with_zeros, "With zeros in the pad rows"):
-            self._with_zeros = None
-
-    def _try_losses_alone(self) -> None:
-        """Beside the hidden states' gradient, an auxiliary loss's is so slight that any error in it would pass."""
-        if self.failing or not self._passed or not self.under_test.backward or len(self.structure.differentiable) < 2:
-            return
-        seen = self.seen[max(self._passed)]
-        without_tokens = self.structure.at(seen).in_the_graph - self.structure.with_tokens
-        losses = [part for part, shape in seen.shapes.items() if part in without_tokens and shape.numel() == 1]
-        for part in losses[:_MOST_LOSSES_ALONE]:
-            self._alone = part
-            if self._some_fail_now(f"With a gradient from above of 0 for every output but {part}"):
-                return
-        self._alone = None
-
-    def _try_afresh(self) -> None:
-        """A switch that one run leaves in the user's modules may hide a fault from the next, or make one."""
-        self.changed_settings = changed_since(self.runner.ranks)
-        if not self.may_run_afresh:
-            return
-        self.leftovers.always_restarts = True  # for the diagnosis too
-        if not self.failing:
-            self.leftovers.always_restarts = self._some_fail_now("As the first run of new ranks")
-            return
-        for length in self.failing:
-            found = self._run(length, self.settled) if self.results[length].status != "hung" else None
-            if not found or found.status != "ok":
-                self.leftovers.always_restarts = bool(self.right_afresh)
-                return
-            self.right_afresh.add(length)
-
-    @property
-    def may_run_afresh(self) -> bool:
-        """There is reason to, and a restart would drop nothing that the user has set up."""
-        return bool(self.changed_settings) and not self.runner.ranks.has_run_users_code
-
-    @property
-    def _passed(self) -> list[int]:
-        return [length for length, found in self.results.items() if found.status == "ok"]
-
-    def _some_fail_now(self, how: str) -> bool:
-        """The longest length with pad rows, or the longest without. Then all run, so that they can be compared."""
-        longest = {bool(self.layout(length).pad_len): length for length in sorted(self._passed)}
-        if not any(self._fails_now(length, how) for length in longest.values()):
-            return False
-        for length in self._passed:
-            self._fails_now(length, how)
-        return True
-
-    def _fails_now(self, length: int, how: str) -> bool:
-        """A length that has passed runs again, and a failure takes the place of the pass."""
-        found = self._run(length, self.settled)
-        if not found or not self.runner.fails(found):
-            if self._alone and (words := _left_open(self._alone, found)):
-                self._unjudged_alone[self._alone] = words
-            return False
-        self.replaced.append(self.results[length])
-        self.results[length] = replace(found, reason=f"{how}: {found.reason}")
-        return True
 
     # Running
 
@@ -279,12 +196,12 @@ class ModuleRuns:
         return find_layout(self.runner.order, length, self.ranks, self.mask)
 
     def setting(self, length: int) -> Setting:
-        structure = self.structure.at(self.seen[length])._replace(alone=self._alone)
+        structure = self.structure.at(self.seen[length])._replace(alone=self.alone)
         setting = Setting(self.layout(length), self.runner.dtype, self.runner.seed, structure, self.settled)
-        pad_rows = "zeros" if length == self._with_zeros else "dirt"
+        pad_rows = "zeros" if length == self.with_zeros else "dirt"
         return setting._replace(averages=self.averages, pad_rows=pad_rows, rounded_to=self.runner.dtype)
 
-    def _run(self, length: int, settled: Settled) -> Attempt | None:
+    def run(self, length: int, settled: Settled) -> Attempt | None:
         self.leftovers.next_length = length
         found = self._run_allowing_for_flips(length, settled)
         return found and self._unless_rounding_around_zero(found)
@@ -343,17 +260,6 @@ class ModuleRuns:
         prepare = partial(_prepare, self.under_test, self.setting(length)._replace(**changes))
         found = self.runner.run_once(prepare, range(self.ranks), set())
         return found and self._unless_rounding_around_zero(found)
-
-
-def _left_open(loss: Part, found: Attempt | None) -> str:
-    """By a run that has a gradient from above for this output alone, and did not fail."""
-    if not found or found.status != "ok":
-        return f"the gradient from {loss} alone, since the run for that gave no result"
-    gradients = [each for each in found.errors.comparisons if each.part.kind == "gradient" and not each.all_zeros]
-    if not gradients:
-        return f"the gradient from {loss} alone, which is all zeros at a length where that was tried"
-    unclear = [each.part.name for each in gradients if each.blunt or each.let_off]
-    return f"the gradient from {loss} to {some_text(unclear)}, too noisy or too small in this dtype" if unclear else ""
 
 
 def _least_tolerances(attempts: Iterable[Attempt]) -> dict[Part, float]:

@@ -103,9 +103,8 @@ class _SharedState:
     def _object(self, node: Any) -> Iterator[Any]:
         kind = type(node)
         has_own_class = is_own(kind.__module__)
-        if issubclass(kind, dict | list | set | deque) and (
-            has_own_class or kind.__module__ in ("builtins", "collections")
-        ):
+        is_known = has_own_class or kind.__module__ in ("builtins", "collections")
+        if is_known and issubclass(kind, dict | list | set | deque):
             self.afterwards(_refill, node, entries := _entries(node))
             yield from entries
         if has_own_class or issubclass(kind, _RECORDS):

@@ -116,7 +116,7 @@ class Verdict(ABC):
             advice = " In float32, smaller ones show." if widest > 1e-3 and "float16" in self.setting else ""
             yield f"An error of up to {widest:.2g} of a row's size may pass as rounding, even in a tiny entry.{advice}"
         if self.cases.message.str.contains(NOT_FINITE).any():
-            yield "spkit fills what torch.empty gives with NaN, in the main, so that a read of unwritten memory shows."
+            yield "spkit fills what torch.empty gives with NaN and other dirt, so that reading unwritten memory shows."
         if any(found.likely_cause for found in self._faults()):
             yield "A likely cause comes from a few experiments, and need not hold at other inputs."
         gaps = [self._other_lengths()] if self.longest else []

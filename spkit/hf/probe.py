@@ -204,9 +204,8 @@ def _compare_with_half(model: Any, inputs: dict[str, Tensor]) -> None:
     half = _run(model, {name: x[:, start:] for name, x in inputs.items()})[0][0].float()
     limit = torch.finfo(model.dtype).eps ** 0.5 * whole.abs().max()
     if half.shape != whole.shape or (half - whole).abs().max() > limit:
-        raise _mixes_tokens(
-            model, Mixing("", "half a sequence gives other results when it is run alone"), is_placed=False
-        )
+        mixing = Mixing("", "half a sequence gives other results when it is run alone")
+        raise _mixes_tokens(model, mixing, is_placed=False)
 
 
 def _numbering(model: Any, ids: Tensor, pad_id: int) -> Numbering | None:

@@ -72,7 +72,7 @@ class Ranks:
         with self._busy:
             if not self._pool.is_ready():
                 self._start()
-            self.has_run_users_code |= str(getattr(fn, "__module__", "")).partition(".")[0] not in ("spkit", "builtins")
+            self.has_run_users_code |= not _is_a_step_of_spkits(fn)
             return self._pool.ask("call", (sys.path, self._pool.files, payload), self.timeout, self._extensions)
 
     @contextmanager
@@ -125,3 +125,9 @@ class Ranks:
     def __repr__(self) -> str:
         kernels = ", cpu_kernels=True" if self.cpu_kernels else ""
         return f"Ranks({self.world_size}, device={self.device!r}{kernels})" + (" (closed)" if self.closed else "")
+
+
+def _is_a_step_of_spkits(fn: Callable[..., Any]) -> bool:
+    """A public function, such as one that installs shims, may be the user's way of setting the ranks up."""
+    module, name = str(getattr(fn, "__module__", "")), str(getattr(fn, "__name__", ""))
+    return fn is int or fn is hash or (module.startswith("spkit.") and name.startswith("_"))

@@ -1,0 +1,102 @@
+"""Lengths that `check_module` runs again in another way, for faults that the first runs would hide."""
+
+from dataclasses import replace
+
+from spkit.checks.module_runs import ModuleRuns
+from spkit.checks.settings import changed_since
+from spkit.oracle.comparison import Part
+from spkit.oracle.harness import Attempt
+from spkit.text.display import some_text
+
+_MOST_LOSSES_ALONE = 4
+
+
+class Reruns:
+    """Make it once every length has run. A failure takes the place of that length's pass in `runs.results`."""
+
+    def __init__(self, runs: ModuleRuns) -> None:
+        self.runs = runs
+        self.replaced: list[Attempt] = []  # those passes
+        self.not_judged: dict[Part, str] = {}  # in words, by the loss that was tried alone
+        self.right_afresh: set[int] = set()  # failing lengths that pass on new ranks
+        self._try_zeros()
+        self._try_losses_alone()
+        self.changed_settings = changed_since(runs.runner.ranks)  # in the user's modules, by all these runs
+        # A restart would drop what the user has set up.
+        self.has_run_afresh = bool(self.changed_settings) and not runs.runner.ranks.has_run_users_code
+        if self.has_run_afresh:
+            self._try_afresh()
+
+    def _try_zeros(self) -> None:
+        """Which is how `layout.shard` pads. A division by them makes a NaN that no mask takes out of the gradients."""
+        runs = self.runs
+        padded = [length for length in self._passed if runs.layout(length).pad_len]
+        if runs.failing or not padded or not runs.under_test.takes_pad_rows:
+            return
+        runs.with_zeros = min(padded, key=lambda length: (length < runs.ranks, length))
+        if not self._fails_now(runs.with_zeros, "With zeros in the pad rows"):
+            runs.with_zeros = None
+
+    def _try_losses_alone(self) -> None:
+        """Beside the hidden states' gradient, an auxiliary loss's is so slight that any error in it would pass."""
+        runs, structure = self.runs, self.runs.structure
+        if runs.failing or not self._passed or not runs.under_test.backward or len(structure.differentiable) < 2:
+            return
+        seen = runs.seen[max(self._passed)]
+        without_tokens = structure.at(seen).in_the_graph - structure.with_tokens
+        losses = [part for part, shape in seen.shapes.items() if part in without_tokens and shape.numel() == 1]
+        for part in losses[:_MOST_LOSSES_ALONE]:
+            runs.alone = part
+            if self._some_fail_now(f"With a gradient from above of 0 for every output but {part}"):
+                return
+        runs.alone = None
+
+    def _try_afresh(self) -> None:
+        """A switch that one run leaves in the user's modules may hide a fault from the next, or make one."""
+        runs = self.runs
+        runs.leftovers.always_restarts = True
+        if runs.failing:
+            for length in runs.failing:
+                found = runs.run(length, runs.settled) if runs.results[length].status != "hung" else None
+                if not found or found.status != "ok":
+                    break
+                self.right_afresh.add(length)
+            it_matters = bool(self.right_afresh)
+        else:
+            it_matters = self._some_fail_now("As the first run of new ranks")
+        runs.leftovers.always_restarts = it_matters  # for the diagnosis
+
+    @property
+    def _passed(self) -> list[int]:
+        return sorted(length for length, found in self.runs.results.items() if found.status == "ok")
+
+    def _some_fail_now(self, how: str) -> bool:
+        """The longest length with pad rows, or the longest without. Then all run, so that they can be compared."""
+        longest = {bool(self.runs.layout(length).pad_len): length for length in self._passed}
+        if not any(self._fails_now(length, how) for length in longest.values()):
+            return False
+        for length in self._passed:
+            self._fails_now(length, how)
+        return True
+
+    def _fails_now(self, length: int, how: str) -> bool:
+        runs = self.runs
+        found = runs.run(length, runs.settled)
+        if found and runs.runner.fails(found):
+            self.replaced.append(runs.results[length])
+            runs.results[length] = replace(found, reason=f"{how}: {found.reason}")
+            return True
+        if runs.alone and (words := _left_open(runs.alone, found)):
+            self.not_judged[runs.alone] = words
+        return False
+
+
+def _left_open(loss: Part, found: Attempt | None) -> str:
+    """By a run that has a gradient from above for this output alone, and did not fail."""
+    if not found or found.status != "ok":
+        return f"the gradient from {loss} alone, since the run for that gave no result"
+    gradients = [each for each in found.errors.comparisons if each.part.kind == "gradient" and not each.all_zeros]
+    if not gradients:
+        return f"the gradient from {loss} alone, which is all zeros at a length where that was tried"
+    unclear = [each.part.name for each in gradients if each.blunt or each.let_off]
+    return f"the gradient from {loss} to {some_text(unclear)}, too noisy or too small in this dtype" if unclear else ""
