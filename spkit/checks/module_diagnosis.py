@@ -21,7 +21,7 @@ from spkit.meter.emulation import on_chip
 from spkit.oracle import conventions
 from spkit.oracle.comparison import Comparison, Part
 from spkit.oracle.crash import Site
-from spkit.oracle.harness import Attempt, is_emulated, with_autocast
+from spkit.oracle.harness import Attempt, is_emulated, keeping_autocast
 from spkit.ranks.blame import RankError
 from spkit.ranks.parcel import Parcel
 from spkit.text.display import some_text
@@ -48,7 +48,7 @@ class Diagnosis:
         self.runs, self.reruns = runs, reruns
         self.depths = {length: self._follow(length) for length in runs.results}
         self._hidden = set(filter(self._hooks_hide_it, runs.results))
-        self.depths |= dict.fromkeys(self._hidden, Depths(_not_lined_up(_HIDDEN), None))
+        self.depths |= dict.fromkeys(self._hidden, _not_lined_up(_HIDDEN))
         self._crashed_in: dict[Site, str | None] = {}
         self._trained = {name for name, _ in runs.unsharded.named_parameters()}
 
@@ -67,7 +67,7 @@ class Diagnosis:
         try:
             return self._on_ranks(follow, self.runs.setting(length)._replace(**changes))
         except RankError as error:
-            return Depths(_not_lined_up(f"With hooks on its submodules, rank {error.rank} {error.summary}"), None)
+            return _not_lined_up(f"With hooks on its submodules, rank {error.rank} {error.summary}")
 
     def _hooks_hide_it(self, length: int) -> bool:
         """The tapped run has right shards where the judged one had wrong ones, so it took another path."""
@@ -376,8 +376,8 @@ class Diagnosis:
         return [part for part in wholes if part in parts]
 
 
-def _not_lined_up(note: str) -> list[dict[str, Any]]:
-    return [{"name": "", "kind": "submodule", "status": "not lined up", "note": note}]
+def _not_lined_up(note: str) -> Depths:
+    return Depths([{"name": "", "kind": "submodule", "status": "not lined up", "note": note}], None)
 
 
 def _read_as_times_p(found: Attempt) -> list[str]:
@@ -404,5 +404,5 @@ def _is_all_but_exact(found: Attempt | None, failed: Attempt) -> bool:
 def _with_taps(
     function: Any, under_test: Parcel, setting: Setting, chip: Chip | None, emulated: bool, *more: Any
 ) -> Any:
-    with with_autocast(torch.is_autocast_enabled("cpu")):
+    with keeping_autocast():
         return function(Sharded(under_test.open().value, setting, None), on_chip(chip, emulated), *more)

@@ -14,6 +14,7 @@ from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from spkit.checks.shared_state import is_own, is_the_users
 from spkit.oracle.leaves import attributes_of
@@ -23,7 +24,7 @@ from spkit.text.display import some_text
 Settings = dict[str, str]  # the text of each value, by a path such as model.OPTIONS.fused
 
 _DEEPEST, _MOST_ENTRIES = 3, 200
-_as_imported: dict[str, Settings] = {}  # on a rank, by module: as the first check found them
+_as_imported: dict[str, Settings] = {}  # on the first rank, by module: as the first check found them
 _at_the_start: list[tuple[dict[str, Settings], Settings]] = []  # of this check: those, and the environment
 
 
@@ -49,9 +50,11 @@ def changed_since(ranks: Ranks) -> list[str]:
 
 
 def _on_a_rank(code: object) -> dict[str, tuple[Settings, Settings]]:
-    """`code` has imported its modules by arriving."""
+    """`code` has imported its modules by arriving. The first rank alone answers."""
     now = {name: _of_module(name) for name in list(sys.modules) if is_the_users(name)}
     _at_the_start[:] = [(now, dict(os.environ))]
+    if dist.get_rank():
+        return {}
     return {name: (_as_imported.setdefault(name, settings), settings) for name, settings in now.items()}
 
 

@@ -225,12 +225,16 @@ def _begin(parcel: Parcel, emulated: bool) -> None:
 
 def _restoring_autocast(phases: Iterator[Sample | None]) -> Iterator[Sample | None]:
     """Code under test may leave it on, and later right answers and their tolerances would be computed under it."""
-    with with_autocast(torch.is_autocast_enabled("cpu")):
+    with keeping_autocast():
         yield from phases
 
 
+def keeping_autocast() -> AbstractContextManager[None]:
+    return _with_autocast(torch.is_autocast_enabled("cpu"))
+
+
 @contextmanager
-def with_autocast(is_on: bool) -> Iterator[None]:
+def _with_autocast(is_on: bool) -> Iterator[None]:
     """The CPU's, where the oracle runs. Not torch.autocast, which would keep the casts of blocks within it."""
     before = torch.is_autocast_enabled("cpu")
     torch.set_autocast_enabled("cpu", is_on)
@@ -286,7 +290,7 @@ def _phases(job: Job, emulated: bool, lost_writes: Callable[[], list[str]]) -> I
     peak_memory_bytes = devices.take_peak_memory()
     yield None
 
-    with examined("judging"), with_autocast(had_autocast):
+    with examined("judging"), _with_autocast(had_autocast):
         errors, extras = trial.judge(out, grads).with_not_compared(lost_writes()), trial.extras(out)
     if backward_meter and errors.grad_error is None:
         errors = errors.with_not_compared(["the gradients, which the judge did not compare"])

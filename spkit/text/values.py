@@ -118,8 +118,8 @@ def several(parse: Parser) -> Callable[[str, Any], list[Any]]:
 
 
 def items_of(name: str, value: Any) -> Iterator[Any]:
-    if hasattr(value, "tolist"):  # an array or a tensor
-        value = value.tolist()
+    if getattr(value, "ndim", None) == 0:  # an entry of a tensor, which only seems iterable
+        value = value.item()
     if isinstance(value, tuple) and all(type(item) is int for item in value):
         value = ",".join(map(str, value))  # `seq_lens = 32,768` in a cell
     if isinstance(value, str):
