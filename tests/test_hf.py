@@ -1,6 +1,7 @@
 """Tiny randomly initialised models, sharded, against themselves unsharded."""
 
 import copy
+import functools
 
 import pytest
 import torch
@@ -473,3 +474,16 @@ def test_check_refuses_an_order_in_the_batch(gloo2):
 )
 def test_check_passes_models_whose_layers_differ(gloo2, kind, settings):
     assert hf.check(tiny(kind, **settings).eval(), tokens(), gloo2)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("registry", [transformers.AttentionInterface, transformers.AttentionMaskInterface])
+def test_a_custom_attention_is_not_replaced_silently(registry, monkeypatch, recwarn):
+    model = tiny("llama", attn_implementation="sdpa")
+    hf.parallelize(model).undo()
+    assert not [each for each in recwarn if "spkit" in str(each.message)]
+    usual = registry()["sdpa"]
+    monkeypatch.setitem(registry._global_mapping, "sdpa", functools.wraps(usual)(lambda *args, **kwargs: None))
+    with pytest.warns(UserWarning, match="registered as 'sdpa' is not transformers' own") as caught:
+        hf.parallelize(model).undo()
+    assert caught[0].filename == __file__

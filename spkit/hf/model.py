@@ -12,7 +12,15 @@ from spkit.errors import Unsupported, one_of
 from spkit.hf.batch import Packing, by_column
 from spkit.hf.gradients import SHARDED_MODELS
 from spkit.hf.probe import Traits, probe
-from spkit.hf.registry import NAME, OF_FORWARD, StandIn, refuse, refuse_by_config, refuse_unknown
+from spkit.hf.registry import (
+    NAME,
+    OF_FORWARD,
+    StandIn,
+    refuse,
+    refuse_by_config,
+    refuse_unknown,
+    warn_of_a_custom_attention,
+)
 from spkit.layout.cost import STRATEGIES
 from spkit.ops.groups import rank_and_size
 from spkit.ops.random_numbers import seeded_random_numbers
@@ -122,5 +130,6 @@ def parallelize(
     if model.config._attn_implementation == NAME:
         raise ValueError("This model, or one that shares its config, is parallelized already. Undo that first.")
     refuse_by_config(model)
+    warn_of_a_custom_attention(model)
     options = {"strategy": strategy, "head_ranks": head_ranks, "key_ranks": key_ranks, "memory_limit": memory_limit}
     return Parallelized(model, probe(model), options)

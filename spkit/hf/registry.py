@@ -4,12 +4,15 @@ Each takes only the settings and arguments that it knows to be safe on a shard, 
 """
 
 import re
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from torch import Tensor
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from spkit.errors import Unsupported
 from spkit.ops.attention import attention
@@ -89,6 +92,20 @@ def refuse_by_config(model: Any) -> None:
         refuse(f"{name}, which does not take token ids")
     if not model._can_set_attn_implementation():
         refuse(f"{name}: it mixes tokens outside attention, or does not use transformers' attention registry")
+
+
+def warn_of_a_custom_attention(model: Any) -> None:
+    """It is no refusal, since such a function is often only another kernel for the same attention."""
+    name = model.config.get_text_config()._attn_implementation
+    functions = [
+        registry[name] for registry in (ALL_ATTENTION_FUNCTIONS, ALL_MASK_ATTENTION_FUNCTIONS) if name in registry
+    ]
+    if any(not getattr(each, "__globals__", {}).get("__name__", "").startswith("transformers.") for each in functions):
+        warnings.warn(
+            f"The attention or mask registered as {name!r} is not transformers' own, and spkit puts plain softmax "
+            "attention in its place. See with spkit.hf.check whether the results stay the same.",
+            stacklevel=3,
+        )
 
 
 class NotParallelized(ValueError, AttributeError):
