@@ -16,8 +16,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from spkit.checks.shared_state import is_own, is_the_users
 from spkit.oracle.leaves import attributes_of
+from spkit.ranks.own_files import is_own, own_file
 from spkit.ranks.ranks import Ranks
 from spkit.text.display import some_text
 
@@ -51,7 +51,7 @@ def changed_since(ranks: Ranks) -> list[str]:
 
 def _on_a_rank(code: object) -> dict[str, tuple[Settings, Settings]]:
     """`code` has imported its modules by arriving. The first rank alone answers."""
-    now = {name: _of_module(name) for name in list(sys.modules) if is_the_users(name)}
+    now = {name: _of_module(name) for name in list(sys.modules) if own_file(name)}
     _at_the_start[:] = [(now, dict(os.environ))]
     if dist.get_rank():
         return {}

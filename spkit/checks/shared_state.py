@@ -24,6 +24,7 @@ from torch import Tensor, nn
 
 from spkit.meter.collective import is_installed
 from spkit.oracle.leaves import has_values, is_dense
+from spkit.ranks.own_files import is_own, own_file
 
 _WRAPPERS = (tuple, partial, MethodType, staticmethod, classmethod, property, cached_property)
 _RECORDS = (nn.Module, SimpleNamespace, Namespace, threading.local)
@@ -47,7 +48,7 @@ def putting_back(module: nn.Module) -> Iterator[None]:
         try:
             yield
         finally:
-            if any(map(is_the_users, sys.modules.keys() - imported)):
+            if any(map(own_file, sys.modules.keys() - imported)):
                 stack.pop_all()
 
 
@@ -119,19 +120,6 @@ class _SharedState:
                 with suppress(AttributeError):  # it is not set yet
                     self.afterwards(slot.__set__, node, value := slot.__get__(node))
                     yield value
-
-
-def is_own(module_name: str) -> bool:
-    if module_name.partition(".")[0] in sys.stdlib_module_names or module_name.startswith("torch."):
-        return False
-    file = inspect.getattr_static(sys.modules.get(module_name), "__file__", None)
-    return module_name == "__main__" or not is_installed(file or "")
-
-
-def is_the_users(module_name: str) -> bool:
-    """One that is imported from a file."""
-    is_a_file = "__file__" in getattr(sys.modules.get(module_name), "__dict__", {})
-    return is_a_file and module_name not in ("__main__", "__mp_main__") and is_own(module_name)
 
 
 def _own_namespaces(values: Iterable[Any], known: list[dict[str, Any]]) -> list[dict[str, Any]]:

@@ -1,4 +1,7 @@
-"""Local ranks import each of the user's modules from the driver's file. A project may have several conftest.py."""
+"""Which modules are the user's own.
+
+Local ranks import each of them from the driver's file, since a project may have several conftest.py.
+"""
 
 import os
 import sys
@@ -8,15 +11,27 @@ from importlib.util import spec_from_file_location
 from spkit.meter.collective import is_installed
 
 
+def is_own(module_name: str) -> bool:
+    """As opposed to installed. A script and a notebook are."""
+    if module_name.partition(".")[0] in sys.stdlib_module_names or module_name.startswith("torch."):
+        return False  # some of these have no file
+    return module_name == "__main__" or not is_installed(_file_of(module_name))
+
+
+def own_file(module_name: str) -> str:
+    """From which one of the user's modules was imported. It is empty for any other."""
+    return _file_of(module_name) if is_own(module_name) and module_name not in ("__main__", "__mp_main__") else ""
+
+
+def _file_of(module_name: str) -> str:
+    file = getattr(sys.modules.get(module_name), "__dict__", {}).get("__file__")  # getattr would load a lazy module
+    return file if isinstance(file, str) else ""
+
+
 def own_files() -> dict[str, str]:
-    """In the driver, those of its top-level modules and packages, by name."""
-    files = {}
-    for name in [name for name in list(sys.modules) if "." not in name and not name.startswith("__")]:
-        namespace = getattr(sys.modules.get(name), "__dict__", {})
-        file = namespace.get("__file__")
-        if isinstance(file, str) and not is_installed(file) and namespace.get("__name__") == name:
-            files[name] = file
-    return files
+    """In the driver, those of its top-level modules and packages, by name. An alias is left out."""
+    files = {name: own_file(name) for name in list(sys.modules) if "." not in name}
+    return {name: file for name, file in files.items() if file and vars(sys.modules[name]).get("__name__") == name}
 
 
 class _Finder:

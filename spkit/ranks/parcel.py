@@ -13,8 +13,8 @@ from io import BytesIO
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from spkit.meter.collective import is_installed
 from spkit.ranks.link import Pickler, dumps
+from spkit.ranks.own_files import is_own
 
 _NEVER_WRITTEN = (str, bytes, tuple, frozenset, ModuleType)
 _LEFT_ALONE = {*sys.stdlib_module_names, "spkit", "__main__", "__mp_main__"}
@@ -84,7 +84,7 @@ def _own_globals(namespaces: list[dict[str, Any]]) -> Iterator[tuple[int, Any]]:
     """A closure from one of the user's files gets that module's globals, so that `global` means the same to both."""
     for namespace in namespaces:
         module = namespace.get("__name__", "__main__")
-        if _is_left_alone(module) or module not in sys.modules or is_installed(namespace.get("__file__") or ""):
+        if _is_left_alone(module) or module not in sys.modules or not is_own(module):
             continue
         names = [name for name in namespace if not name.startswith("__")]
         if all(_agrees(_Variable(module, name), namespace[name]) for name in names):

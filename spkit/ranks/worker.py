@@ -20,13 +20,12 @@ import torch.distributed as dist
 import spkit.compat  # noqa: F401  It registers torch.ops.spkit, which a cell's function may name
 from spkit.cpu_kernels.supply import supplied, supply
 from spkit.meter import wire
-from spkit.meter.collective import is_installed
 from spkit.meter.internals import collectives_by_group
 from spkit.ops.groups import load_dynamo
 from spkit.ranks import devices
 from spkit.ranks.blame import State
 from spkit.ranks.link import Link, WrongKey, dumps, join_timeout_s, read_address, read_key, silence_timeout_s, versions
-from spkit.ranks.own_files import import_from
+from spkit.ranks.own_files import import_from, own_file
 
 _modules_seen: set[str] = set()
 
@@ -123,10 +122,7 @@ def _new_own_modules() -> Iterator[str]:
     new = names - _modules_seen
     _modules_seen.clear()  # of those that have been removed too, or the counts would never be equal again
     _modules_seen.update(names)
-    for name in new:
-        file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
-        if isinstance(file, str) and os.path.isabs(file) and not is_installed(file):
-            yield file
+    yield from filter(None, map(own_file, new))
 
 
 def _listen(link: Link, orders: "queue.SimpleQueue[tuple[str, Any]]") -> None:
