@@ -1,6 +1,7 @@
 """A function that travels by value still shares a module's settings with that module on the ranks."""
 
 import importlib
+import os
 import sys
 
 import pytest
@@ -129,6 +130,15 @@ def test_a_setting_that_stays_in_this_process_is_named(gloo2, model, name):
     exec(changes.get(name, f"{name} = True"), vars(model))
     verdict = check(gloo2, model, int)
     assert f"{model.__name__}.{name} as set in this process, since the ranks import their own" in verdict.not_tried
+
+
+def test_an_environment_variable_that_stays_in_this_process_is_named(gloo2, model, monkeypatch):
+    monkeypatch.setenv("MODEL_FUSED", "a secret")
+    verdict = check(gloo2, model, int)
+    assert "$MODEL_FUSED as set in this process" in str(verdict) and "a secret" not in str(verdict)
+    gloo2.run(lambda: os.environ.update(MODEL_FUSED="a secret"))
+    assert "MODEL_FUSED" not in str(check(gloo2, model, int))
+    gloo2.restart()
 
 
 def test_a_setting_that_an_earlier_check_left_is_named(gloo2, model):

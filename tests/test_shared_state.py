@@ -97,6 +97,33 @@ HOMES = {
             seen().append(n)
             return max(seen())
     """,
+    "lru_cache filled on import": """
+        import functools
+        @functools.cache
+        def seen():
+            return {}
+        SEEN = seen()
+        def longest(n):
+            seen()[n] = True
+            return max(seen())
+    """,
+    "bounded lru_cache filled on import": """
+        import functools
+        @functools.lru_cache(maxsize=3)
+        def seen():
+            return {}
+        SEEN = seen()
+        def longest(n):
+            seen()[n] = True
+            return max(seen())
+    """,
+    "context variable": """
+        import contextvars
+        _LONGEST = contextvars.ContextVar("longest", default=0)
+        def longest(n):
+            _LONGEST.set(max(_LONGEST.get(), n))
+            return _LONGEST.get()
+    """,
 }
 
 
@@ -187,3 +214,28 @@ def test_what_a_lazy_import_registers_is_not_put_back(gloo2, tmp_path, monkeypat
     monkeypatch.syspath_prepend(tmp_path)
     module = importlib.import_module("lazy_model").Net(4, 4)
     assert spkit.check_module(module, lambda x, *_: x, lambda n: torch.randn(2, n, 4), gloo2, seq_lens=[4, 6]).ok
+
+
+def test_the_first_rank_does_not_repeat_a_cached_collective_alone(gloo2, tmp_path, monkeypatch):
+    model = """
+        import functools, torch, torch.distributed as dist
+        @functools.cache
+        def agreed_chunk(is_sharded):
+            chunk = torch.tensor(4)
+            if is_sharded:
+                dist.all_reduce(chunk, dist.ReduceOp.MIN)
+            return int(chunk)
+        class Net(torch.nn.Linear):
+            is_sharded = False
+            def forward(self, x):
+                return torch.cat([*map(super().forward, x.split(agreed_chunk(self.is_sharded), 1))], 1)
+        def parallelize(copy, layout, group):
+            copy.is_sharded = True
+            return copy
+    """
+    (tmp_path / "tuned_model.py").write_text(dedent(model))
+    monkeypatch.syspath_prepend(tmp_path)
+    tuned = importlib.import_module("tuned_model")
+    assert spkit.check_module(
+        tuned.Net(4, 4), tuned.parallelize, lambda n: torch.randn(2, n, 4), gloo2, seq_lens=[4, 6]
+    ).ok

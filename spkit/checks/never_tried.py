@@ -25,8 +25,8 @@ OF_A_MODULE = (
     "an optimizer's step",
     "a subgroup, or fewer ranks",
     "an empty cache that inputs fills, or that spkit cannot empty after unsharded runs, as in an installed library",
-    "a first rank like the others: it alone also runs inputs and the unsharded module, and so may differ in a counter, "
-    "an lru_cache or a flag, which can part the ranks",
+    "a first rank like the others: it alone also runs inputs and the unsharded module, and so may differ in an "
+    "iterator, a bounded lru_cache or a flag, which can part the ranks",
     "what a deep copy of the module or its inputs loses, since only copies run",
     "other inputs or weights, which may overflow, take another branch, or carry a state further",
     "what forward keeps outside the module, as in a global tracker of losses",

@@ -40,8 +40,27 @@ def unlike_here(ranks: Ranks, code: object) -> Iterator[str]:
                 set_here.append(path)
     if set_here:
         yield f"{some_text(set_here)} as set in this process, since the ranks import their own"
+    if variables := _variables_set_here(ranks):
+        yield f"{some_text(variables)} as set in this process, since the ranks have their own environment"
     if set_there:
         yield f"new ranks, since an earlier call has set {some_text(set_there)} on these"
+
+
+def _variables_set_here(ranks: Ranks) -> list[str]:
+    """An import may have set one on the ranks too."""
+    names = _differing_variables(ranks.environment)
+    there = ranks.run(_variables, names)[0] if names else {}
+    return [f"${name}" for name, value in _variables(names).items() if there[name] != value]
+
+
+def _variables(names: list[str]) -> dict[str, str | None]:
+    return {name: os.environ.get(name) for name in names}
+
+
+def _differing_variables(before: Settings) -> list[str]:
+    """Leaving out those that torch and pytest keep for themselves."""
+    names = _differing(before, dict(os.environ))
+    return [name for name in names if not name.startswith(("TORCH", "PYTEST"))]
 
 
 def changed_since(ranks: Ranks) -> list[str]:
@@ -63,7 +82,7 @@ def _changed() -> list[str]:
         return []
     by_module, environment = _at_the_start.pop()
     changed = [path for name, before in by_module.items() for path in _differing(before, _of_module(name))]
-    return changed + [f"${name}" for name in _differing(environment, dict(os.environ)) if not name.startswith("TORCH")]
+    return changed + [f"${name}" for name in _differing_variables(environment)]
 
 
 def _differing(one: Settings, other: Settings) -> list[str]:

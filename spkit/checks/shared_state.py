@@ -12,6 +12,7 @@ from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from functools import _lru_cache_wrapper, cached_property, lru_cache, partial
 from gc import get_referents
 from operator import is_
@@ -64,8 +65,11 @@ class _SharedState:
         if kind is FunctionType:
             yield from self._function(node)
         elif kind is _lru_cache_wrapper:
-            self.afterwards(_empty_if_filled, node, node.cache_info().misses)
-            yield node.__wrapped__
+            yield from self._lru_cache(node)
+        elif kind is ContextVar:
+            with suppress(LookupError):  # it has no value yet
+                self.afterwards(node.reset, node.set(node.get()))
+                yield node.get()
         elif kind is CellType:
             with suppress(ValueError):  # it is not set yet
                 self.afterwards(setattr, node, "cell_contents", node.cell_contents)
@@ -95,6 +99,17 @@ class _SharedState:
             self.afterwards(namespace.update, variables)
             namespaces += _own_namespaces(variables.values(), namespaces)
             yield from variables.values()
+
+    def _lru_cache(self, cached: Any) -> Iterator[Any]:
+        """A rank that loses an earlier entry calls the function alone. But a bounded cache can only be emptied."""
+        held = get_referents(cached)  # its results, if it is bounded, and then the dict of its entries
+        entries = [x for x in held if type(x) is dict and x is not vars(cached)][-1]
+        if cached.cache_info().maxsize is None:
+            yield entries
+        else:
+            self.afterwards(_empty_if_filled, cached, cached.cache_info().misses)
+            yield from (x for x in held if x is not entries)
+        yield cached.__wrapped__
 
     def _class(self, kind: type) -> Iterator[Any]:
         if is_own(kind.__module__):

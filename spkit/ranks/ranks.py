@@ -1,5 +1,6 @@
 """Warm ranks that run functions from a notebook. The kernel is their driver, and is not a rank itself."""
 
+import os
 import sys
 import threading
 import warnings
@@ -38,6 +39,7 @@ class Ranks:
             raise ValueError(f'cpu_kernels is for CPU ranks, and device is "{device}". Drop it, or pass device="cpu".')
         self.cpu_kernels = cpu_kernels
         self.substitutes: list[str] = []
+        self.environment = dict(os.environ)  # of this process, as local ranks got it
         self._pool = Pool(self.world_size, device, cpu_kernels)
         self._busy, self._extensions = threading.Lock(), 0
         self._finalizer = weakref.finalize(self, self._pool.close)
