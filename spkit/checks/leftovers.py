@@ -49,9 +49,12 @@ class _Digest(NamedTuple):
     projection: float  # on a fixed random direction
 
 
+_Digests = dict[Part, _Digest]
+
+
 class _Probe(NamedTuple):
-    solve: Callable[[], Results]  # the unsharded results at one length
-    here: dict[Part, _Digest]
+    solve: Parcel  # of the function that gives the unsharded results at one length
+    here: _Digests
 
 
 class Leftovers:
@@ -71,7 +74,7 @@ class Leftovers:
 
     def _probe(self, length: int) -> _Probe:
         solve = self._reference(length)
-        return _Probe(solve, _digests(solve()))
+        return _Probe(Parcel(solve), _digests(solve()))
 
     def _probes(self) -> list[_Probe]:
         if self.next_length not in self._by_length:
@@ -84,40 +87,40 @@ class Leftovers:
         if self.always_restarts:
             self.ranks.restart()
         probes, is_from_before = self._probes(), not self._has_begun
-        if all(_are_alike(self._on_the_ranks(probe), probe.here) for probe in probes):
+        if _all_agree(self._on_the_ranks(probes), probes):
             return
         self.ranks.restart()
-        found = [self._on_the_ranks(probe) for probe in probes]
-        if calls := [each for each in found if isinstance(each, Communicates)]:
+        found = self._on_the_ranks(probes)
+        if isinstance(found, Communicates):
             raise ValueError(
-                f"On the ranks, the unsharded module communicates, at {calls[0]}. Its results are the right answers, "
+                f"On the ranks, the unsharded module communicates, at {found}. Its results are the right answers, "
                 "so it must run alone even where torch.distributed is initialised. Let parallelize turn that on."
             )
-        if not all(_are_alike(each, probe.here) for each, probe in zip(found, probes)):
+        if not _all_agree(found, probes):
             self.not_judged.add(_DIFFERS_ON_NEW_RANKS)
         elif is_from_before:
             self.not_judged.add(_SET_UP_BEFORE)
 
-    def _on_the_ranks(self, probe: _Probe) -> dict[Part, _Digest] | Exception:
+    def _on_the_ranks(self, probes: list[_Probe]) -> list[_Digests] | Exception | None:
         has_begun, self._has_begun = self._has_begun, True
         try:
-            return self.ranks.run(_on_the_first, Parcel(probe.solve), has_begun)[0]
+            return self.ranks.run(_on_the_first, [probe.solve for probe in probes], has_begun)[0]
         except RankError as error:
             return error
 
 
-def _on_the_first(parcel: Parcel, has_begun: bool) -> dict[Part, _Digest] | Communicates:
-    solve = parcel.open().value  # on every rank, since it imports modules
+def _on_the_first(parcels: list[Parcel], has_begun: bool) -> list[_Digests] | Communicates | None:
+    solvers = [parcel.open().value for parcel in parcels]  # on every rank, since that imports modules
     if dist.get_rank() or (has_begun and any(_was_patched(now, before) for now, before in _namespaces)):
-        return {}
+        return None
     try:
         with Alone():
-            results = solve()
+            results = [solve() for solve in solvers]
     except Communicates as error:
         return error
     if not (has_begun and _namespaces):
         _namespaces[:] = [(namespace, dict(namespace)) for namespace in _of_modules_and_classes()]
-    return _digests(results)
+    return list(map(_digests, results))
 
 
 _namespaces: list[tuple[Mapping[str, Any], dict[str, Any]]] = []  # on the first rank, each with a copy
@@ -145,7 +148,7 @@ def _author(function: Any) -> str:
     return getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
 
 
-def _digests(results: Results) -> dict[Part, _Digest]:
+def _digests(results: Results) -> _Digests:
     digests = {}
     for part, x in results.items():
         x = in_float64(x).nan_to_num(0, 0, 0).asinh()  # so that a mask's huge entries do not hide the rest
@@ -154,8 +157,12 @@ def _digests(results: Results) -> dict[Part, _Digest]:
     return digests
 
 
-def _are_alike(found: dict[Part, _Digest] | Exception, right: dict[Part, _Digest]) -> bool:
-    if isinstance(found, Exception) or found.keys() != right.keys():
+def _all_agree(found: list[_Digests] | Exception | None, probes: list[_Probe]) -> bool:
+    return isinstance(found, list) and all(_are_alike(each, probe.here) for each, probe in zip(found, probes))
+
+
+def _are_alike(found: _Digests, right: _Digests) -> bool:
+    if found.keys() != right.keys():
         return False
     # A result that should be 0 is all rounding, so it is measured against the largest.
     are_close = partial(isclose, abs_tol=_ALIKE * max(each.size for each in right.values()))

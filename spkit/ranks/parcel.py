@@ -50,7 +50,7 @@ class Parcel:
         value, (copies, namespaces) = unpickler.load(), unpickler.load()
         originals = dict([*_own_objects(copies), *_own_globals(namespaces)])
         kept = [copy for copy in copies if id(copy.value) not in originals]
-        if originals:
+        if any(key != id(own) for key, own in originals.items()):  # a dtype, say, arrives as the rank's own
             value, kept = _with_originals((value, kept), originals)
         return Opened(value, partial(_lost_writes, kept, [_fingerprint(copy.value) for copy in kept]))
 
