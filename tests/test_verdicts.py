@@ -3818,3 +3818,17 @@ def test_an_equal_share_of_a_gradient_is_lined_up_beside_a_sharded_branch(gloo2)
         return module
 
     assert spkit.check_module(Heads(), parallelize, states, gloo2, seq_lens=6).first_divergence == "pool"
+
+
+@pytest.mark.parametrize(("times", "status"), [(1, "ok"), (2, "wrong")])
+def test_a_sync_whose_bytes_cannot_be_counted_is_still_judged(gloo2, times, status):
+    def sync(module, group):
+        for _ in range(times):
+            dist.all_reduce(module.weight.grad, group=group)
+
+    module = nn.Embedding(9, 4, sparse=True)
+    verdict = spkit.check_module(
+        module, lambda x, *_: x, lambda n: torch.randint(9, (2, n)), gloo2, sync=sync, seq_lens=5
+    )
+    assert list(verdict.cases.status) == [status]
+    assert verdict.cases.bytes_backward.isna().all() and "count is incomplete in 1 case" in verdict.headline

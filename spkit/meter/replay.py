@@ -39,6 +39,9 @@ class Recording(Watch):
         self._calls.append(replace(collective, arguments=blanks))
         return nullcontext()
 
+    def unknown(self, reason: str) -> None:
+        """The meter beside this is then incomplete, and nothing is replayed."""
+
     @property
     def is_empty(self) -> bool:
         return not self._calls

@@ -18,6 +18,16 @@ _FINITE_DIRT = 100
 class MeterWithDirtyMemory(Meter):
     """Within it, `torch.empty` and its kin give dirt. One mode does both jobs, since each mode slows every operator."""
 
+    _uncounted = 0
+
+    def unknown(self, reason: str) -> None:
+        """Code whose bytes cannot be counted may still be right."""
+        self._uncounted += 1
+
+    def __exit__(self, *exception: Any) -> None:
+        super().__exit__(*exception)
+        self.calls_missed = max(self.calls_missed, self._uncounted)  # the backend numbers some of them too
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         out = super().__torch_dispatch__(func, types, args, kwargs)
         is_new = getattr(func, "overloadpacket", None) in _ALLOCATIONS and type(out) is Tensor
