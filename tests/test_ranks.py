@@ -250,3 +250,13 @@ def test_a_progress_bar_is_shown_as_it_goes(gloo, monkeypatch):
     monkeypatch.setattr("sys.stdout", SimpleNamespace(write=writes.append))
     gloo.run(fn)
     assert writes == [f"[rank 0] step {step}\r" for step in range(20_000)]
+
+
+def test_a_folder_of_tests_that_is_not_on_the_path_is_found(gloo2, tmp_path, monkeypatch):
+    """As under pytest's --import-mode=importlib."""
+    (tmp_path / "own_tests").mkdir()
+    (tmp_path / "own_tests/helpers.py").write_text("def answer(): return 7")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(tmp_path)
+        helpers = __import__("own_tests.helpers").helpers
+    assert gloo2.run(helpers.answer) == [7, 7]

@@ -5,7 +5,7 @@ Local ranks import each of them from the driver's file, since a project may have
 
 import os
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import spec_from_file_location
 
 from spkit.meter.collective import is_installed
@@ -30,8 +30,15 @@ def _file_of(module_name: str) -> str:
 
 def own_files() -> dict[str, str]:
     """In the driver, those of its top-level modules and packages, by name. An alias is left out."""
-    files = {name: own_file(name) for name in list(sys.modules) if "." not in name}
+    files = {name: own_file(name) or _own_folder(name) for name in list(sys.modules) if "." not in name}
     return {name: file for name, file in files.items() if file and vars(sys.modules[name]).get("__name__") == name}
+
+
+def _own_folder(name: str) -> str:
+    """Of a package without __init__.py, such as `tests` where pytest imports by file and leaves the path alone."""
+    folders = set(getattr(sys.modules.get(name), "__dict__", {}).get("__path__") or ())
+    is_own_folder = len(folders) == 1 and not _file_of(name) and not is_installed(*folders)
+    return folders.pop() if is_own_folder else ""
 
 
 class _Finder:
@@ -40,6 +47,12 @@ class _Finder:
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         file = self.files.get(name, "")
+        if os.path.isdir(file):
+            if file in (getattr(PathFinder.find_spec(name), "submodule_search_locations", None) or ()):
+                return None  # so that it may gain other folders from the path
+            spec = ModuleSpec(name, None)
+            spec.submodule_search_locations = [file]
+            return spec
         return spec_from_file_location(name, file) if os.path.isfile(file) else None
 
 
