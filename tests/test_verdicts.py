@@ -3832,3 +3832,17 @@ def test_a_sync_whose_bytes_cannot_be_counted_is_still_judged(gloo2, times, stat
     )
     assert list(verdict.cases.status) == [status]
     assert verdict.cases.bytes_backward.isna().all() and "count is incomplete in 1 case" in verdict.headline
+
+
+@pytest.mark.parametrize("has_two_faults", [False, True])
+def test_a_wrong_gradient_after_the_place_is_pointed_out(gloo2, has_two_faults):
+    def parallelize(module, layout, group):
+        module[1].register_forward_hook(lambda _, given, y: 2 * y - y.detach())
+        if has_two_faults:
+            module[2].bias.register_hook(lambda gradient: 2 * gradient)
+        return module
+
+    module = nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 4))
+    (failure,) = spkit.check_module(module, parallelize, states, gloo2, seq_lens=6).failures
+    assert failure.first_divergence == "1"
+    assert ("2.bias is in a layer that finishes after 1" in failure.cause) == has_two_faults

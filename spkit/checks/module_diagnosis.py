@@ -101,6 +101,7 @@ class Diagnosis:
             place = self.depths[length].first_nan
         elif bad.part.kind == "gradient":
             place = self._place_in_backward(length, bad)
+            cause = " ".join([*causes, *self._by_a_later_layer(length, bad, place)])
         elif bad.part.kind == "buffer":
             place = bad.part.name
         else:
@@ -158,6 +159,14 @@ class Diagnosis:
             if place is not None:
                 return place
         return bad.part.name if bad.part.name in self._trained and bad.flaw != "no gradient" else ""
+
+    def _by_a_later_layer(self, length: int, bad: Comparison, place: str) -> Iterator[str]:
+        """A fault in one layer's backward does not reach the weights of those that follow it."""
+        finished = [row["name"] for row in self.depths[length].rows]
+        owner = bad.part.name.rpartition(".")[0]
+        later = finished[finished.index(place) + 1 :] if place in finished else []
+        if owner and owner in later and not place.startswith(f"{owner}."):
+            yield f"{bad.part.name} is in a layer that finishes after {place}. See whether it has a fault of its own."
 
     def _causes(self, length: int) -> Iterator[str]:
         found = self.runs.results[length]
