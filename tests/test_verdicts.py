@@ -1815,6 +1815,11 @@ def test_an_output_that_only_the_ranks_detach_is_the_cause(gloo2):
         lambda y: y.quantile(0.3, 1),
         lambda y: nn.MaxPool1d(2)(y.mT),
         lambda y: nn.AdaptiveMaxPool1d(1, return_indices=True)(y.mT),
+        lambda y: y.aminmax(dim=1),
+        lambda y: y.norm(torch.inf, 1),
+        lambda y: F.normalize(y, p=torch.inf, dim=1),
+        lambda y: y.new_full((2, 1, 4), -9).scatter_reduce_(1, torch.zeros_like(y).long(), y, "amax"),
+        lambda y: F.embedding_bag(torch.arange(y.size(1))[None], y[0], mode="max"),
     ],
 )
 def test_a_maximum_meets_ties_only_among_equal_entries(pool):
