@@ -11,9 +11,13 @@ def pad_rows_for(x: Tensor, other_draw: Tensor, layout: Layout, dim: int, fill: 
     """`fill` is "zeros", "tokens" of another draw, or "dirt". For ids, masks and targets, dirt is such tokens too."""
     chance = torch.Generator().manual_seed(0)
     source = other_draw if other_draw.shape == x.shape else x
-    if x.numel() and holds_whole_numbers(source):  # or a common fill, such as -100, would be all that is tried
+    are_ids = x.numel() and holds_whole_numbers(source)
+    if are_ids:  # or a common fill, such as -100, would be all that is tried
         source = source.detach().unique(dim=dim)
-    tokens = source.index_select(dim, torch.randint(source.size(dim), (layout.pad_len,), generator=chance))
+    picks = torch.randint(source.size(dim), (layout.pad_len,), generator=chance)
+    if are_ids:
+        picks[:1] = _one_that_counts(source.movedim(dim, 0), layout.shard_len)
+    tokens = source.index_select(dim, picks)
     if fill == "zeros":
         return torch.zeros_like(tokens)
     real = x[~x.isnan()]  # NaN marks a missing target, and pad rows of it alone would be ignored like one
@@ -22,6 +26,13 @@ def pad_rows_for(x: Tensor, other_draw: Tensor, layout: Layout, dim: int, fill: 
     if fill == "dirt" and x.requires_grad:
         return _beyond(real, tokens.shape, layout.shard_len, chance).to(x.dtype)
     return tokens.clamp(real.min(), real.max())  # an index must suit this draw's table
+
+
+def _one_that_counts(tokens: Tensor, turn: int) -> int:
+    """A token with the most entries above 0, as a mask that is on and a real label are. Zeros get their own run."""
+    above_zero = (tokens.reshape(len(tokens), -1).double() > 0).sum(1)
+    best = (above_zero == above_zero.max()).nonzero()
+    return int(best[turn % len(best)])
 
 
 def _beyond(real: Tensor, shape: torch.Size, first_turn: int, chance: torch.Generator) -> Tensor:
