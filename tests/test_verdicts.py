@@ -3851,3 +3851,17 @@ def test_a_wrong_gradient_after_the_place_is_pointed_out(gloo2, has_two_faults):
     (failure,) = spkit.check_module(module, parallelize, states, gloo2, seq_lens=6).failures
     assert failure.first_divergence == "1"
     assert ("2.bias is in a layer that finishes after 1" in failure.cause) == has_two_faults
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.long, torch.float32])
+@pytest.mark.parametrize("seq_len", [5, 17, 131])
+def test_a_masked_sum_that_counts_pad_rows_fails_though_the_mask_starts_off(gloo2, dtype, seq_len):
+    class Masked(nn.Linear):
+        def forward(self, x, mask):
+            return (super().forward(x).square() * mask[..., None]).sum()
+
+    def inputs(n):
+        return states(n), (torch.arange(n) >= max(1, n // 4)).expand(2, n).to(dtype)
+
+    verdict = spkit.check_module(Masked(4, 4), lambda m, *_: m, inputs, gloo2, seq_lens=seq_len)
+    assert not verdict.ok and "It passes where pad rows hold zeros" in verdict.failures[0].cause

@@ -80,11 +80,14 @@ def _read(right: Expected, pieces: list[Tensor], reading: Reading, ranks: int) -
 
 
 def hold_throughout(results: dict[Case, Attempt], run_again: Callable[[Case, Settled], Attempt | None]) -> Settled:
-    """Each part is held to the reading that suits most cases. Those that were read another way are judged again."""
-    settled = {part: _commonest(comparisons) for part, comparisons in _by_part(results.values()).items()}
-    have_passed = {found.part for found in _with_a_reading(results.values()) if found.right_readings}
+    """Each part is held to the reading that suits most cases. Those that were read another way are judged again.
+
+    One that passed nowhere is left open, since the reading that came nearest would make a right experiment fail too.
+    """
+    by_part = _by_part(results.values())
+    settled = {part: _commonest(its) for part, its in by_part.items() if any(found.right_readings for found in its)}
     for case, attempt in results.items():
-        if any(each.part in have_passed and each.reading != settled[each.part] for each in _with_a_reading([attempt])):
+        if any(each.reading != settled.get(each.part, each.reading) for each in _with_a_reading([attempt])):
             results[case] = run_again(case, settled) or attempt
     return settled
 
