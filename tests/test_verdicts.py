@@ -3865,3 +3865,19 @@ def test_a_masked_sum_that_counts_pad_rows_fails_though_the_mask_starts_off(gloo
 
     verdict = spkit.check_module(Masked(4, 4), lambda m, *_: m, inputs, gloo2, seq_lens=seq_len)
     assert not verdict.ok and "It passes where pad rows hold zeros" in verdict.failures[0].cause
+
+
+@pytest.mark.parametrize("fragile", [[1], [17], [1, 3, 17]])
+def test_zeros_in_the_pad_rows_are_tried_at_every_length(gloo2, fragile):
+    class Normalised(nn.Linear):
+        is_safe = True
+
+        def forward(self, x):
+            return super().forward(x / x.norm(dim=-1, keepdim=True).clamp(min=1e-3 if self.is_safe else 0))
+
+    def parallelize(module, layout, group):
+        module.is_safe = layout.seq_len not in fragile
+        return module
+
+    verdict = spkit.check_module(Normalised(4, 4), parallelize, states, gloo2, seq_lens=[1, 3, 17])
+    assert [failure.seq_len for failure in verdict.failures] == fragile and "With zeros" in str(verdict)

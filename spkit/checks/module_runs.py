@@ -55,7 +55,7 @@ class ModuleRuns:
         self.settled: Settled = {}
         self.unsteady: set[int] = set()  # lengths at which two runs of the same inputs erred differently
         self.averages = False  # so that the shards' gradient from above is P times as large
-        self.with_zeros: int | None = None  # the length that fails with zeros in the pad rows
+        self.with_zeros: set[int] = set()  # the lengths that fail with zeros in the pad rows
         self.alone: Part | None = None  # the output whose gradient is wrong where the others have none from above
         self._least_tolerances: dict[Part, float] = {}  # known once every length has run
 
@@ -198,7 +198,7 @@ class ModuleRuns:
     def setting(self, length: int) -> Setting:
         structure = self.structure.at(self.seen[length])._replace(alone=self.alone)
         setting = Setting(self.layout(length), self.runner.dtype, self.runner.seed, structure, self.settled)
-        pad_rows = "zeros" if length == self.with_zeros else "dirt"
+        pad_rows = "zeros" if length in self.with_zeros else "dirt"
         return setting._replace(averages=self.averages, pad_rows=pad_rows, rounded_to=self.runner.dtype)
 
     def run(self, length: int, settled: Settled) -> Attempt | None:

@@ -31,11 +31,12 @@ class Reruns:
         """Which is how `layout.shard` pads. A division by them makes a NaN that no mask takes out of the gradients."""
         runs = self.runs
         padded = [length for length in self._passed if runs.layout(length).pad_len]
-        if runs.failing or not padded or not runs.under_test.takes_pad_rows:
+        if runs.failing or not runs.under_test.takes_pad_rows:
             return
-        runs.with_zeros = min(padded, key=lambda length: (length < runs.ranks, length))
-        if not self._fails_now(runs.with_zeros, "With zeros in the pad rows"):
-            runs.with_zeros = None
+        for length in padded:
+            runs.with_zeros.add(length)
+            if not self._fails_now(length, "With zeros in the pad rows"):
+                runs.with_zeros.remove(length)
 
     def _try_losses_alone(self) -> None:
         """Beside the hidden states' gradient, an auxiliary loss's is so slight that any error in it would pass."""
