@@ -8,7 +8,8 @@ import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from dataclasses import dataclass
+from functools import cached_property, partial
 from math import isclose
 from types import FunctionType
 from typing import Any, NamedTuple, NoReturn
@@ -52,9 +53,14 @@ class _Digest(NamedTuple):
 _Digests = dict[Part, _Digest]
 
 
-class _Probe(NamedTuple):
-    solve: Parcel  # of the function that gives the unsharded results at one length
+@dataclass
+class _Probe:
+    solve: Callable[[], Results]  # the unsharded results at one length
     here: _Digests
+
+    @cached_property
+    def parcel(self) -> Parcel:
+        return Parcel(self.solve)
 
 
 class Leftovers:
@@ -74,7 +80,7 @@ class Leftovers:
 
     def _probe(self, length: int) -> _Probe:
         solve = self._reference(length)
-        return _Probe(Parcel(solve), _digests(solve()))
+        return _Probe(solve, _digests(solve()))
 
     def _probes(self) -> list[_Probe]:
         if self.next_length not in self._by_length:
@@ -104,7 +110,7 @@ class Leftovers:
     def _on_the_ranks(self, probes: list[_Probe]) -> list[_Digests] | Exception | None:
         has_begun, self._has_begun = self._has_begun, True
         try:
-            return self.ranks.run(_on_the_first, [probe.solve for probe in probes], has_begun)[0]
+            return self.ranks.run(_on_the_first, [probe.parcel for probe in probes], has_begun)[0]
         except RankError as error:
             return error
 
