@@ -2797,7 +2797,9 @@ def test_a_buffer_that_only_the_ranks_fill_is_named(gloo2):
     assert verdict.not_judged == ["what forward writes to cache"]
 
 
-def test_a_case_without_pad_rows_is_not_put_down_to_them(gloo2):
+def test_a_case_without_pad_rows_is_not_put_down_to_them(gloo2, monkeypatch):
+    monkeypatch.setattr("spkit.checks.diagnosis._EXPERIMENTS_S", torch.inf)  # or a busy machine would lose causes
+
     def two_faults(q, k, v, *, seq_len, group, causal):
         if q.size(0) > 1 or seq_len % 2:
             k = k.detach() + 0 * k
@@ -3881,3 +3883,14 @@ def test_zeros_in_the_pad_rows_are_tried_at_every_length(gloo2, fragile):
 
     verdict = spkit.check_module(Normalised(4, 4), parallelize, states, gloo2, seq_lens=[1, 3, 17])
     assert [failure.seq_len for failure in verdict.failures] == fragile and "With zeros" in str(verdict)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 8])
+def test_the_longest_document_or_request_comes_first_last_and_between(ranks):
+    """Or a max_seqlen that leaves one of them out would pass."""
+    documents = [np.diff(case.cu_seqlens) for case in prefill_cases(ranks, 0) if case.packed and not case.subgroup]
+    for batches in (documents, [np.array(case.cache_lens) for case in decode_cases(ranks)]):
+        uneven = [lengths for lengths in batches if len(lengths) > 1 and (lengths == lengths.max()).sum() == 1]
+        places = {(lengths.argmax() > 0, lengths.argmax() < len(lengths) - 1) for lengths in uneven}
+        assert len(places) == 3

@@ -19,6 +19,8 @@ def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list
     plain = Prefill(world_size=p, seq_len=2 * p, heads=p, kv_heads=p, order=order)
     causal = replace(plain, causal=True)
     mixed = replace(causal, seq_len=6 * p, heads=4 * p, kv_heads=2 * p, batch=2)
+    over_all = replace(plain, seq_len=6 * p, packed=True, documents="one over all ranks")
+    growing = replace(causal, seq_len=6 * p, packed=True, documents="growing")
     long = 2 * p * (max(2048 // (2 * p), 256) + 8)  # past 2,048 tokens, and past 256 rows in each half of a shard
     named = {
         "plain": plain,
@@ -56,8 +58,10 @@ def prefill_cases(p: int, seed: int, order: str | Layout = "contiguous") -> list
         "a window over all ranks, causal": replace(causal, seq_len=6 * p, window=6 * p - 2),
         "documents that end with a shard": replace(plain, seq_len=4 * p, packed=True, document_multiple=4),
         "documents that end with a shard, causal": replace(causal, seq_len=4 * p, packed=True, document_multiple=4),
-        "a document over all ranks": replace(plain, seq_len=6 * p, packed=True, long_document=True),
-        "a document over all ranks, causal": replace(causal, seq_len=6 * p, packed=True, long_document=True),
+        "a document over all ranks": over_all,
+        "a document over all ranks, causal": replace(over_all, causal=True),
+        "the longest document last": growing,
+        "the longest document first": replace(growing, backwards=True),
         "one document": replace(causal, seq_len=4 * p, packed=True, document_multiple=4 * p),
         "a window within documents": replace(causal, seq_len=16 * p, packed=True, window=5),
         # At lengths of their own, since what is kept by shape would be right if these had come first.
@@ -146,6 +150,7 @@ def decode_cases(p: int) -> list[Decode]:
         "dirty spare rows": replace(uneven, dirty=True),
         "two requests": replace(plain, cache_lens=(4 * p, 4 * p)),
         "requests of different lengths": replace(plain, cache_lens=(2 * p, 5 * p, 3 * p)),
+        "the longest request last": replace(plain, cache_lens=(2 * p, 5 * p)),
         "one token": replace(plain, cache_lens=(1,)),
         "fewer tokens than ranks": replace(plain, cache_lens=(max(p - 1, 1),)),
         "one request leaves ranks empty": replace(plain, cache_lens=(4 * p, 1)),

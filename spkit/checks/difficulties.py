@@ -81,7 +81,7 @@ class Prefill(Case):
     order: str | Layout = "contiguous"
     packed: bool = False
     document_multiple: int = 1  # of each document's length
-    long_document: bool = False  # from the first rank to the last
+    documents: str = "uneven"  # or "one over all ranks", or "growing"
     backwards: bool = False  # the documents come in the opposite order
     head_multiple: int = 16  # of the head's size
     second: bool = False  # another geometry has just run in the same process
@@ -110,7 +110,11 @@ class Prefill(Case):
     def cu_seqlens(self) -> list[int] | None:
         """Documents of uneven lengths, one of them as short as can be."""
         units = self.seq_len // self.document_multiple
-        within = (1, max(units - 1, 0)) if self.long_document else (units // 5, units // 5 + 1, 2 * units // 3)
+        within = {
+            "uneven": (units // 5, units // 5 + 1, 2 * units // 3),
+            "one over all ranks": (1, max(units - 1, 0)),
+            "growing": (1, units // 3),
+        }[self.documents]
         cuts = {min(cut, units) * self.document_multiple for cut in (0, *within)}
         bounds = {self.seq_len - cut if self.backwards else cut for cut in (*cuts, self.seq_len)}
         return sorted(bounds) if self.packed else None
@@ -340,7 +344,7 @@ DIFFICULTIES = (
         "Look for an exponential that overflows, or for a finite mask that is too small", label="large scores",
     ),
     Difficulty(
-        Prefill, "packed documents", _with(packed=False, long_document=False), "Only with cu_seqlens",
+        Prefill, "packed documents", _with(packed=False, documents="uneven", backwards=False), "Only with cu_seqlens",
         "Look for documents' bounds that are ignored or misplaced",
         label="cu_seqlens={.cu_seqlens}", parameter="cu_seqlens",
     ),
