@@ -3894,3 +3894,16 @@ def test_the_longest_document_or_request_comes_first_last_and_between(ranks):
         uneven = [lengths for lengths in batches if len(lengths) > 1 and (lengths == lengths.max()).sum() == 1]
         places = {(lengths.argmax() > 0, lengths.argmax() < len(lengths) - 1) for lengths in uneven}
         assert len(places) == 3
+
+
+def test_causes_allow_for_state_that_backward_keeps(gloo2):
+    def accumulating(q, k, v, *, seq_len, group, causal):
+        kept = vars(sys.modules.setdefault("kept_gradients", ModuleType("kept_gradients")))
+        k = k.clone()
+        k.register_hook(lambda dk: kept.setdefault(f"{dk.shape} {dk.dtype}", torch.zeros_like(dk)).add_(dk).clone())
+        return spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal)
+
+    gloo2.restart()
+    verdict = spkit.check(accumulating, gloo2, where=lambda case: case.seq_len in (4, 8) and case.world_size == 2)
+    causes = [failure.cause for failure in verdict.failures if failure.cause]
+    assert causes and all("state" in cause for cause in causes)

@@ -125,6 +125,8 @@ def diagnose(
                 _shrink(case, experiments) if isinstance(case, Decode) else _shrink_prefill(case, experiments, lengths)
             )
             cause = _cause(case, smallest, experiments, dtype)
+            if cause and keeps_state and STATE not in cause:
+                cause += " Some cases fail only after another call, so kept state may have swayed these experiments."
         failures.append(_failure(case, smallest, experiments, cause))
         experiments.start_clock()
     return failures
@@ -142,7 +144,7 @@ def _cause(case: Any, smallest: Any, experiments: _Experiments, dtype: str) -> s
     """Of the smallest input if that shows one, and otherwise of the case as it was found."""
     if experiments.passes(_redrawn(smallest)):  # so any change might cure it
         if experiments.passes(_redrawn(case)):
-            return "It passes with other random values, so it depends on the values, their rounding or on timing."
+            return "It passes with other random values, so it depends on the values, rounding, timing or earlier calls."
         larger = _cause_at(case, experiments, dtype)
     elif cause := _cause_at(smallest, experiments, dtype):
         return cause

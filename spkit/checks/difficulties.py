@@ -18,7 +18,7 @@ from spkit.models import Geometry
 from spkit.oracle.decode_case import DecodeCase
 
 PROBES = {"tokens": "Q=K=0, V=token number", "heads": "Q=K=0, V=head number"}  # whose answers can be worked out by hand
-STATE = "state from the first call is being reused"
+STATE = "state from the first call is being reused, or backward reads a later call's"
 _DECODE_HEAD_DIM = 16
 
 
