@@ -12,6 +12,17 @@ from torch import nn
 import spkit
 from spkit.checks.shared_state import putting_back
 
+FILLED_ON_IMPORT = """
+    import functools
+    @functools.lru_cache(MAXSIZE)
+    def seen():
+        return {}
+    seen()
+    def longest(n):
+        seen()[n] = True
+        return max(seen())
+"""
+
 # Each gives `longest(n)`, the longest length that it has been asked for, by which dynamic NTK scales its angles.
 HOMES = {
     "global": """
@@ -97,26 +108,8 @@ HOMES = {
             seen().append(n)
             return max(seen())
     """,
-    "lru_cache filled on import": """
-        import functools
-        @functools.cache
-        def seen():
-            return {}
-        SEEN = seen()
-        def longest(n):
-            seen()[n] = True
-            return max(seen())
-    """,
-    "bounded lru_cache filled on import": """
-        import functools
-        @functools.lru_cache(maxsize=3)
-        def seen():
-            return {}
-        SEEN = seen()
-        def longest(n):
-            seen()[n] = True
-            return max(seen())
-    """,
+    "cache filled on import": FILLED_ON_IMPORT.replace("MAXSIZE", "None"),
+    "bounded cache filled on import": FILLED_ON_IMPORT.replace("MAXSIZE", "3"),
     "context variable": """
         import contextvars
         _LONGEST = contextvars.ContextVar("longest", default=0)
