@@ -3907,3 +3907,27 @@ def test_causes_allow_for_state_that_backward_keeps(gloo2):
     verdict = spkit.check(accumulating, gloo2, where=lambda case: case.seq_len in (4, 8) and case.world_size == 2)
     causes = [failure.cause for failure in verdict.failures if failure.cause]
     assert causes and all("state" in cause for cause in causes)
+
+
+def test_contiguous_positions_under_zigzag_are_not_taken_for_a_slice_of_the_features(gloo2):
+    class Positions(nn.Module):
+        rank = 0
+
+        def forward(self, x):
+            return (torch.arange(x.size(1)) + self.rank * x.size(1)).to(x.dtype).sin()[:, None].expand_as(x)
+
+    class Embedded(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.positions, self.linear = Positions(), nn.Linear(4, 4)
+
+        def forward(self, x):
+            return self.linear(x) + self.positions(x)
+
+    def parallelize(module, layout, group):
+        module.positions.rank = dist.get_rank(group)
+        return module
+
+    assert spkit.check_module(Embedded(), parallelize, states, gloo2, seq_lens=8).ok
+    verdict = spkit.check_module(Embedded(), parallelize, states, gloo2, seq_lens=8, order="zigzag")
+    assert verdict.first_divergence == "positions"

@@ -65,7 +65,9 @@ def _along(dim: int, arrangement: Arrangement, right: Tensor, layout: Layout) ->
     others = {piece.shape[:dim] + piece.shape[dim + 1 :] for piece in pieces}
     if len(pieces) > 1 and len(others) == 1:
         joined = torch.cat(pieces, dim)
-        if size == layout.seq_len and sizes == {layout.shard_len}:
+        may_be_tokens = size == layout.seq_len and sizes == {layout.shard_len}
+        if may_be_tokens:
             yield Arrangement((*words, TOKENS), [layout.from_rank_order(joined, dim)])
-        if joined.size(dim) == size:
+        must_be_tokens = may_be_tokens and right.shape.count(size) == 1  # or a contiguous shard would pass under zigzag
+        if joined.size(dim) == size and not must_be_tokens:
             yield Arrangement((*words, _FEATURES), [joined])
