@@ -3931,3 +3931,14 @@ def test_contiguous_positions_under_zigzag_are_not_taken_for_a_slice_of_the_feat
     assert spkit.check_module(Embedded(), parallelize, states, gloo2, seq_lens=8).ok
     verdict = spkit.check_module(Embedded(), parallelize, states, gloo2, seq_lens=8, order="zigzag")
     assert verdict.first_divergence == "positions"
+
+
+def test_a_gradient_that_is_left_on_another_rank_is_not_called_absent(gloo2, only):
+    def fn(q, k, v, *, seq_len, group, causal):
+        v = v.clone()
+        v.register_hook(lambda dv: all_gather(dv.contiguous(), group)[1 - dist.get_rank(group)])
+        return spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal)
+
+    only("the tail is kept")
+    (failure,) = spkit.check(fn, gloo2).failures
+    assert "on another rank" in failure.cause and "It is not differentiable" not in failure.cause

@@ -327,7 +327,10 @@ def _gradient_cause(found: Attempt) -> str:
     if not bad or bad.factor is None:
         return ""
     if bad.factor == 0:
-        return f"It is not differentiable in {bad.part.name}, whose gradient is 0."
+        return (
+            f"That of {bad.part.name} is 0 in real rows. See whether it is not differentiable in {bad.part.name}, or "
+            "leaves that gradient on another rank."
+        )
     return (
         f"That of {bad.part.name} is {factor_text(bad.factor)}. The ranks' losses add up: no average, and no repeats."
     )
