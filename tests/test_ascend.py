@@ -113,6 +113,8 @@ def test_emulation_reaches_below_the_shims(gloo):
                 (lambda: spkit.attention(*[torch.ones(1, 1, 4, 8).bfloat16()] * 3), "Use float16"),
             ):
                 refused(call, match, UnsupportedCollective)
+            with pytest.raises(UnsupportedCollective, match="dense tensors only"):
+                dist.all_reduce(x.to_sparse())
             dist.barrier()
         assert not compat.is_310p()
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.distributed import distributed_c10d as c10d
 
 from spkit.errors import one_of
-from spkit.layout.chips import can
+from spkit.layout.chips import Chip, can
 from spkit.layout.padding import Padding, extend
 from spkit.layout.routes import LIMB_BITS, ROUTES, broadcast_way, int64_reduce_way
 from spkit.ops.groups import Group, all_to_all_rows, chip_of, op_name, rank_and_size, stack_ranks
@@ -76,10 +76,15 @@ def shims(route: str | None = "gather") -> Iterator[None]:
         set_route(previous)
 
 
+def _chip_for(tensor: object) -> Chip | None:
+    """None for all but a dense tensor, so that the backend refuses it in its own words."""
+    return chip_of(tensor.device.type) if isinstance(tensor, Tensor) and not tensor.is_sparse else None
+
+
 def broadcast(
     tensor: Tensor, src: int | None = None, group: Group = None, async_op: bool = False, group_src: int | None = None
 ) -> Any:
-    chip = chip_of(tensor.device.type) if isinstance(tensor, Tensor) else None
+    chip = _chip_for(tensor)
     if not chip or dist.get_rank(group) < 0 or can(chip, "broadcast", tensor.dtype, dist.get_world_size(group)):
         return _native["broadcast"](tensor, src=src, group=group, async_op=async_op, group_src=group_src)
     rank, ranks = rank_and_size(group)
@@ -106,7 +111,7 @@ def broadcast(
 
 
 def all_reduce(tensor: Tensor, op: Any = dist.ReduceOp.SUM, group: Group = None, async_op: bool = False) -> Any:
-    chip = chip_of(tensor.device.type) if isinstance(tensor, Tensor) else None
+    chip = _chip_for(tensor)
     if not chip or dist.get_rank(group) < 0:
         return _native["all_reduce"](tensor, op=op, group=group, async_op=async_op)
     ranks, name = dist.get_world_size(group), op_name(op)

@@ -63,6 +63,9 @@ class _Refuse(Watch):
             raise UnsupportedCollective(f"{refusal.reason} {refusal.way_out}")
         return nullcontext()
 
+    def sparse(self, collective: Collective) -> None:
+        raise UnsupportedCollective(f"HCCL's {collective.kind} takes dense tensors only. Call .to_dense() first.")
+
 
 class Refusal(NamedTuple):
     reason: str

@@ -67,6 +67,9 @@ class Watch(OperatorMode):
     def unknown(self, reason: str) -> None:
         raise UnknownCollective(reason)
 
+    def sparse(self, collective: Collective) -> None:
+        self.unknown(f"spkit cannot count the bytes of a sparse {collective.kind}, which depend on the backend.")
+
     def __enter__(self) -> Any:
         _share(self)
         return super().__enter__()
@@ -90,7 +93,7 @@ class Watch(OperatorMode):
             group = dist.ProcessGroup.unbox(arguments["process_group"])
             collective = Collective(_COLLECTIVES[func._opname], group, arguments, func)
             if any(x.is_sparse for x in collective.inputs):
-                self.unknown("spkit cannot count a sparse tensor's bytes, which depend on the backend.")
+                self.sparse(collective)
                 return func(*args, **kwargs)
             with self.around(collective):
                 return func(*args, **kwargs)

@@ -463,3 +463,13 @@ def test_a_sync_whose_bytes_cannot_be_counted_is_still_judged(gloo2, times, stat
     )
     assert list(verdict.cases.status) == [status]
     assert verdict.cases.bytes_backward.isna().all() and "count is incomplete in 1 case" in verdict.headline
+
+
+def test_a_sweep_judges_what_it_cannot_count(gloo2, new_run):
+    def sync(module, group):
+        dist.all_reduce(module.weight.grad, group=group)
+
+    arguments = nn.Embedding(9, 4, sparse=True), lambda x, *_: x, lambda n: torch.randint(9, (2, n))
+    run = new_run(on=gloo2, world_size=2, seq_lens=4)
+    table = run.sweep([studies.module.method(*arguments, sync=sync)])
+    assert list(table.status) == ["ok"] and table.bytes_backward.isna().all()
