@@ -31,7 +31,10 @@ def gaps_of(runs: ModuleRuns, reruns: Reruns) -> Iterator[str]:
     if runs.ranks > 1 and len({*runs.runner.ranks.run(hash, "a name")}) == 1:  # as it is among forks
         yield "ranks that order a set of names differently, as they do under torchrun"
     if runs.padded_ids:
-        yield f"more than a few values in the pad rows of {some_text(runs.padded_ids)}"
+        yield (
+            f"more than a few values in the pad rows of {some_text(runs.padded_ids)}, or any above the real ones, "
+            "so a maximum that reads those rows may pass"
+        )
     yield from _hidden_by_weights(runs.unsharded)
     if caches := _possible_caches(runs):
         yield f"lengths past a window, if {some_text(caches)} is a window's cache and not the shard that it was read as"
