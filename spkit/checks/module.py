@@ -88,7 +88,7 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     rows = [
         {"seq_len": length, "note": ""} | row
         for length, found in runs.results.items()
-        for row in (*diagnosis.depths[length].rows, *_rows_beside_outputs(found))
+        for row in (*diagnosis.places.depths[length].rows, *_rows_beside_outputs(found))
     ]
     table = pd.DataFrame(rows, columns=COLUMNS).astype({"bytes_sent": "Int64"})
     cases = [case_row(f"S={n}", n, each) | {"bytes_backward": each.bytes_backward} for n, each in runs.results.items()]

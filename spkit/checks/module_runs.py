@@ -49,6 +49,7 @@ class ModuleRuns:
         self.under_test, self.runner, self.mask, self.ranks = under_test, runner, mask, runner.ranks.world_size
         self.dtype: torch.dtype = getattr(torch, runner.dtype)
         self.unsharded = under_test.in_dtype(self.dtype)
+        self.parameter_names = {name for name, _ in self.unsharded.named_parameters()}
         self.seen: dict[int, Seen] = {}
         self.errors: dict[int, Exception] = {}  # of the unsharded module
         self.results: dict[int, Attempt] = {}
