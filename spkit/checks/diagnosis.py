@@ -301,7 +301,7 @@ def _prefill_cause(case: Prefill, experiments: _Experiments, dtype: str) -> str:
         )
     if symptom.part == "gradient":
         advice = "See whether the fault is in backward, or is too slight in forward to show."
-        return opening + (_gradient_cause(found) or (f"{only}." if only else advice))
+        return opening + (_gradient_cause(found, case.world_size) or (f"{only}." if only else advice))
     if symptom.part != "output":
         return f"{only}." if only else ""
     if experiments.skips_the_exchange(case):
@@ -322,7 +322,7 @@ def _padding_cause(case: Prefill, symptom: _Symptom, cured_by: Callable[[Prefill
     return f"Only {where}. See whether the last tokens are dropped or misplaced, or pad keys are being attended."
 
 
-def _gradient_cause(found: Attempt) -> str:
+def _gradient_cause(found: Attempt, ranks: int) -> str:
     bad = found.first_bad
     if not bad or bad.factor is None:
         return ""
@@ -331,9 +331,10 @@ def _gradient_cause(found: Attempt) -> str:
             f"That of {bad.part.name} is 0 in real rows. See whether it is not differentiable in {bad.part.name}, or "
             "leaves that gradient on another rank."
         )
-    return (
-        f"That of {bad.part.name} is {factor_text(bad.factor)}. The ranks' losses add up: no average, and no repeats."
-    )
+    cause = f"At this input, that of {bad.part.name} is {factor_text(bad.factor)}."
+    if any(math.isclose(bad.factor, factor, rel_tol=0.02) for factor in (ranks, 1 / ranks)):
+        return f"{cause} The ranks' losses add up: no average, and no repeats."
+    return cause
 
 
 def _output_cause(case: Prefill, found: Attempt, only: str, cured_by: Callable[[Prefill], bool], dtype: str) -> str:

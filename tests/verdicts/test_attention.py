@@ -362,3 +362,14 @@ def test_a_gradient_that_is_left_on_another_rank_is_not_called_absent(gloo2, onl
     only("the tail is kept")
     (failure,) = spkit.check(fn, gloo2).failures
     assert "on another rank" in failure.cause and "It is not differentiable" not in failure.cause
+
+
+@pytest.mark.parametrize(("factor", "is_of_ranks"), [(2, True), (0.5, True), (-1, False)])
+def test_only_a_factor_of_p_is_put_down_to_how_the_losses_add_up(gloo2, only, factor, is_of_ranks):
+    def scaled(q, k, v, *, seq_len, group, causal):
+        k = k.detach() + factor * (k - k.detach())
+        return spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal)
+
+    only("plain")
+    cause = spkit.check(scaled, gloo2).failures[0].cause
+    assert f"that of k is {factor} times" in cause and ("losses add up" in cause) == is_of_ranks
