@@ -84,7 +84,7 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     runs.run_all(seq_lens)
     reruns = Reruns(runs)
     diagnosis = Diagnosis(runs, reruns)
-    failures = [diagnosis.failure(length) for length in runs.failing]
+    failures = diagnosis.failures()
     rows = [
         {"seq_len": length, "note": ""} | row
         for length, found in runs.results.items()

@@ -1,5 +1,7 @@
 """A module's failure at one length, with its place and its cause."""
 
+from dataclasses import replace
+
 from spkit.checks.module_causes import Causes
 from spkit.checks.module_places import Places
 from spkit.checks.module_runs import ModuleRuns
@@ -14,7 +16,18 @@ class Diagnosis:
         self.places = Places(runs)
         self.causes = Causes(runs, self.places)
 
-    def failure(self, length: int) -> ModuleFailure:
+    def failures(self) -> list[ModuleFailure]:
+        """Where a shard is as long as the whole, as at S = 1, one layout looks like another. So a place that only
+        such a length gives is left out, if other lengths have one.
+        """
+        failures = [self._failure(length) for length in self.runs.failing]
+        telling = [each for each in failures if self.runs.layout(each.seq_len).shard_len != each.seq_len]
+        places = {each.first_divergence for each in telling} - {None}
+        if not places:
+            return failures
+        return [each if each.first_divergence in places else replace(each, first_divergence=None) for each in failures]
+
+    def _failure(self, length: int) -> ModuleFailure:
         if length in self.reruns.right_afresh:
             return self._spoilt_by_earlier_runs(length)
         found, causes = self.runs.results[length], self.causes.of(length)

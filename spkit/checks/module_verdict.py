@@ -18,7 +18,7 @@ class ModuleFailure:
     seq_len: int
     status: str
     message: str
-    first_divergence: str | None  # a submodule, "" for the module itself, a parameter or a buffer. None for a crash.
+    first_divergence: str | None  # a submodule, "" for the module itself, a parameter or a buffer, if known
     cause: str  # empty where the evidence points to none
     part: str = ""  # what is wrong: output, buffer or gradient
     row: int | None = None  # the first bad one, as a position in the whole sequence

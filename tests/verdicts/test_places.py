@@ -1,5 +1,6 @@
 """The submodule that is blamed is the one at fault."""
 
+from collections import OrderedDict
 from functools import partial
 
 import pytest
@@ -11,7 +12,7 @@ from zoo import modules
 
 import spkit
 from spkit import plots
-from verdicts.toys import Stack, Then, check, states, with_core
+from verdicts.toys import Core, Stack, Then, check, states, with_core
 
 
 def test_wrong_complex_angles_are_blamed_on_what_made_them(gloo2):
@@ -568,3 +569,13 @@ def test_contiguous_positions_under_zigzag_are_not_taken_for_a_slice_of_the_feat
     assert spkit.check_module(Embedded(), parallelize, states, gloo2, seq_lens=8).ok
     verdict = spkit.check_module(Embedded(), parallelize, states, gloo2, seq_lens=8, order="zigzag")
     assert verdict.first_divergence == "positions"
+
+
+def test_a_length_of_one_does_not_blame_a_neighbour(gloo2):
+    def next_ranks_shard(x, layout):
+        whole = spkit.all_gather(x, layout.seq_len, dim=1).tanh()
+        return layout.shard(whole, 1 - dist.get_rank(), 1)
+
+    module = nn.Sequential(OrderedDict(first=nn.Linear(4, 4), core=Core(), last=nn.Linear(4, 4)))
+    verdict = spkit.check_module(module, with_core(next_ranks_shard), states, gloo2, seq_lens=[1, 6])
+    assert [failure.first_divergence for failure in verdict.failures] == [None, "core"]
