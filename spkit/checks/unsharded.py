@@ -285,6 +285,8 @@ class ModuleUnderTest:
         shapes = {part: x.shape for part, x in (inputs | outputs | changed).items()}
         left_out = [*not_compared(result, outputs), *side_effects]
         left_out += [backward_from(part) for part, x in changed.items() if x.grad_fn]
+        if sparse := [name for name, x in module.named_parameters() if x.grad is not None and x.grad.is_sparse]:
+            left_out.append(f"whether the gradient of {some_text(sparse)} stays sparse (its values are judged)")
         others = [leaf for path, leaf in leaves(result) if Part("output", path) not in outputs]
         left_out += [NO_BACKWARD] if any(x.requires_grad for x in tensors_in(others, {})) else []
         not_tried = list(self.unset_parameters(arguments))

@@ -375,3 +375,14 @@ def test_a_module_may_list_its_parameters_without_torchs_arguments(gloo2):
             return super().named_parameters(recurse=recurse)
 
     assert spkit.check_module(Listed(torch.tanh), lambda module, *_: module, states, gloo2, seq_lens=6)
+
+
+def test_a_sparse_gradient_that_may_have_been_made_dense_is_named(gloo2):
+    def parallelize(module, layout, group):
+        module.sparse = False
+        return module
+
+    verdict = spkit.check_module(
+        nn.Embedding(9, 4, sparse=True), parallelize, lambda n: torch.randint(9, (2, n)), gloo2, seq_lens=4
+    )
+    assert verdict and verdict.not_judged == ["whether the gradient of weight stays sparse (its values are judged)"]
