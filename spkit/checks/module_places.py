@@ -60,6 +60,8 @@ class Places:
             except RankError as error:
                 if error.kind == "raised" and error.raised[error.rank].type == site.exception:
                     self._crashed_in[site] = error.raised[error.rank].details
+            if self.runs.results[length].broke_the_ranks:  # and so has this
+                self.runs.runner.ranks.restart()
         return self._crashed_in.get(site)
 
     def _in_forward(self, length: int) -> str:

@@ -65,7 +65,7 @@ class ModuleCheck(Verdict):
             yield f"Each rank got all of {some_text(self.uncut_inputs)}, whose shape follows S."
         for last in self.cases.dropna(subset="bytes_sent").tail(1).itertuples():
             backward = "" if pd.isna(last.bytes_backward) else f" and {bytes_text(last.bytes_backward)} backward"
-            yield f"At S = {last.seq_len} the ranks sent {bytes_text(last.bytes_sent)} forward{backward}."
+            yield f"At S = {last.seq_len} the meter counted {bytes_text(last.bytes_sent)} forward{backward}."
         is_lined_up = (self.table.status != "not lined up").groupby(self.table["name"], sort=False).any()
         if names := [name or "the module itself" for name in is_lined_up.index[~is_lined_up]]:
             yield f"{count_text(len(names), 'submodule')} could not be lined up: {some_text(names)}."

@@ -25,6 +25,7 @@ _COLD_START_S = 10  # added to the deadline of the first call in a process, whic
 _EXTENSIONS = 9  # of the deadline, for ranks that are computing or compiling and not waiting
 _HANGS_S = 30  # once hangs have taken this long, cases like them are left out
 _JUST_PAST = 2  # times the tolerance
+_USED_BEFORE = "These ranks ran other code before the check. If only this case fails, try after ranks.restart()."
 KEPT_STATE = "ranks that keep what was set up on them before the check, since these got new processes on the way"
 
 WHOLE = "whole"  # the order in which the code under test does the cutting
@@ -75,6 +76,7 @@ class Runner:
         self.before_each_run: Callable[[], None] = lambda: None
         self._warm_up: Job | None = None  # one that is known to finish
         self._first_start, self._warmed_start = ranks.starts, 0
+        self._start_with_a_past = None if ranks.are_new else ranks.starts
         self._hung_traits: list[set[str]] = []
         self._hung_s = 0.0
         self._other_settings: list[str] = []
@@ -119,10 +121,11 @@ class Runner:
         """None where the case has all the `traits` that the hung ones share, and those have taken long enough."""
         if self._hung_s > _HANGS_S and set.intersection(*self._hung_traits) <= traits:
             return None
+        start = time.monotonic()
         self.ranks.run(int)  # restarts them, if the last case left them unusable
         if self._warm_up and self._warmed_start != self.ranks.starts:
             self._attempt(self._warm_up)
-        job, start = Job(prepare, members, self.chip, self.refusals), time.monotonic()
+        job = Job(prepare, members, self.chip, self.refusals)
         found = self._attempt(job)
         if found.status == "hung":
             self._hung_traits.append(traits)
@@ -150,6 +153,8 @@ class Runner:
             )
         if found.crash and found.crash.is_spkits:
             raise RuntimeError(found.reason)
+        if found.broke_the_ranks and self.ranks.starts == self._start_with_a_past:
+            return replace(found, reason=f"{found.reason} {_USED_BEFORE}")
         if found.samples:
             self._warmed_start = self.ranks.starts
         return found

@@ -47,6 +47,15 @@ class Collective:
         return op_name(dist.ReduceOp.RedOpType(op.op())) if hasattr(op, "op") else "sum"
 
     @property
+    def peer(self) -> int | None:
+        """The root, or the other end of a send or a receive, by its rank in the group."""
+        return next((self.arguments[name] for name in ("root_rank", "dst", "src") if name in self.arguments), None)
+
+    @property
+    def global_peer(self) -> int | None:
+        return None if self.peer is None else dist.get_process_group_ranks(self.group)[self.peer]
+
+    @property
     def inputs(self) -> list[Tensor]:
         return self._tensors("input", "tensors")
 

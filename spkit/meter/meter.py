@@ -49,6 +49,11 @@ class Call:
         return Site(*(getattr(self, name) for name in Site._fields))
 
 
+class Started(NamedTuple):
+    call: Call
+    peer: int | None  # by global rank: the root, or the other end of a send or a receive
+
+
 def _shape(tensors: list[Tensor]) -> tuple[int, ...]:
     """Several tensors count as their stack or, where their shapes differ, as one flat buffer."""
     shapes = [tuple(x.shape) for x in tensors]
@@ -134,16 +139,19 @@ class Meter(Watch):
     def __init__(self) -> None:
         super().__init__()
         self.calls = Calls()
+        self.started: list[Started] = []
+        self.groups_made = 0  # by the kind of new_group that every rank must call
         self.calls_missed = 0
         self._numbers: dict[str, int] = {}  # by group, the backend's number up to which all is accounted for
         self._in_flight: Counter[str] = Counter()  # by group, over all threads
 
     def __enter__(self) -> "Meter":
-        self._numbers = collectives_by_group()
+        self._numbers, self._groups_before = collectives_by_group(), dist.get_pg_count()
         return super().__enter__()
 
     def __exit__(self, *exception: Any) -> None:
         super().__exit__(*exception)
+        self.groups_made += dist.get_pg_count() - self._groups_before
         for name, number in collectives_by_group().items():
             self._count_missed(name, number)
         if self.calls_missed and exception[0] is None:
@@ -158,6 +166,7 @@ class Meter(Watch):
         except BaseException:  # refused, so nothing was sent
             self.calls.remove(call)
             raise
+        self.started.append(Started(call, collective.global_peer))
 
     @contextmanager
     def accounting(self, group: dist.ProcessGroup) -> Iterator[None]:

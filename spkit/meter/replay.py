@@ -49,7 +49,7 @@ class Recording(Watch):
     @property
     def can_replay(self) -> bool:
         """Not a receive from any rank, and not a collective that torch_npu makes past torch's operators."""
-        return all(_peer(call) is not None if _is_point_to_point(call) else call.operator for call in self._calls)
+        return all(call.peer is not None if _is_point_to_point(call) else call.operator for call in self._calls)
 
     def replay(self) -> Callable[[], None]:
         """The function that makes the calls again. Calls of one size share their tensors."""
@@ -95,11 +95,7 @@ def _is_point_to_point(call: Collective) -> bool:
     return call.kind in ("send", "recv")
 
 
-def _peer(call: Collective) -> Any:
-    return call.arguments.get("dst" if call.kind == "send" else "src")
-
-
 def _as_operation(call: Collective) -> dist.P2POp:
     start = dist.isend if call.kind == "send" else dist.irecv
     tag = call.arguments.get("tag", 0)
-    return dist.P2POp(start, call.inputs[0], group=call.group, tag=tag, group_peer=_peer(call))
+    return dist.P2POp(start, call.inputs[0], group=call.group, tag=tag, group_peer=call.peer)

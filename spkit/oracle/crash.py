@@ -40,6 +40,7 @@ class Crash(NamedTuple):
     is_slip: bool  # the code is at fault whatever its input: a name that is not there, or a call that does not fit
     is_spkits: bool
     default_device: str = "cpu"  # torch's, at the time
+    meter: Meter | None = None  # of the phase, as far as it got
 
 
 @contextmanager
@@ -49,7 +50,8 @@ def examined(phase: str, refusals: tuple[type[Exception], ...] = (), meter: Mete
         yield
     except Exception as error:
         has_communicated = meter is not None and (bool(meter.calls) or not meter.complete)
-        error.spkit_details = _examine(error, phase, () if has_communicated else refusals)  # type: ignore[attr-defined]
+        crash = _examine(error, phase, () if has_communicated else refusals)
+        error.spkit_details = crash._replace(meter=meter)  # type: ignore[attr-defined]
         raise
 
 

@@ -18,6 +18,7 @@ from spkit.layout.chips import Chip
 from spkit.meter.emulation import on_chip
 from spkit.meter.internals import always_compiled
 from spkit.meter.meter import Meter
+from spkit.meter.pairing import find_unanswered, may_spoil_later_calls
 from spkit.meter.replay import Recording
 from spkit.ops.groups import Group
 from spkit.oracle.comparison import Comparison
@@ -37,6 +38,7 @@ _PHASES = (
     "the first collective after forward, which may have left one of its own open",
     "backward",
 )
+_LEFT_OPEN = "The step ended all the same, but that would spoil or hang a later call."
 WRITES_ABOVE = "what backward writes to the gradient from above, which a residual would share"
 
 
@@ -105,6 +107,7 @@ class Attempt:
     samples: tuple[Sample, ...] = ()  # by member, where it ran to the end
     when_wider: "Attempt | None" = None  # the same in the next wider dtype, where it was wrong and that was tried
     phase: str = ""  # in which it hung or crashed
+    broke_the_ranks: bool = False  # by that, so that they need new processes
 
     @property
     def passes_when_wider(self) -> bool:
@@ -182,15 +185,27 @@ def attempt(ranks: Ranks, job: Job, deadline: AbstractContextManager[Any] | None
     spkit's in its place, and its peers would get the blame.
     """
     phase = "preparing"
+    meters: dict[int, list[Meter]] = {rank: [] for rank in range(ranks.world_size)}
     try:
         ranks.run(_begin, Parcel(job), is_emulated(job.chip, ranks))
         with deadline or nullcontext():
             for phase in _PHASES:  # noqa: B007
-                ranks.run(_next_phase, job.is_large)
+                for rank, meter in enumerate(ranks.run(_next_phase, job.is_large)):
+                    meters[rank] += [meter] if meter else []
+        if unanswered := find_unanswered({rank: meters[rank] for rank in job.members}):
+            ranks.restart()
+            return Attempt("hung", f"{unanswered.words} {_LEFT_OPEN}", unanswered.missing)
         phase = "judging"
         by_rank = ranks.run(_next_phase, job.is_large)
     except RankError as error:
-        return _stopped(error, phase, job.members)
+        crashes: dict[int, Crash] = {rank: raised.details for rank, raised in error.raised.items() if raised.details}
+        for rank, crash in crashes.items():
+            meters[rank] += [crash.meter] if crash.meter else []
+        if may_spoil_later_calls(meters):
+            ranks.restart()
+        return replace(_stopped(error, crashes, phase, job.members), broke_the_ranks=not ranks.are_up)
+    if may_spoil_later_calls(meters):
+        ranks.restart()
     samples = tuple(by_rank[rank] for rank in job.members)
     errors = _worst(samples)
     if errors.too_noisy:
@@ -198,8 +213,7 @@ def attempt(ranks: Ranks, job: Job, deadline: AbstractContextManager[Any] | None
     return Attempt("ok" if errors.ok else "wrong", " ".join(errors.faults), samples=samples)
 
 
-def _stopped(error: RankError, phase: str, members: range) -> Attempt:
-    crashes: dict[int, Crash] = {rank: raised.details for rank, raised in error.raised.items() if raised.details}
+def _stopped(error: RankError, crashes: dict[int, Crash], phase: str, members: range) -> Attempt:
     crash = crashes.get(error.rank) if error.kind == "raised" else None
     all_refused = all(rank in crashes and crashes[rank].is_refusal for rank in members)
     if crash and crash.is_refusal and (all_refused or phase == "preparing"):  # where the first rank alone may solve
@@ -214,7 +228,8 @@ def _stopped(error: RankError, phase: str, members: range) -> Attempt:
     return Attempt(status, f"{what}. {where}.", error.rank, crash, phase=phase)
 
 
-_running: list[Iterator[Sample | None]] = []  # on each rank, from one of `attempt`'s calls to the next
+_Report = Sample | Meter | None  # of a rank, at the end of a phase
+_running: list[Iterator[_Report]] = []  # on each rank, from one of `attempt`'s calls to the next
 
 
 def _begin(parcel: Parcel, emulated: bool) -> None:
@@ -223,7 +238,7 @@ def _begin(parcel: Parcel, emulated: bool) -> None:
     _next_phase(job.is_large)
 
 
-def _restoring_autocast(phases: Iterator[Sample | None]) -> Iterator[Sample | None]:
+def _restoring_autocast(phases: Iterator[_Report]) -> Iterator[_Report]:
     """Code under test may leave it on, and later right answers and their tolerances would be computed under it."""
     with keeping_autocast():
         yield from phases
@@ -244,18 +259,18 @@ def _with_autocast(is_on: bool) -> Iterator[None]:
         torch.set_autocast_enabled("cpu", before)
 
 
-def _next_phase(is_large: bool) -> Sample | None:
+def _next_phase(is_large: bool) -> _Report:
     with always_compiled(), devices.returning_memory() if is_large else nullcontext():
         try:
-            sample = next(_running[0], None)
+            report = next(_running[0], None)
         except RuntimeError as error:  # into which a generator turns the StopIteration of the code under test
             raise error.__cause__ if isinstance(error.__cause__, StopIteration) else error  # noqa: B904
-        if sample:
+        if isinstance(report, Sample):
             _running.clear()
-        return sample
+        return report
 
 
-def _phases(job: Job, emulated: bool, lost_writes: Callable[[], list[str]]) -> Iterator[Sample | None]:
+def _phases(job: Job, emulated: bool, lost_writes: Callable[[], list[str]]) -> Iterator[_Report]:
     group = devices.subgroup(job.members)
     if dist.get_rank() not in job.members:
         return
@@ -269,16 +284,16 @@ def _phases(job: Job, emulated: bool, lost_writes: Callable[[], list[str]]) -> I
     with (
         on_chip(job.chip, emulated),
         torch.set_grad_enabled(trial.backward is not None),
-        _under_test("setting up", MeterWithDirtyMemory(), job.refusals),
+        _under_test("setting up", setup_meter := MeterWithDirtyMemory(), job.refusals),
     ):
         trial.setup()
-    yield None
+    yield setup_meter
 
     with on_chip(job.chip, emulated), torch.set_grad_enabled(trial.backward is not None):  # also the laps' warm-up
         devices.take_peak_memory()
         with _under_test("forward", meter, job.refusals), recording if is_timed else nullcontext():
             out = trial.forward()
-    yield None
+    yield meter
 
     with examined("judging"):
         all_can = _get_ready_for_backward(trial, out, group)
@@ -288,7 +303,7 @@ def _phases(job: Job, emulated: bool, lost_writes: Callable[[], list[str]]) -> I
         with on_chip(job.chip, emulated), _under_test("backward", backward_meter := MeterWithDirtyMemory()):
             grads = trial.backward(out)
     peak_memory_bytes = devices.take_peak_memory()
-    yield None
+    yield backward_meter
 
     with examined("judging"), _with_autocast(had_autocast):
         errors, extras = trial.judge(out, grads).with_not_compared(lost_writes()), trial.extras(out)

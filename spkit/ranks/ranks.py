@@ -62,6 +62,7 @@ class Ranks:
                 if not other._busy.locked():
                     other.restart()  # it takes the cards back at its next call
         hardware = self._pool.start()
+        self.are_new = True  # they have run nothing yet
         self.has_run_users_code = False  # by `run`, so that a restart would lose what that has set up
         self.substitutes = list(dict.fromkeys(name for rank in hardware for name in rank.pop("substitutes", ())))
         return hardware
@@ -74,6 +75,7 @@ class Ranks:
         with self._busy:
             if not self._pool.is_ready():
                 self._start()
+            self.are_new = False
             self.has_run_users_code |= not _is_a_step_of_spkits(fn)
             return self._pool.ask("call", (sys.path, self._pool.files, payload), self.timeout, self._extensions)
 
@@ -103,10 +105,15 @@ class Ranks:
         """How many times the processes have been started. What a rank had loaded or kept is gone with each."""
         return self._pool.starts
 
+    @property
+    def are_up(self) -> bool:
+        """False where the next call gets new processes."""
+        return bool(self._pool.links)
+
     def restart(self) -> None:
         """Give the next call new processes."""
         with self._busy:
-            if self._pool.links:
+            if self.are_up:
                 self._pool.abandon()
 
     @property

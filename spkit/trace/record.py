@@ -94,8 +94,7 @@ class Recorder(Meter):
         )
 
     def _record(self, collective: Collective, origin: Origin) -> Record:
-        call, arguments = Call.of(collective, origin), collective.arguments
-        peer = next((call.group[arguments[name]] for name in ("root_rank", "dst", "src") if name in arguments), None)
+        call, peer, tag = Call.of(collective, origin), collective.global_peer, collective.arguments.get("tag", 0)
         nbytes, bytes_from = 0, {}
         if call.kind == "all_to_all":
             bytes_from = dict(zip(call.group, collective.pieces("output")))
@@ -103,7 +102,7 @@ class Recorder(Meter):
             alike = collective.outputs if call.kind in ("all_gather", "scatter") else collective.inputs
             nbytes = sum(x.nbytes for x in alike)
         refusal = self._refusal(collective, origin, call)
-        return Record(call, collective.group.group_name, nbytes, bytes_from, peer, arguments.get("tag", 0), refusal)
+        return Record(call, collective.group.group_name, nbytes, bytes_from, peer, tag, refusal)
 
     def _refusal(self, collective: Collective, origin: Origin, call: Call) -> Refusal | None:
         devices = {x.device.type for x in collective.inputs + collective.outputs}

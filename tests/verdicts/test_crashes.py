@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 
 import pytest
@@ -179,3 +180,89 @@ def test_a_stop_iteration_has_its_place_and_its_length_counts_as_tried(gloo2):
 def test_a_death_in_parallelize_is_not_said_to_be_in_forward(gloo2):
     verdict = spkit.check_module(Then(torch.sin), lambda *_: os._exit(1), states, gloo2, seq_lens=6)
     assert "That was in setting up" in verdict.failures[0].message
+
+
+OPEN = []  # keeps handles and their tensors alive
+
+
+def leaving_open(start, in_backward=False):
+    def call(_=None):
+        if dist.get_rank() == 1:
+            OPEN.append(start(torch.zeros(2)))
+
+    def finish(y, **_):
+        if in_backward:
+            y.register_hook(call)
+        else:
+            call()
+        return y
+
+    return finish
+
+
+def passing_round(y, rank, from_any=False, **_):
+    for work in [dist.isend(torch.zeros(2), 1 - rank), dist.irecv(torch.zeros(2), None if from_any else 1 - rank)]:
+        work.wait()
+    return y
+
+
+@pytest.mark.parametrize(
+    ("finish", "rank", "said"),
+    [
+        (leaving_open(partial(dist.isend, dst=0)), 0, "Rank 0 started 0 receives from rank 1, which started 1 send"),
+        (leaving_open(partial(dist.irecv, src=0)), 0, "Rank 1 started 1 receive from rank 0, which started 0 sends"),
+        (leaving_open(dist.irecv), None, "Rank 1 started 1 receive from its peers"),
+        (leaving_open(partial(dist.all_reduce, async_op=True), True), 0, "more collectives than rank 0"),
+    ],
+    ids=["send", "receive", "receive from any", "collective in backward"],
+)
+def test_a_call_that_no_peer_answers_fails_and_does_not_spoil_the_next_check(gloo2, finish, rank, said):
+    (failure,) = check(gloo2, torch.clone, finish).failures
+    assert (failure.status, failure.rank) == ("hung", rank) and said in failure.message and __file__ in failure.message
+    assert check(gloo2, torch.clone, passing_round, timeout=3)
+
+
+def test_a_receive_from_any_rank_answers_a_send(gloo2):
+    assert check(gloo2, torch.clone, partial(passing_round, from_any=True))
+
+
+def test_backward_may_receive_what_forward_sent(gloo2):
+    def finish(y, rank, **_):
+        work = dist.isend(torch.zeros(2), 1 - rank)
+
+        def receive(_):
+            dist.recv(torch.zeros(2), 1 - rank)
+            work.wait()
+
+        y.register_hook(receive)
+        return y
+
+    assert check(gloo2, torch.clone, finish)
+
+
+def test_sends_that_a_crash_leaves_open_do_not_spoil_the_next_check(gloo2):
+    def finish(y, rank, **_):
+        x = torch.zeros(3)
+        OPEN.append((x, dist.isend(x, 1 - rank)))
+        raise KeyError("before the receive")
+
+    assert check(gloo2, torch.clone, finish).failures[0].status == "crashed"
+    assert check(gloo2, torch.clone, passing_round, timeout=3)
+
+
+def in_a_new_group(y, ranks, **_):
+    if dist.get_rank() in ranks:
+        dist.new_group(ranks, timeout=timedelta(seconds=2))
+    return y
+
+
+def test_a_group_that_only_its_members_ask_for_fails_and_does_not_spoil_the_next(gloo2):
+    (failure,) = check(gloo2, torch.clone, partial(in_a_new_group, ranks=[0])).failures
+    assert (failure.status, failure.rank) == ("hung", 1) and "called new_group more often" in failure.message
+    assert check(gloo2, torch.clone, partial(in_a_new_group, ranks=[0, 1]))
+
+
+def test_a_failure_that_earlier_code_may_have_caused_says_so(gloo2):
+    gloo2.run(in_a_new_group, None, [0])
+    verdict = check(gloo2, torch.clone, partial(in_a_new_group, ranks=[0, 1]), seq_lens=[4, 6])
+    assert list(verdict.cases.status) == ["crashed", "ok"] and "ran other code before" in verdict.failures[0].message
