@@ -15,7 +15,7 @@ _REGISTERED = ("_parameters", "_buffers", "_modules")
 
 
 def writes_to(name: str) -> str:
-    return f"what forward writes to {name}"
+    return f"what a step writes to {name}"
 
 
 def plain_tensors(module: nn.Module) -> Iterator[Tensor]:

@@ -242,7 +242,7 @@ def test_an_input_whose_memory_is_released_is_not_read(gloo2):
         return forward
 
     verdict = spkit.check_module(Then(torch.sin), parallelize, states, gloo2, seq_lens=6)
-    assert verdict and "what forward writes to input 0" in verdict.not_judged
+    assert verdict and "what a step writes to input 0" in verdict.not_judged
 
 
 def test_an_array_among_the_sharded_inputs_is_refused_as_no_tensor(gloo2):

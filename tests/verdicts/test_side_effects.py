@@ -27,7 +27,7 @@ def test_writes_to_inputs_are_named_whichever_rank_makes_them(gloo2, only):
     for backward in (True, False):
         assert spkit.check(fn, gloo2, backward=backward).not_judged == ["what it writes to v"]
     verdict = spkit.check_module(nn.Linear(4, 4), parallelize, states, gloo2, seq_lens=6)
-    assert verdict.not_judged == ["what forward writes to input 0"]
+    assert verdict.not_judged == ["what a step writes to input 0"]
 
 
 def test_writes_to_a_cache_of_any_kind_are_named(gloo2):
@@ -61,7 +61,7 @@ def test_what_only_the_ranks_write_to_a_parameter_is_caught_or_named(gloo2):
     halved = check_with(lambda bias: setattr(bias, "data", bias.data / 2))
     assert not halved and halved.first_divergence == "linear.bias"
     cut = check_with(lambda bias: setattr(bias, "data", bias.data[:2]))
-    assert cut.not_judged == ["what forward writes to linear.bias"]
+    assert cut.not_judged == ["what a step writes to linear.bias"]
 
 
 def test_a_buffer_may_be_split(gloo2):
@@ -257,7 +257,7 @@ def test_a_changed_buffer_that_is_of_another_kind_on_the_ranks_is_named(gloo2, o
 
 def test_a_buffer_that_only_the_ranks_fill_is_named(gloo2):
     verdict = check_steps(gloo2, lambda m: None, lambda m: setattr(m, "cache", torch.ones(4)))
-    assert verdict.not_judged == ["what forward writes to cache"]
+    assert verdict.not_judged == ["what a step writes to cache"]
 
 
 def test_spkits_own_hook_is_no_side_effect(gloo2):
@@ -296,7 +296,7 @@ def test_an_attribute_that_forward_sets_on_its_input_is_named(gloo2):
             return super().forward(x)
 
     verdict = spkit.check_module(Noting(torch.sin), lambda copy, *_: copy, states, gloo2, seq_lens=6)
-    assert verdict.not_judged == ["what forward writes to input 0"]
+    assert verdict.not_judged == ["what a step writes to input 0"]
 
 
 def test_a_buffer_that_is_nested_on_the_ranks_gets_a_verdict(gloo2):

@@ -357,7 +357,7 @@ def test_the_unsharded_module_may_release_its_input_and_list_only_some_parameter
 
     module = Adapter(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, 4))
     verdict = spkit.check_module(module, lambda copy, *_: copy, states, gloo2, seq_lens=6)
-    assert verdict and verdict.not_judged == ["what forward writes to input 0"]
+    assert verdict and verdict.not_judged == ["what a step writes to input 0"]
 
 
 def test_renumbered_copies_of_layers_fail_with_that_cause(gloo2):
