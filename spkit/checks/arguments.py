@@ -45,6 +45,5 @@ class Arguments(NamedTuple):
         by_position = tuple(by_key[str(index)] for index in range(len(self.by_position)))
         return Arguments(by_position, {name: by_key[name] for name in self.by_name})
 
-    def pass_to(self, module: Callable[..., Any], tensors: Mapping[Part, Tensor]) -> Any:
-        given = self.with_tensors(tensors)
-        return module(*given.by_position, **given.by_name)
+    def pass_to(self, module: Callable[..., Any]) -> Any:
+        return module(*self.by_position, **self.by_name)

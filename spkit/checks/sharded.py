@@ -13,7 +13,7 @@ from spkit.checks.backward import is_in_the_graph, run_backward
 from spkit.checks.copies import converted
 from spkit.checks.pad_rows import pad_rows_for
 from spkit.checks.parallelized import Parallelized
-from spkit.checks.side_effects import writes_to
+from spkit.checks.side_effects import writes_to, writes_to_inputs
 from spkit.checks.state import gradient_of, plain_copy, state_of, with_cleared, writable
 from spkit.checks.structure import find_structure
 from spkit.checks.unsharded import ModuleUnderTest, Structure, backward_from
@@ -143,10 +143,10 @@ class Sharded:
             return self.under_test.solve(self.unsharded, self.arguments, self.structure, convert, draw)
 
     def forward(self) -> Any:
-        self._given = writable(self.inputs)
+        self._given = self.arguments.with_tensors(writable(self.inputs))
         self._gathered: dict[Part, Tensor] = {}
         with self._precision(), self.module.noting_wrappers():
-            return self.arguments.pass_to(self.module.call, self._given)
+            return self._given.pass_to(self.module.call)
 
     def _spread(self, out: Any) -> dict[Part, Any]:
         """The DTensors whose placements speak of all the ranks, unless `loss` asks what each rank holds."""
@@ -201,7 +201,7 @@ class Sharded:
         values = outputs_now | self._from_forward | {part: plain_copy(x) for part, x in (values | distributed).items()}
         uncompared = [*not_compared(out, values, placed=spread), *self._unlike(outputs)]
         uncompared += other_orders(out, self.structure.dtypes)
-        uncompared += [writes_to(part.name) for part, x in self.inputs.items() if not is_same(self._given[part], x)]
+        uncompared += writes_to_inputs(self._given.by_key, self.arguments.with_tensors(self.inputs).by_key)
         uncompared += [writes_to(part.name) for part in reshaped if part not in self.structure.changed]
         uncompared += map(writes_to, self._new_buffers())
         if unreadable := [part.name for part in self._unreadable]:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from spkit.oracle.leaves import has_values, is_same, tensors_in, values_in
+from spkit.oracle.leaves import has_values, is_same, local, tensors_in, values_in
 
 _REGISTERED = ("_parameters", "_buffers", "_modules")
 
@@ -59,7 +59,7 @@ def _as_tensors(values: list[Any]) -> list[Tensor]:
     values = [hash(x) if isinstance(x, str) else x for x in values]
     arrays = [np.ravel(x) for x in values if not isinstance(x, Tensor)]
     numbers = [x.astype(np.float64) for x in arrays if x.dtype.kind in "biuf"]
-    tensors = [x for x in values if isinstance(x, Tensor) and has_values(x)]
+    tensors = [local(x) for x in values if isinstance(x, Tensor) and has_values(x)]
     return [*tensors, torch.from_numpy(np.concatenate(numbers))] if numbers else tensors
 
 
@@ -82,10 +82,20 @@ class SideEffects:
         if self.hook.id in self.module._forward_pre_hooks:
             self.hook.remove()
             yield "any write to its inputs, since the module's own __call__ skips hooks"
-        for words, now in _watched(self.module, self.inputs).items():
-            before = self.before.get(words, [])
-            if len(now) != len(before) or not all(map(is_same, now, before)):
-                yield words
+        yield from _changed(_watched(self.module, self.inputs), self.before)
+
+
+def writes_to_inputs(used: Mapping[Any, Any], unused: Mapping[Any, Any]) -> Iterator[str]:
+    """In words, from two copies of a call's inputs by key."""
+    no_module = nn.Module()
+    return _changed(_watched(no_module, used), _watched(no_module, unused))
+
+
+def _changed(found: Mapping[str, list[Tensor]], at_first: Mapping[str, list[Tensor]]) -> Iterator[str]:
+    for words, now in found.items():
+        before = at_first.get(words, [])
+        if len(now) != len(before) or not all(map(is_same, now, before)):
+            yield words
 
 
 def _copies(found: Mapping[str, list[Tensor]]) -> dict[str, list[Tensor]]:

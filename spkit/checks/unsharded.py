@@ -206,7 +206,7 @@ class ModuleUnderTest:
 
     def call(self, module: nn.Module, arguments: Arguments, tensors: Mapping[Part, Tensor]) -> Any:
         """The unsharded forward pass."""
-        return arguments.pass_to(module, writable(tensors))
+        return arguments.with_tensors(writable(tensors)).pass_to(module)
 
     def as_sharded(self, x: Tensor) -> Tensor:
         """A tensor of that pass, with its tokens arranged as the sequence that the ranks share."""

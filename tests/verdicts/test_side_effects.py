@@ -3,15 +3,17 @@
 from array import array
 from collections import Counter
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import Shard
 from zoo import modules
 
 import spkit
-from verdicts.toys import Stepping, Then, states
+from verdicts.toys import Stepping, Then, spread, states
 
 
 def test_writes_to_inputs_are_named_whichever_rank_makes_them(gloo2, only):
@@ -311,3 +313,33 @@ def test_a_buffer_that_is_nested_on_the_ranks_gets_a_verdict(gloo2):
 
     verdict = spkit.check_module(Keeps(torch.clone), parallelize, states, gloo2, seq_lens=6)
     assert "the value of kept is [16], and should be [4, 4]" in str(verdict)
+
+
+class Batched(nn.Linear):
+    def forward(self, batch):
+        return super().forward(batch["x"])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda batch: batch.pop("labels"),
+        lambda batch: batch.update(labels=batch["labels"] + 1),
+        lambda batch: batch.update(labels=spread(batch["labels"] + 1, Shard(1))),
+        lambda batch: setattr(batch["state"], "offset", 5 + dist.get_rank()),
+    ],
+    ids=["pop", "rebind", "rebind to a DTensor", "attribute on one rank"],
+)
+def test_what_only_the_ranks_write_to_an_inputs_container_is_named(gloo2, write):
+    def parallelize(module, layout, group):
+        def after_forward(module, args, out):
+            write(*args)
+
+        module.register_forward_hook(after_forward)
+        return module
+
+    def inputs(seq_len):
+        return ({"x": states(seq_len), "labels": torch.randint(9, (2, seq_len)), "state": SimpleNamespace(offset=5)},)
+
+    verdict = spkit.check_module(Batched(4, 4), parallelize, inputs, gloo2, seq_lens=6)
+    assert verdict and verdict.not_judged == ["what a step writes to input 0"]
