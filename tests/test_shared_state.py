@@ -93,6 +93,12 @@ HOMES = {
         def longest(n):
             return int(_LONGEST.clamp_(min=n))
     """,
+    "tensor, as a kernel writes": """
+        import torch
+        _LONGEST = torch.zeros(())
+        def longest(n):
+            return int(_LONGEST.data.clamp_(min=n))
+    """,
     "array": """
         import numpy
         def longest(n, seen=numpy.zeros(1)):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from spkit.oracle.comparison import Part
+from spkit.oracle.leaves import is_same
 
 
 def upstream(part: Part, shape: torch.Size, dtype: torch.dtype, draw: int = 0) -> Tensor:
@@ -29,10 +30,10 @@ def run_backward(
     """Whether it wrote to a gradient from above."""
     roots = {part: x for part, x in outputs.items() if part in parts and x.requires_grad}
     grads = [from_above(part, x).to(x.device, x.dtype) for part, x in roots.items()]
-    versions = [x._version for x in grads]
+    before = [x.clone() for x in grads]  # a kernel's write leaves no trace in a tensor's version
     if roots:
         torch.autograd.backward(list(roots.values()), grads)
-    return versions != [x._version for x in grads]
+    return not all(map(is_same, grads, before))
 
 
 def _seeded_by(words: str) -> torch.Generator:

@@ -23,8 +23,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from spkit.checks.state import is_sendable
 from spkit.meter.collective import is_installed
-from spkit.oracle.leaves import has_values, is_dense
+from spkit.oracle.leaves import has_values, is_dense, is_same
 from spkit.ranks.own_files import is_own, own_file
 
 _WRAPPERS = (tuple, partial, MethodType, staticmethod, classmethod, property, cached_property)
@@ -76,8 +77,8 @@ class _SharedState:
                 yield node.cell_contents
         elif issubclass(kind, type):
             yield from self._class(node)
-        elif kind is Tensor and is_dense(node) and has_values(node) and not node.is_inference():
-            self.afterwards(_refill_tensor, node, node.detach().clone(), node._version)
+        elif kind is Tensor and _can_be_refilled(node):
+            self.afterwards(_refill_tensor, node, node.detach().clone())
         elif kind is np.ndarray and node.flags.writeable:
             self.afterwards(np.copyto, node, node.copy())
         elif issubclass(kind, _WRAPPERS):
@@ -172,8 +173,12 @@ def _refill(container: Any, before: list[Any]) -> None:
         container.extend(before)
 
 
-def _refill_tensor(x: Tensor, before: Tensor, version: int) -> None:
-    if x._version != version:
+def _can_be_refilled(x: Tensor) -> bool:
+    return is_dense(x) and has_values(x) and is_sendable(x.dtype) and not x.is_inference()
+
+
+def _refill_tensor(x: Tensor, before: Tensor) -> None:
+    if has_values(x) and not is_same(x, before):
         with torch.no_grad():
             (x if x.shape == before.shape else x.resize_as_(before)).copy_(before)
 

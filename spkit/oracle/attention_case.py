@@ -115,13 +115,13 @@ class AttentionCase:
             from_forward[:] = [out.detach().to("cpu", copy=True)] if can_backward(out) else []
 
         def errors(out: Any, grads: Sequence[Tensor] | None) -> Errors:
-            writes = [WRITES_ABOVE] if upstream._version > version else []
+            writes = [] if is_same(upstream, upstream_at_first) else [WRITES_ABOVE]
             if from_forward and not is_same(out, kept := from_forward.pop()):
                 out = kept.to(out.device)
                 writes.append(backward_writes_to(OUTPUT))
             return judge(out, grads).with_not_compared(writes)
 
-        version = upstream._version
+        upstream_at_first = upstream.to("cpu", copy=True)
         from_forward: list[Tensor] = []
         return Trial(
             forward=lambda: call(*(x if torch.is_grad_enabled() else x.detach() for x in inputs)),

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten_with_path
 
-from spkit.oracle.comparison import Part
+from spkit.oracle.comparison import Part, as_real
 
 _WITH_A_MASK = (np.ma.MaskedArray, torch.masked.MaskedTensor)  # whose values alone say too little
 
@@ -123,7 +123,7 @@ def is_same(x: Tensor, before: Tensor) -> bool:
     x, before = as_dense(x.detach()), as_dense(before.detach())
     if x.shape != before.shape:
         return False
-    x = x.to(before)
+    x, before = as_real(x.to(before)), as_real(before)  # torch cannot compare complex32
     return x.equal(before) or bool(x.isclose(before, 0, 0, equal_nan=True).all())
 
 

@@ -85,9 +85,15 @@ def test_a_decode_step_must_leave_nothing_to_the_next(gloo2):
     assert spkit.check(clearing, gloo2, phase="decode").not_judged == ["what it writes to cache_lens"]
 
 
-def test_a_write_to_the_gradient_from_above_is_named(gloo2, only):
+@pytest.mark.parametrize("write", [torch.Tensor.zero_, overwrite, release])
+def test_a_write_to_the_gradient_from_above_is_named(gloo2, only, write):
+    def after_use(grad):
+        kept = grad.clone()
+        write(grad)
+        return kept
+
     def overwriting(x, **_):
-        x.register_hook(lambda grad: grad.mul_(2) / 2)
+        x.register_hook(after_use)
         return x
 
     def fn(q, k, v, **rest):
