@@ -155,7 +155,7 @@ class Causes:
             ranks = some_text([str(rank) for rank in bad.right_on])
             yield f"At this length it is right only on rank {ranks}, and is read as whole on each."
         elif bad.part.kind == "buffer" and bad.ranks_differ:
-            yield "A buffer is read as whole on each rank, unless split names it."
+            yield f"spkit reads {bad.part.name} as whole on each rank, unless split names it."
         if bad.part.kind == "gradient" and (whole := self._backpropagated_by_all(found)):
             yield (
                 f"Every rank holds all of {whole[0]}, and starts backward from it. See whether a step that they all "

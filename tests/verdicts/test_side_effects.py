@@ -185,7 +185,7 @@ def test_a_backward_from_a_buffer_is_named(gloo2):
 
 def test_a_buffer_that_no_rank_holds_whole_fails_with_that_reason(gloo2):
     (failure,) = spkit.check_module(KeepsItsLoss(), lambda copy, *_: copy, states, gloo2, seq_lens=6).failures
-    assert "A buffer is read as whole on each rank" in failure.cause
+    assert "as whole on each rank, unless split names it" in failure.cause
 
 
 @pytest.mark.parametrize(("before", "after"), [(False, True), ("prefill", "decode"), ([], [False])])
@@ -206,7 +206,7 @@ def test_a_buffer_that_is_wrong_alike_on_all_ranks_is_not_called_split(gloo2):
         return lambda x: module(2 * x)
 
     verdict = spkit.check_module(KeepsItsLoss(), doubled, lambda n: 100 + states(n), gloo2, seq_lens=6, order="whole")
-    assert verdict.first_divergence == "aux_loss" and "read as whole" not in verdict.failures[0].cause
+    assert verdict.first_divergence == "aux_loss" and "as whole on each" not in verdict.failures[0].cause
 
 
 def test_a_function_that_forward_stores_is_named(gloo2):
