@@ -259,7 +259,7 @@ class Expected:
                 "with an eps that follows the dtype"
             )
         if (gaps.rms > self.faint_limits).any():
-            yield "in rows that differ, and are too small beside the largest to count"
+            yield "in rows that differ, and are too small beside the others or their terms to count"
         may_have_faint_channels = self.may_mix_scales and not self.all_zeros
         if may_have_faint_channels and any(self._has_faint_channels(got, dim) for dim in range(1, got.ndim)):
             yield "in channels that differ, and are too small beside the others to count"

@@ -158,7 +158,7 @@ def _allow(
         size = values[part].rms.maximum(least_sizes[part]) if part in least_sizes else values[part].rms
         if found.values[0].numel() < FEW_VALUES and found.values.min() < 0 < found.values.max():
             size = size.clamp(min=size.median())  # such a row is near 0 by chance, and its terms are no smaller
-        has_size = size > no_size
+        has_size, is_raised = size > no_size, size > values[part].rms
         is_no_noise = found.gaps.rms < size / SLACK**2
         if has_outliers and len(size) > 1:
             has_size |= is_no_noise & (size > _NO_SIZE * size[is_no_noise].median())
@@ -173,6 +173,8 @@ def _allow(
         if notes_faint_values:
             own_or_usual = size.where(is_no_noise, usual.clamp(min=info.tiny))
             faint_limits = (SLACK * (found.gaps.rms + max(limits) * own_or_usual)).where(~has_size, inf)
+            by_own_size = SLACK * found.gaps.rms + values[part].rms / SLACK
+            faint_limits = by_own_size.where(has_size & is_raised, faint_limits)
         size = size.where(has_size, max(tolerance / min(limits), info.tiny))  # held to the absolute tolerance
         expected[part] = Expected(
             part, found.values, size, tuple(limits), tolerance, masked=found.masked, all_zeros=not has_size.any(),

@@ -118,7 +118,7 @@ def test_tiny_rows_that_differ_are_named(gloo2):
 
     assert check_with(1).not_judged == []
     assert check_with(0).not_judged == [
-        "the output, in rows that differ, and are too small beside the largest to count"
+        "the output, in rows that differ, and are too small beside the others or their terms to count"
     ]
 
 
@@ -211,3 +211,13 @@ def test_a_narrow_output_does_not_widen_the_tolerance_of_another():
 def test_gradients_in_float8_are_looked_at():
     judge, x = spkit.judge(torch.clone, torch.ones(2)), torch.ones(2)
     assert [judge(x, [(x * value).to(torch.float8_e4m3fn)]).ok for value in (1, torch.nan)] == [True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_tiny_row_of_few_values_that_differs_is_named(dtype):
+    x = torch.linspace(1, 2, 20).mul(torch.tensor([1, -1]).repeat(10)).to(dtype)
+    x[3] = 1e-3 if dtype == torch.bfloat16 else 3e-7
+    judge = spkit.judge(torch.sin, x)
+    assert not judge(x.sin(), None).not_judged
+    found = judge(x.sin().index_add(0, torch.tensor([3]), x[3:4] / 2), None)
+    assert found.ok and "in rows that differ" in found.not_judged[0]
