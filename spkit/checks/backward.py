@@ -12,8 +12,9 @@ from spkit.oracle.leaves import is_same
 
 def upstream(part: Part, shape: torch.Size, dtype: torch.dtype, draw: int = 0) -> Tensor:
     """The whole gradient from above for an output. It fills the dtype's bits, so that a narrower buffer shows."""
-    if shape.numel() == 1 and not dtype.is_complex:  # even a loss's is not 1, as it is not under loss scaling
-        return (torch.randint(32, 57, shape, generator=_seeded_by(part.name)) / 64).to(dtype)
+    if shape.numel() == 1 and not dtype.is_complex:  # not 1, which would hide a backward that ignores it
+        odd = torch.randint(32, 57, shape, generator=_seeded_by(part.name)) | 1  # a round number is never nudged
+        return (odd / 64).to(dtype)
     chance = _seeded_by(f"{part}, draw {draw}")  # a small seed would repeat the inputs
     drawn_in = torch.float32 if dtype.itemsize == 2 else dtype  # `wide` would answer otherwise under `InFloat64`
     return torch.randn(shape, generator=chance, dtype=drawn_in).to(dtype)

@@ -58,6 +58,7 @@ class ModuleRuns:
         self.averages = False  # so that the shards' gradient from above is P times as large
         self.with_zeros: set[int] = set()  # the lengths that fail with zeros in the pad rows
         self.alone: Part | None = None  # the output whose gradient is wrong where the others have none from above
+        self.scalars_get_one = False  # since a gradient is wrong only where that is theirs from above
         self._least_tolerances: dict[Part, float] = {}  # known once every length has run
 
     def run_all(self, seq_lens: Any) -> None:
@@ -81,12 +82,17 @@ class ModuleRuns:
         return [length for length, found in self.results.items() if self.runner.fails(found)]
 
     @property
+    def padded_inputs(self) -> dict[str, torch.Tensor]:
+        """Those whose pad rows spkit fills, by name, at the longest length."""
+        if not self.under_test.takes_pad_rows:
+            return {}
+        inputs = self.seen[max(self.seen)].arguments.tensors
+        return {part.name: x for part, x in inputs.items() if part in self.structure.with_tokens}
+
+    @property
     def padded_ids(self) -> list[str]:
         """The inputs of whole numbers, such as labels and masks, whose pad rows spkit fills."""
-        if not self.under_test.takes_pad_rows:
-            return []
-        inputs, with_tokens = self.seen[max(self.seen)].arguments.tensors, self.structure.with_tokens
-        return [part.name for part, x in inputs.items() if part in with_tokens and holds_whole_numbers(x)]
+        return [name for name, x in self.padded_inputs.items() if holds_whole_numbers(x)]
 
     @property
     def cut_inputs(self) -> list[str]:
@@ -197,7 +203,9 @@ class ModuleRuns:
         return find_layout(self.runner.order, length, self.ranks, self.mask)
 
     def setting(self, length: int) -> Setting:
-        structure = self.structure.at(self.seen[length])._replace(alone=self.alone)
+        structure = self.structure.at(self.seen[length])._replace(
+            alone=self.alone, scalars_get_one=self.scalars_get_one
+        )
         setting = Setting(self.layout(length), self.runner.dtype, self.runner.seed, structure, self.settled)
         pad_rows = "zeros" if length in self.with_zeros else "dirt"
         return setting._replace(averages=self.averages, pad_rows=pad_rows, rounded_to=self.runner.dtype)

@@ -28,6 +28,13 @@ def pad_rows_for(x: Tensor, other_draw: Tensor, layout: Layout, dim: int, fill: 
     return tokens.clamp(real.min(), real.max())  # an index must suit this draw's table
 
 
+def gets_larger_pad_rows(x: Tensor) -> bool:
+    """Than its real rows. One with a gradient does, unless it has reached the ±1 that it must stay within."""
+    if not (x.requires_grad and x.is_floating_point() and x.numel()):
+        return False
+    return not 1 - torch.finfo(x.dtype).eps <= x.detach().abs().max() <= 1
+
+
 def _one_that_counts(tokens: Tensor, turn: int) -> int:
     """A token with the most entries above 0, as a mask that is on and a real label are. Zeros get their own run."""
     above_zero = (tokens.reshape(len(tokens), -1).double() > 0).sum(1)

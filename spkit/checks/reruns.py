@@ -21,6 +21,7 @@ class Reruns:
         self.right_afresh: set[int] = set()  # failing lengths that pass on new ranks
         self._try_zeros()
         self._try_losses_alone()
+        self._try_a_gradient_of_one()
         self.changed_settings = changed_since(runs.runner.ranks)  # in the user's modules, by all these runs
         # A restart would drop what the user has set up.
         self.has_run_afresh = bool(self.changed_settings) and not runs.runner.ranks.has_run_users_code
@@ -40,17 +41,23 @@ class Reruns:
 
     def _try_losses_alone(self) -> None:
         """Beside the hidden states' gradient, an auxiliary loss's is so slight that any error in it would pass."""
-        runs, structure = self.runs, self.runs.structure
-        if runs.failing or not self._passed or not runs.under_test.backward or len(structure.differentiable) < 2:
+        runs = self.runs
+        if runs.failing or len(runs.structure.differentiable) < 2:
             return
-        seen = runs.seen[max(self._passed)]
-        without_tokens = structure.at(seen).in_the_graph - structure.with_tokens
-        losses = [part for part, shape in seen.shapes.items() if part in without_tokens and shape.numel() == 1]
-        for part in losses[:_MOST_LOSSES_ALONE]:
+        for part in self._losses[:_MOST_LOSSES_ALONE]:
             runs.alone = part
             if self._some_fail_now(f"With a gradient from above of 0 for every output but {part}"):
                 return
         runs.alone = None
+
+    def _try_a_gradient_of_one(self) -> None:
+        """Which is what `loss.backward()` gives. Fused losses have a path of their own for it."""
+        runs = self.runs
+        if runs.failing or not self._losses:
+            return
+        runs.scalars_get_one = True
+        if not self._some_fail_now("With a gradient from above of 1 for each scalar"):
+            runs.scalars_get_one = False
 
     def _try_afresh(self) -> None:
         """A switch that one run leaves in the user's modules may hide a fault from the next, or make one."""
@@ -70,6 +77,16 @@ class Reruns:
     @property
     def _passed(self) -> list[int]:
         return sorted(length for length, found in self.runs.results.items() if found.status == "ok")
+
+    @property
+    def _losses(self) -> list[Part]:
+        """The scalars that backward starts from, at the longest length that passed."""
+        runs, structure = self.runs, self.runs.structure
+        if not (self._passed and runs.under_test.backward):
+            return []
+        seen = runs.seen[max(self._passed)]
+        without_tokens = structure.at(seen).in_the_graph - structure.with_tokens
+        return [part for part, shape in seen.shapes.items() if part in without_tokens and shape.numel() == 1]
 
     def _some_fail_now(self, how: str) -> bool:
         """The longest length with pad rows, or the longest without. Then all run, so that they can be compared."""

@@ -109,6 +109,7 @@ class Structure(NamedTuple):
     in_the_graph: frozenset[Part] = frozenset()  # the outputs that are, at the length that `at` was given
     nones: frozenset[str] = frozenset()  # the paths that hold None at that length
     alone: Part | None = None  # the one output whose gradient from above is not 0, if the others' are
+    scalars_get_one: bool = False  # as their gradient from above
 
     def at(self, seen: Seen) -> "Structure":
         """For one length. A loss that is off at some may be a plain 0 there, with another dtype and no gradient."""
@@ -116,15 +117,18 @@ class Structure(NamedTuple):
         dtypes = seen.dtypes | {part: dtype for part, dtype in self.dtypes.items() if part not in seen.dtypes}
         return self._replace(dtypes=dtypes, in_the_graph=in_the_graph, nones=frozenset(seen.nones))
 
-    def upstream(self, part: Part, shape: torch.Size, draw: int = 0) -> Tensor:
+    def upstream(self, part: Part, shape: torch.Size, draw: int = 0, convert: Convert = lambda x: x) -> Tensor:
         drawn = upstream(part, shape, self.dtypes[part], draw)
-        return drawn if self.alone in (None, part) else torch.zeros_like(drawn)
+        if self.scalars_get_one and shape.numel() == 1:
+            moved = convert(drawn)  # which may nudge it, as it would not nudge a 1
+            return moved / drawn.to(moved)
+        return convert(drawn if self.alone in (None, part) else torch.zeros_like(drawn))
 
     def run_backward(self, outputs: Mapping[Part, Tensor], convert: Convert, draw: int = 0) -> None:
         """Unsharded. The gradients from above are converted as the inputs are."""
 
         def from_above(part: Part, x: Tensor) -> Tensor:
-            return convert(self.upstream(part, x.shape, draw))
+            return self.upstream(part, x.shape, draw, convert)
 
         run_backward(outputs, self.differentiable, from_above)
 

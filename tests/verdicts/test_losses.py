@@ -289,3 +289,23 @@ def test_a_loss_whose_gradient_alone_is_too_noisy_is_named(gloo2):
 
     verdict = check(gloo2, finish, dtype="bfloat16", loss="share")
     assert any(words.startswith("the gradient from the output [1] to") for words in verdict.not_judged)
+
+
+@pytest.mark.parametrize("forgets_to_divide", [False, True])
+def test_a_loss_is_also_tried_with_the_gradient_that_backward_gives_it(gloo2, forgets_to_divide):
+    class FusedMean(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, y, count):
+            ctx.saved = y.detach(), count
+            return y.square().sum() / count
+
+        @staticmethod
+        def backward(ctx, above):
+            y, count = ctx.saved
+            if above == 1:
+                return (2 * y if forgets_to_divide else 2 * y / count), None
+            return 2 * y / count * above, None
+
+    verdict = check(gloo2, lambda y: y.square().mean(), lambda y, layout, rank: FusedMean.apply(y, 48))
+    assert verdict.ok != forgets_to_divide
+    assert ("With a gradient from above of 1" in str(verdict)) == forgets_to_divide
