@@ -1,7 +1,7 @@
 """What a module's failure may come from, in words. Each sentence rests on the comparison or on an experiment."""
 
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from math import ceil, isclose
 from typing import Any
 
@@ -148,7 +148,7 @@ class Causes:
             yield from self._by_the_factor(found, bad.factor or 0)
         if bad.would_pass_as and bad.part.kind == "output":
             words = conventions.READINGS[bad.would_pass_as].words
-            yield f'At this length it would pass as {words}, which loss="{bad.would_pass_as}" asks for.'
+            yield f'At this length that value would pass as {words}, which loss="{bad.would_pass_as}" asks for.'
         elif bad.would_pass_as == conventions.SHARE.name and bad.factor is None:  # equal parts may be FSDP's average
             yield "At this length, the ranks' values add up to the right one."
         if bad.right_on and bad.part.kind != "gradient":
@@ -229,17 +229,18 @@ class Causes:
         others = [found.status for length, found in runs.results.items() if length not in padded]
         is_most = len(runs.failing) > len(padded) / 2
         full = {runs.layout(length).padded_len for length in runs.failing}
-        if {*others} == {"ok"} and is_most and not any(map(self._is_wrong_at, sorted(full))):
+        is_wrong_when_full = cache(lambda: any(map(self._is_wrong_at, sorted(full))))
+        if {*others} == {"ok"} and is_most and not is_wrong_when_full():
             causes.append("Of the lengths tried, it fails only at those that need pad rows.")
         if not can_repeat:
             return causes
         for pad_rows, words in _OTHER_PAD_ROWS.items():
             if all(self._passes(length, pad_rows=pad_rows) for length in lengths):
                 return [*causes, words]
-        if runs.padded_ids and is_most:
+        if runs.padded_ids and not is_wrong_when_full():
             causes.append(
                 f"spkit pads {some_text(runs.padded_ids)} with values like the real ones. If the code counts on a "
-                "fill there, such as -100, write it where layout.is_padding(rank) is true."
+                "fill there, such as -100 or a mask's, write it where layout.is_padding(rank) is true."
             )
         return causes
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from spkit.checks import never_tried
 from spkit.checks.module_runs import ModuleRuns
+from spkit.checks.pad_rows import gets_larger_pad_rows
 from spkit.checks.reruns import Reruns
 from spkit.checks.state import repeats, state_of, untied
 from spkit.layout.mask import Mask
@@ -30,9 +31,9 @@ def gaps_of(runs: ModuleRuns, reruns: Reruns) -> Iterator[str]:
     yield from under_test.changed_by_copying(min(runs.seen), runs.dtype)
     if runs.ranks > 1 and len({*runs.runner.ranks.run(hash, "a name")}) == 1:  # as it is among forks
         yield "ranks that order a set of names differently, as they do under torchrun"
-    if runs.padded_ids:
+    if tame := [name for name, x in runs.padded_inputs.items() if not gets_larger_pad_rows(x)]:
         yield (
-            f"more than a few values in the pad rows of {some_text(runs.padded_ids)}, or any above the real ones, "
+            f"more than a few values in the pad rows of {some_text(tame)}, or any above the real ones, "
             "so a maximum that reads those rows may pass"
         )
     yield from _hidden_by_weights(runs.unsharded)

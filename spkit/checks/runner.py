@@ -163,7 +163,7 @@ class Runner:
     def not_tried(self) -> list[str]:
         return [
             *self._other_settings,
-            *(never_tried.OF_BACKWARD if self.backward else ["backward"]),
+            *(never_tried.OF_BACKWARD if self.backward else ["backward", "forward with gradients enabled"]),
             f"more than {count_text(self.ranks.world_size, 'rank')}",
             *([KEPT_STATE] if self.ranks.starts != self._first_start else []),
             *(() if self.cuts_itself else never_tried.OF_SHARDS),

@@ -183,3 +183,28 @@ def test_zeros_in_the_pad_rows_are_tried_at_every_length(gloo2, fragile):
 
     verdict = spkit.check_module(Normalised(4, 4), parallelize, states, gloo2, seq_lens=[1, 3, 17])
     assert [failure.seq_len for failure in verdict.failures] == fragile and "With zeros" in str(verdict)
+
+
+@pytest.mark.parametrize("limit", [0.5, 1, 2])
+def test_inputs_whose_pad_rows_cannot_exceed_the_real_ones_are_named(gloo2, limit):
+    def inputs(n):
+        return (2 * states(n)).clamp(-limit, limit)
+
+    verdict = spkit.check_module(Then(torch.tanh), lambda m, *_: m, inputs, gloo2, seq_lens=17)
+    assert ("so a maximum that reads those rows may pass" in str(verdict)) == (limit == 1)
+
+
+def test_the_fill_of_a_mask_is_named_where_one_length_depends_on_it(gloo2):
+    class Masked(nn.Linear):
+        def forward(self, x, is_padding):
+            return super().forward(x).masked_fill(is_padding[..., None], 0).sum()
+
+    def parallelize(module, layout, group):
+        is_real = ~layout.is_padding(group.rank()) | (layout.seq_len == 9)
+        return lambda x, is_padding: module(x, is_padding | ~is_real)
+
+    def inputs(n):
+        return states(n), torch.zeros(2, n, dtype=torch.bool)
+
+    verdict = spkit.check_module(Masked(4, 4), parallelize, inputs, gloo2, seq_lens=[3, 4, 5, 9])
+    assert "spkit pads input 1 with values like the real ones" in verdict.failures[0].cause
