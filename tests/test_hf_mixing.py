@@ -113,6 +113,16 @@ def test_mixing_in_training_alone_is_refused_there_and_the_probe_leaves_no_trace
         assert model.eval()(**batch.inputs).logits.isfinite().all()
 
 
+def test_an_embedding_that_counts_its_ids_is_refused_where_it_trains():
+    model, batch = hooked(lambda x, ids: x, torch.float32), hf.shard_batch(tokens())
+    model.get_input_embeddings().scale_grad_by_freq = True
+    with hf.parallelize(model.train()):
+        refused(lambda: model(**batch.inputs), "scale_grad_by_freq.*in training mode only")
+    model.get_input_embeddings().requires_grad_(False)
+    with hf.parallelize(model):
+        assert model(**batch.inputs).logits.isfinite().all()
+
+
 def test_an_argument_of_attention_that_is_not_known_is_refused():
     model = tiny("llama", num_hidden_layers=1)
     attention = model.model.layers[0].self_attn

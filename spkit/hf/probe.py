@@ -104,6 +104,8 @@ def probe(model: Any) -> Traits:
         has_dropout = False
         if rates != layer_rates:
             training = training or f"spkit.hf does not support {layer_rates[0]} together with other dropout."
+    if any(getattr(each, "scale_grad_by_freq", False) and each.weight.requires_grad for each in model.modules()):
+        training = training or "spkit.hf does not support scale_grad_by_freq, which would count ids within one shard."
     return Traits(numbering, pad_id, has_window, training, token_types, mixed_types, has_dropout)
 
 
