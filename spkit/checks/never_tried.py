@@ -21,7 +21,7 @@ OF_A_MODULE = (
     "a second call",
     "backward from only some of the outputs, so an error in a slight one's gradient may pass (up to four scalars are "
     "tried singly, at the longest length with pad rows and the longest without)",
-    "a gradient from above that is all 0, or for a real scalar negative or above 1, or 1 at every length",
+    "a gradient from above that is all 0 or, but for a scalar at two lengths, all 1, or a scalar's outside 0 to 1",
     "an optimizer's step",
     "a subgroup, or fewer ranks",
     "an empty cache that inputs fills, or that spkit cannot empty after unsharded runs, as in an installed library",
