@@ -26,6 +26,7 @@ _UNSTEADY = (
     "Run again on the same inputs, a failing length gives another result. Look for a collective that nothing waits "
     "for, or for memory that is read before it is written."
 )
+_IN_THIS_DTYPE_ONLY = "as when it rounds worse than unsharded, has a fault in this dtype, or has a race"
 _OTHER_PAD_ROWS = {
     "tokens": "It passes with other tokens' values in the pad rows. See whether larger ones leak, or are out of range.",
     "zeros": "It passes where pad rows hold zeros, so it is their contents that matter.",
@@ -82,7 +83,7 @@ class Causes:
         if found.when_wider and found.when_wider.status != "wrong" and not found.is_right_when_wider:
             yield f"No sharper result came in {wider}, so spkit cannot tell a fault from rounding, such as a flip."
         if found.is_right_when_wider:
-            yield f"It passes in {wider}, so it either rounds worse than unsharded, or has a fault in this dtype."
+            yield f"It passes in {wider}, {_IN_THIS_DTYPE_ONLY}."
         elif bad.part.kind == "gradient" and self.places.hides_a_wrong_output(length):
             yield "In float32 an output is wrong too, and the place is from that run."
         elif bad.part.kind == "gradient" and any(each.blunt for each in comparisons if each.part.kind == "output"):
@@ -156,6 +157,9 @@ class Causes:
             yield f"At this length it is right only on rank {ranks}, and is read as whole on each."
         elif bad.part.kind == "buffer" and bad.ranks_differ:
             yield f"spkit reads {bad.part.name} as whole on each rank, unless split names it."
+        elif bad.part.kind == "output" and bad.ranks_differ and not bad.would_pass_as and bad.factor is None:
+            how = "whole on each rank, or as shares that add up" if bad.reading else "whole on each rank"
+            yield f"spkit reads {bad.part} as {how}. If each rank returns its own, such as a maximum, reduce it."
         if bad.part.kind == "gradient" and (whole := self._backpropagated_by_all(found)):
             yield (
                 f"Every rank holds all of {whole[0]}, and starts backward from it. See whether a step that they all "
@@ -204,7 +208,7 @@ class Causes:
         found, run = self.runs.results[length], partial(self.runs.run_with, length, dtype="float64")
         as_it_is = found.when_wider if self.runs.dtype == torch.float32 else run()
         if _is_all_but_exact(as_it_is, found):
-            return "In float64 the error all but goes, so it rounds worse than unsharded, or has a fault in this dtype."
+            return f"In float64 the error all but goes, {_IN_THIS_DTYPE_ONLY}."
         try:
             forced = run(forces_float64=True)
         except RuntimeError:  # spkit cannot widen some step, which loses only this cause

@@ -309,3 +309,8 @@ def test_a_loss_is_also_tried_with_the_gradient_that_backward_gives_it(gloo2, fo
     verdict = check(gloo2, lambda y: y.square().mean(), lambda y, layout, rank: FusedMean.apply(y, 48))
     assert verdict.ok != forgets_to_divide
     assert ("With a gradient from above of 1" in str(verdict)) == forgets_to_divide
+
+
+def test_a_scalar_that_fits_no_reading_is_told_which_there_are(gloo2):
+    verdict = check(gloo2, lambda y: (y, y.detach().max()))
+    assert "spkit reads the output [1] as whole on each rank, or as shares that add up" in verdict.failures[0].cause
