@@ -18,6 +18,7 @@ class Options:
     note: str = ""
 
 OPTIONS, FLAGS, STEPS, FUSED = Options(), {"fused": False}, [], False
+MASKS = {}
 
 def is_fused():
     return OPTIONS.fused or FLAGS["fused"] or "fused" in STEPS or FUSED
@@ -177,3 +178,18 @@ def test_what_was_set_up_on_the_ranks_is_kept_though_a_run_changes_a_setting(glo
     gloo2.run(lambda: model.STEPS.append("set up"))
     assert "every length on new ranks" in str(check(gloo2, model, lambda: setattr(model.OPTIONS, "note", "set")))
     assert gloo2.run(lambda: model.STEPS) == [["set up"]] * 2
+
+
+def test_a_stale_cache_of_tensors_is_not_put_down_to_the_dtype(gloo2, model):
+    def parallelize(layer, layout, group):
+        def forward(x):
+            real = (~layout.is_padding(group.rank())).to(x)[:, None]
+            return layer(x) * model.MASKS.setdefault((x.size(1), x.dtype), real)
+
+        return forward
+
+    gloo2.restart()
+    layer = torch.nn.Linear(4, 4)
+    verdict = spkit.check_module(layer, parallelize, lambda n: torch.randn(2, n, 4), gloo2, seq_lens=[3, 4])
+    (failure,) = verdict.failures
+    assert failure.cause.startswith("It passes as the first run of new ranks. ") and "dtype" not in failure.cause

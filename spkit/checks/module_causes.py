@@ -22,11 +22,14 @@ from spkit.text.display import some_text
 _BEFORE_FORWARD = ("preparing", "setting up")
 _FEWEST_RUNS = 4  # that must agree before pad rows are blamed, since a race may go either way
 _FLOAT64_ROUNDING = 1e-10  # of a row's size, even where terms cancel badly
+_SHRUNK = 1e-7  # of an error in float32. Rounding shrinks by 2e-9 in float64.
 _UNSTEADY = (
     "Run again on the same inputs, a failing length gives another result. Look for a collective that nothing waits "
     "for, or for memory that is read before it is written."
 )
-_IN_THIS_DTYPE_ONLY = "as when it rounds worse than unsharded, has a fault in this dtype, or has a race"
+_IN_THIS_DTYPE_ONLY = (
+    "as when it rounds worse than unsharded, has a race, or has a fault or a stale cache in this dtype"
+)
 _OTHER_PAD_ROWS = {
     "tokens": "It passes with other tokens' values in the pad rows. See whether larger ones leak, or are out of range.",
     "zeros": "It passes where pad rows hold zeros, so it is their contents that matter.",
@@ -159,7 +162,7 @@ class Causes:
             yield f"spkit reads {bad.part.name} as whole on each rank, unless split names it."
         elif bad.part.kind == "output" and bad.ranks_differ and not bad.would_pass_as and bad.factor is None:
             how = "whole on each rank, or as shares that add up" if bad.reading else "whole on each rank"
-            yield f"spkit reads {bad.part} as {how}. If each rank returns its own, such as a maximum, reduce it."
+            yield f"spkit reads {bad.part} as {how}. If it is a maximum, or only on rank 0, all-reduce it."
         if bad.part.kind == "gradient" and (whole := self._backpropagated_by_all(found)):
             yield (
                 f"Every rank holds all of {whole[0]}, and starts backward from it. See whether a step that they all "
@@ -229,7 +232,9 @@ class Causes:
         if can_repeat and any(map(self._passes, lengths)):
             return [_UNSTEADY]
         if runs.setting(runs.failing[0]).pad_rows == "zeros":
-            return ["It passes with other values there. Look for a division by a pad row, or its logarithm."]
+            return [
+                "An earlier run passed with other values there. Look for a division by a pad row, or its logarithm."
+            ]
         others = [found.status for length, found in runs.results.items() if length not in padded]
         is_most = len(runs.failing) > len(padded) / 2
         full = {runs.layout(length).padded_len for length in runs.failing}
@@ -288,4 +293,5 @@ def _worst_error(found: Attempt) -> float:
 def _is_all_but_exact(found: Attempt | None, failed: Attempt) -> bool:
     if not found or not found.samples:
         return False
-    return _worst_error(found) < _FLOAT64_ROUNDING and found.errors.are_smaller_than(failed.errors)
+    most = max(_FLOAT64_ROUNDING, _SHRUNK * min(_worst_error(failed), 1))
+    return _worst_error(found) < most and found.errors.are_smaller_than(failed.errors)

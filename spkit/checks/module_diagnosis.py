@@ -52,10 +52,11 @@ class Diagnosis:
         return ModuleFailure(length, found.status, message, None, cause, rank=found.rank, site=site, inside=inside)
 
     def _spoilt_by_earlier_runs(self, length: int) -> ModuleFailure:
-        found, changed = self.runs.results[length], some_text(self.reruns.changed_settings)
+        found, changed = self.runs.results[length], self.reruns.changed_settings
+        and_changed = f", and earlier runs had changed {some_text(changed)}" if changed else ""
         cause = (
-            f"It passes as the first run of new ranks, and earlier runs had changed {changed}. spkit calls parallelize "
-            "for each run. See whether that wraps or sets up something again, or a step keeps what fits one length."
+            f"It passes as the first run of new ranks{and_changed}. spkit calls parallelize for each run. See whether "
+            "that wraps or sets up something again, or a cache or a workspace keeps what fits an earlier length."
         )
         site = found.crash.site if found.crash else None
         return ModuleFailure(length, found.status, found.reason, None, cause, site=site)

@@ -1,6 +1,7 @@
 """Lengths that `check_module` runs again in another way, for faults that the first runs would hide."""
 
 from dataclasses import replace
+from itertools import takewhile
 
 from spkit.checks.module_runs import ModuleRuns
 from spkit.checks.settings import changed_since
@@ -23,9 +24,9 @@ class Reruns:
         self._try_losses_alone()
         self._try_a_gradient_of_one()
         self.changed_settings = changed_since(runs.runner.ranks)  # in the user's modules, by all these runs
-        # A restart would drop what the user has set up.
-        self.has_run_afresh = bool(self.changed_settings) and not runs.runner.ranks.has_run_users_code
-        if self.has_run_afresh:
+        may_restart = not runs.runner.ranks.has_run_users_code  # which would drop what the user has set up
+        self.spoils_the_ranks = may_restart and bool(self.changed_settings)
+        if may_restart and (runs.failing or self.changed_settings):
             self._try_afresh()
 
     def _try_zeros(self) -> None:
@@ -60,19 +61,22 @@ class Reruns:
             runs.scalars_get_one = False
 
     def _try_afresh(self) -> None:
-        """A switch that one run leaves in the user's modules may hide a fault from the next, or make one."""
+        """A switch or a cache that one run leaves on the ranks may hide a fault from the next, or make one."""
         runs = self.runs
         runs.leftovers.always_restarts = True
         if runs.failing:
-            for length in runs.failing:
-                found = runs.run(length, runs.settled) if runs.results[length].status != "hung" else None
-                if not found or found.status != "ok":
-                    break
-                self.right_afresh.add(length)
+            self.right_afresh = set(takewhile(self._passes_afresh, runs.failing))
             it_matters = bool(self.right_afresh)
         else:
             it_matters = self._some_fail_now("As the first run of new ranks")
         runs.leftovers.always_restarts = it_matters  # for the diagnosis
+
+    def _passes_afresh(self, length: int) -> bool:
+        """Twice, since a race may go either way."""
+        runs = self.runs
+        if runs.results[length].status == "hung" or (length in runs.unsteady and not self.changed_settings):
+            return False
+        return all(found and found.status == "ok" for found in map(runs.run_with, [length, length]))
 
     @property
     def _passed(self) -> list[int]:

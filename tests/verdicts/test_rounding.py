@@ -394,3 +394,11 @@ def test_a_minimum_of_two_tensors_is_no_pick_among_ties():
     with Ties() as ties:
         torch.min(x, x.clamp(0, 2))
     assert not ties.were_met
+
+
+def test_a_variance_in_one_pass_is_put_down_to_rounding_however_badly_it_cancels(gloo2):
+    def in_one_pass(y, layout, rank):
+        return (y + 300).square().mean(-1) - (y + 300).mean(-1).square()
+
+    verdict = check(gloo2, lambda y: (y + 300).var(-1, correction=0), in_one_pass, backward=False)
+    assert "rounds worse than unsharded" in verdict.failures[0].cause
