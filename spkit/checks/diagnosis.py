@@ -11,11 +11,16 @@ import torch
 
 from spkit.checks.difficulties import PROBES, STATE, Case, Decode, Prefill
 from spkit.checks.verdict import FAILING, factor_text
+from spkit.oracle.comparison import Comparison
 from spkit.oracle.crash import Site
 from spkit.oracle.harness import Attempt
 
 _EXPERIMENTS_S = 20  # in all, after the first failure, which is always followed to its end
 _BLOCK_SIZED = 32  # a fault that starts above this length is about the length itself
+_SLIGHT = (
+    "The error is slight beside the largest rows, so any experiment may have passed by chance. See whether it is "
+    "rounding that spreads to small rows, as when the keys are centred."
+)
 
 Run = Callable[[Any], Attempt | None]  # of a case. None where it was not tried.
 
@@ -126,10 +131,17 @@ def diagnose(
             )
             cause = _cause(case, smallest, experiments, dtype)
             if cause and keeps_state and STATE not in cause:
-                cause += " Some cases fail only after another call, so kept state may have swayed these experiments."
+                cause += " Some cases fail after another call and pass alone, by kept state or by their other values."
+        if _is_slight(experiments.known[smallest].first_bad):
+            cause = f"{cause} {_SLIGHT}".lstrip()
         failures.append(_failure(case, smallest, experiments, cause))
         experiments.start_clock()
     return failures
+
+
+def _is_slight(bad: Comparison | None) -> bool:
+    """Too large for its own row, and yet hardly more than the larger rows may err by."""
+    return bool(bad and bad.tolerance and bad.error <= 2 * bad.tolerance)
 
 
 def _failure(case: Case, smallest: Case, experiments: _Experiments, cause: str) -> Failure:

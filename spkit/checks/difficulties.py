@@ -353,7 +353,8 @@ DIFFICULTIES = (
         label="window={.window}", parameter="window",
     ),
     Difficulty(
-        Case, "a scale", _with(scale=None), "Only with a scale", "It must take the place of 1 / sqrt(d)",
+        Case, "a scale", _with(scale=None), "Only with a scale",
+        "See whether it takes the place of 1 / sqrt(d), or larger scores matter",
         label="scale={.scale}", parameter="scale",
     ),
     Difficulty(

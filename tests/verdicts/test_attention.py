@@ -379,3 +379,17 @@ def test_only_a_factor_of_p_is_put_down_to_how_the_losses_add_up(gloo2, only, fa
     only("plain")
     cause = spkit.check(scaled, gloo2).failures[0].cause
     assert f"that of k is {factor} times" in cause and ("losses add up" in cause) == is_of_ranks
+
+
+def test_an_error_that_only_a_small_row_shows_may_be_rounding(gloo2, only):
+    def blurred(by):
+        def fn(q, k, v, *, seq_len, group, causal):
+            k = k.view_as(k)
+            k.register_hook(lambda grad: grad + by)
+            return spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal)
+
+        return spkit.check(fn, gloo2)
+
+    only("long, padded and causal")
+    assert "See whether it is rounding" in blurred(1e-6).failures[0].cause
+    assert "rounding" not in blurred(1e-2).failures[0].cause
