@@ -193,3 +193,18 @@ def test_a_stale_cache_of_tensors_is_not_put_down_to_the_dtype(gloo2, model):
     verdict = spkit.check_module(layer, parallelize, lambda n: torch.randn(2, n, 4), gloo2, seq_lens=[3, 4])
     (failure,) = verdict.failures
     assert failure.cause.startswith("It passes as the first run of new ranks. ") and "dtype" not in failure.cause
+
+
+def test_a_slight_fault_of_a_stale_cache_is_not_put_down_to_rounding(gloo2, model):
+    def parallelize(layer, layout, group):
+        def forward(x):
+            length = model.MASKS.setdefault((x.size(1), x.dtype), layout.seq_len)
+            return layer(x) * (1 + 0.035 * (layout.seq_len - length))
+
+        return forward
+
+    gloo2.restart()
+    settings = {"seq_lens": [23, 24], "dtype": "bfloat16", "backward": False}
+    verdict = spkit.check_module(torch.nn.Identity(), parallelize, lambda n: torch.randn(2, n, 4), gloo2, **settings)
+    (failure,) = verdict.failures
+    assert failure.cause.startswith("It passes as the first run of new ranks") and "rounding" not in failure.message

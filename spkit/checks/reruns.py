@@ -26,7 +26,7 @@ class Reruns:
         self.changed_settings = changed_since(runs.runner.ranks)  # in the user's modules, by all these runs
         may_restart = not runs.runner.ranks.has_run_users_code  # which would drop what the user has set up
         self.spoils_the_ranks = may_restart and bool(self.changed_settings)
-        if may_restart and (runs.failing or self.changed_settings):
+        if may_restart and (runs.failing or self.changed_settings or self._put_down_to_rounding):
             self._try_afresh()
 
     def _try_zeros(self) -> None:
@@ -66,8 +66,13 @@ class Reruns:
         runs.leftovers.always_restarts = True
         if runs.failing:
             self.right_afresh = set(takewhile(self._passes_afresh, runs.failing))
-            it_matters = bool(self.right_afresh)
         else:
+            self.right_afresh = set(filter(self._errs_less_afresh, self._put_down_to_rounding))
+            for length in self.right_afresh:
+                found = runs.results[length]
+                runs.results[length] = replace(found, status="wrong", reason=str(found.errors.first_bad))
+        it_matters = bool(self.right_afresh)
+        if self.changed_settings and not runs.failing:
             it_matters = self._some_fail_now("As the first run of new ranks")
         runs.leftovers.always_restarts = it_matters  # for the diagnosis
 
@@ -77,6 +82,15 @@ class Reruns:
         if runs.results[length].status == "hung" or (length in runs.unsteady and not self.changed_settings):
             return False
         return all(found and found.status == "ok" for found in map(runs.run_with, [length, length]))
+
+    def _errs_less_afresh(self, length: int) -> bool:
+        """Rounding would be the same there."""
+        before, afresh = self.runs.results[length].errors, map(self.runs.run_with, [length, length])
+        return all(found and found.status == "ok" and found.errors.are_smaller_than(before) for found in afresh)
+
+    @property
+    def _put_down_to_rounding(self) -> list[int]:
+        return [length for length in self._passed if self.runs.results[length].errors.wrong]
 
     @property
     def _passed(self) -> list[int]:

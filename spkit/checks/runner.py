@@ -107,7 +107,7 @@ class Runner:
 
     def as_rounding(self, found: Attempt, dtype: str) -> Attempt:
         reason = f"{found.reason} It counts as rounding, since {self.wider_than(dtype)} passes."
-        reason += " A slight fault in this dtype alone, such as a stale cache, would look the same."
+        reason += " A slight fault in this dtype alone, or in what is kept for it, would look the same."
         return replace(found, status="ok", reason=reason)
 
     def wider_than(self, dtype: str) -> str | None:

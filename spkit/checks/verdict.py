@@ -115,8 +115,8 @@ class Verdict(ABC):
         if self.ok and (widest := self.cases.row_tolerance.max()) > 0:
             advice = " In float32, smaller ones show." if widest > 1e-3 and "float16" in self.setting else ""
             yield (
-                f"An error of up to {widest:.2g} of a row's size may pass as rounding, even in a tiny entry. A row or "
-                f"a scalar at or near 0 may be held to the size of the other rows, or of its terms.{advice}"
+                f"An error of up to {widest:.2g} of a row's size may pass as rounding without remark, even in a tiny "
+                f"entry. A row or a scalar at or near 0 may be held to the size of the others, or of its terms.{advice}"
             )
         if self.cases.message.str.contains(NOT_FINITE).any():
             yield "spkit fills what torch.empty gives with NaN and other dirt, so that reading unwritten memory shows."
