@@ -175,7 +175,7 @@ class ModuleTrial:
                     note = f"{part.name} is frozen unsharded, and gets a gradient on rank {rank}."
                     yield Exact.of(part, returned.values[part]).flawed("changed", note, rank)
             for part in set(returned.changed) - {*self.structure.changed, *self.structure.left_out}:
-                note = f"A step changes {part} on rank {rank}, and leaves it alone unsharded."
+                note = f"A step changes {part} on rank {rank}. Unsharded, it comes out as it was in this dtype."
                 yield Exact.of(part, unsharded[part]).flawed("changed", note, rank)
 
     def _compare_part(self, part: Part, by_rank: list[Tensor | None], is_distributed: bool = False) -> Comparison:
