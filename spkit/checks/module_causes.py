@@ -25,7 +25,7 @@ _FLOAT64_ROUNDING = 1e-10  # of a row's size, even where terms cancel badly
 _SHRUNK = 1e-7  # of an error in float32. Rounding shrinks by 2e-9 in float64.
 _UNSTEADY = (
     "Run again on the same inputs, a failing length gives another result. Look for a collective that nothing waits "
-    "for, or for memory that is read before it is written."
+    "for, a cache that an earlier length filled, or memory that is read before it is written."
 )
 _IN_THIS_DTYPE_ONLY = (
     "as when it rounds worse than unsharded, has a race, or has a fault or a stale cache in this dtype"

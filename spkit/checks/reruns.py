@@ -25,6 +25,8 @@ class Reruns:
         self._try_a_gradient_of_one()
         self.changed_settings = changed_since(runs.runner.ranks)  # in the user's modules, by all these runs
         may_restart = not runs.runner.ranks.has_run_users_code  # which would drop what the user has set up
+        if runs.failing and not self.changed_settings:
+            self._repeat_the_first_failure()
         self.spoils_the_ranks = may_restart and bool(self.changed_settings)
         if may_restart and (runs.failing or self.changed_settings or self._put_down_to_rounding):
             self._try_afresh()
@@ -59,6 +61,12 @@ class Reruns:
         runs.scalars_get_one = True
         if not self._some_fail_now("With a gradient from above of 1 for each scalar"):
             runs.scalars_get_one = False
+
+    def _repeat_the_first_failure(self) -> None:
+        """On the same ranks. One that passes there would pass on new ones too, whatever its cause."""
+        runs, length = self.runs, self.runs.failing[0]
+        if runs.results[length].status == "wrong" and (again := runs.run_with(length)) and again.status == "ok":
+            runs.unsteady.add(length)
 
     def _try_afresh(self) -> None:
         """A switch or a cache that one run leaves on the ranks may hide a fault from the next, or make one."""
