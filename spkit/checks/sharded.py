@@ -35,6 +35,7 @@ from spkit.oracle.leaves import (
     outputs_of,
 )
 from spkit.oracle.runs import Convert, Results
+from spkit.oracle.tolerance import SLACK
 from spkit.oracle.widening import InFloat64
 from spkit.ranks.devices import on_first_rank
 from spkit.text.display import some_text
@@ -190,6 +191,8 @@ class Sharded:
         now = self._snapshots({part: held[part] for part in before})
         reshaped = [part for part, x in now.items() if x.shape != before[part].shape and not self.module.is_fsdp]
         changed = [part for part, x in now.items() if x.shape == before[part].shape and not is_same(x, before[part])]
+        slight = [part for part in changed if self._is_changed_by_rounding(part, now[part])]
+        changed = [part for part in changed if part not in slight]
         values: dict[Part, Any] = {part: x for part, x in held.items() if part in self.structure.changed}
         replaced = self._replaced_parameters() if ran_backward else {}
         if ran_backward:
@@ -203,6 +206,7 @@ class Sharded:
         uncompared += other_orders(out, self.structure.dtypes)
         uncompared += writes_to_inputs(self._given.by_key, self.arguments.with_tensors(self.inputs).by_key)
         uncompared += [writes_to(part.name) for part in reshaped if part not in self.structure.changed]
+        uncompared += [f"{part}, which only the ranks change, by as little as this dtype rounds" for part in slight]
         uncompared += map(writes_to, self._new_buffers())
         if unreadable := [part.name for part in self._unreadable]:
             uncompared.append(f"any change to {some_text(unreadable)}, whose values spkit cannot read on the ranks")
@@ -219,6 +223,13 @@ class Sharded:
             if part not in misplaced and not _joins_in_rank_order(x):
                 uncompared.append(f"the full tensor of {part}, which is not its shards joined in rank order")
         return Returned(values, {*distributed, *self._gathered}, misplaced, changed, uncompared, own_weights)
+
+    def _is_changed_by_rounding(self, part: Part, now: Tensor) -> bool:
+        """And not unsharded. There, a slow running average's step may be lost in this dtype, or come out exact."""
+        if part in self.structure.changed or not now.is_floating_point():
+            return False
+        rounding = SLACK * torch.finfo(self.dtype).eps
+        return now.double().allclose(self._state_before[part].double(), rtol=rounding, atol=0)
 
     def _overwritten(self, now: dict[Part, Tensor]) -> list[Part]:
         return [part for part, x in self._from_forward.items() if part not in now or not is_same(now[part], x)]

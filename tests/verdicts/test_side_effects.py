@@ -343,3 +343,18 @@ def test_what_only_the_ranks_write_to_an_inputs_container_is_named(gloo2, write)
 
     verdict = spkit.check_module(Batched(4, 4), parallelize, inputs, gloo2, seq_lens=6)
     assert verdict and verdict.not_judged == ["what a step writes to input 0"]
+
+
+@pytest.mark.parametrize(("dtype", "step"), [("bfloat16", 5e-3), ("float32", 2e-7)])
+@pytest.mark.parametrize("times", [1, 100])
+def test_a_step_that_the_unsharded_run_rounds_away_is_no_fault(gloo2, dtype, step, times):
+    def in_float32(module):
+        module.state = module.state.float() * (1 + times * step)
+
+    def parallelize(module, layout, group):
+        module.step = in_float32
+        return module
+
+    module = Stepping(lambda module: module.state.lerp_(module.state, step))
+    verdict = spkit.check_module(module, parallelize, states, gloo2, seq_lens=6, dtype=dtype)
+    assert verdict.ok == (times == 1) == ("state, which only the ranks change" in str(verdict))
