@@ -96,7 +96,7 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     if runs.under_test.backward and not runs.under_test.loss:
         unjudged += conventions.left_open(runs.results.values())
     unjudged += [*sorted(runs.leftovers.not_judged), *reruns.not_judged.values()]
-    runs.leftovers.always_restarts = reruns.spoils_the_ranks or bool(reruns.right_afresh)
+    runs.leftovers.always_restarts = reruns.spoils_the_ranks
     runs.leftovers.clear()  # for whatever the ranks run next
     not_tried = [*dict.fromkeys(gaps_of(runs, reruns)), *unjudged]
     readings = conventions.readings_of(runs.results.values())

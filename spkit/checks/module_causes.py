@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from functools import cache, cached_property, partial
 from math import ceil, isclose
-from typing import Any
 
 import torch
 
@@ -229,7 +228,7 @@ class Causes:
         padded = [length for length in runs.results if runs.layout(length).pad_len]
         can_repeat = all(length in padded and runs.results[length].status != "hung" for length in runs.failing)
         lengths = runs.failing * ceil(_FEWEST_RUNS / len(runs.failing))
-        if can_repeat and any(map(self._passes, lengths)):
+        if can_repeat and any(map(runs.passes_with, lengths)):
             return [_UNSTEADY]
         if runs.setting(runs.failing[0]).pad_rows == "zeros":
             return [
@@ -244,7 +243,7 @@ class Causes:
         if not can_repeat:
             return causes
         for pad_rows, words in _OTHER_PAD_ROWS.items():
-            if all(self._passes(length, pad_rows=pad_rows) for length in lengths):
+            if all(runs.passes_with(length, pad_rows=pad_rows) for length in lengths):
                 return [*causes, words]
         if runs.padded_ids and not is_wrong_when_full():
             causes.append(
@@ -261,10 +260,6 @@ class Causes:
             return False
         found = runs.results.get(full) or runs.run_with(full)
         return bool(found and found.status == "wrong")
-
-    def _passes(self, length: int, **changes: Any) -> bool:
-        found = self.runs.run_with(length, **changes)
-        return bool(found and found.status == "ok")
 
     def _backpropagated_by_all(self, found: Attempt) -> list[Part]:
         """The outputs with a gradient that are whole on each rank, where the others are shards."""

@@ -270,6 +270,10 @@ class ModuleRuns:
         found = self.runner.run_once(prepare, range(self.ranks), set())
         return found and self._unless_rounding_around_zero(found)
 
+    def passes_with(self, length: int, **changes: Any) -> bool:
+        found = self.run_with(length, **changes)
+        return bool(found and found.status == "ok")
+
 
 def _least_tolerances(attempts: Iterable[Attempt]) -> dict[Part, float]:
     least: dict[Part, float] = {}

@@ -27,9 +27,9 @@ class Reruns:
         may_restart = not runs.runner.ranks.has_run_users_code  # which would drop what the user has set up
         if runs.failing and not self.changed_settings:
             self._repeat_the_first_failure()
-        self.spoils_the_ranks = may_restart and bool(self.changed_settings)
         if may_restart and (runs.failing or self.changed_settings or self._put_down_to_rounding):
             self._try_afresh()
+        self.spoils_the_ranks = may_restart and bool(self.changed_settings or self.right_afresh)  # for later calls
 
     def _try_zeros(self) -> None:
         """Which is how `layout.shard` pads. A division by them makes a NaN that no mask takes out of the gradients."""
@@ -65,7 +65,7 @@ class Reruns:
     def _repeat_the_first_failure(self) -> None:
         """On the same ranks. One that passes there would pass on new ones too, whatever its cause."""
         runs, length = self.runs, self.runs.failing[0]
-        if runs.results[length].status == "wrong" and (again := runs.run_with(length)) and again.status == "ok":
+        if runs.results[length].status == "wrong" and runs.passes_with(length):
             runs.unsteady.add(length)
 
     def _try_afresh(self) -> None:
@@ -89,7 +89,7 @@ class Reruns:
         runs = self.runs
         if runs.results[length].status == "hung" or (length in runs.unsteady and not self.changed_settings):
             return False
-        return all(found and found.status == "ok" for found in map(runs.run_with, [length, length]))
+        return runs.passes_with(length) and runs.passes_with(length)
 
     def _errs_less_afresh(self, length: int) -> bool:
         """Rounding would be the same there."""
