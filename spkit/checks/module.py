@@ -100,7 +100,7 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     runs.leftovers.clear()  # for whatever the ranks run next
     not_tried = [*dict.fromkeys(gaps_of(runs, reruns)), *unjudged]
     readings = conventions.readings_of(runs.results.values())
-    if runs.averages:
+    if runs.variant.averages:
         readings["the shards' gradient from above"] = conventions.SHARD_TIMES_P.name
     return ModuleCheck(
         table, failures, str(runs.runner), cases_table(cases), not_tried, unjudged, readings,

@@ -230,7 +230,7 @@ class Causes:
         lengths = runs.failing * ceil(_FEWEST_RUNS / len(runs.failing))
         if can_repeat and any(map(runs.passes_with, lengths)):
             return [_UNSTEADY]
-        if runs.setting(runs.failing[0]).pad_rows == "zeros":
+        if runs.variant.pad_rows == "zeros":
             return [
                 "An earlier run passed with other values there. Look for a division by a pad row, or its logarithm."
             ]

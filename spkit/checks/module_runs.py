@@ -42,6 +42,15 @@ class Length(NamedTuple):
     world_size: int
 
 
+class Variant(NamedTuple):
+    """How every length is run. It is the plain way, unless another has shown a fault or cleared a failure."""
+
+    averages: bool = False  # so that the shards' gradient from above is P times as large
+    pad_rows: str = "dirt"
+    alone: Part | None = None  # the one output that has a gradient from above
+    scalars_get_one: bool = False  # as their gradient from above
+
+
 class ModuleRuns:
     """`mask` gives the documents, for an order that goes by them."""
 
@@ -55,10 +64,7 @@ class ModuleRuns:
         self.results: dict[int, Attempt] = {}
         self.settled: Settled = {}
         self.unsteady: set[int] = set()  # lengths at which two runs of the same inputs erred differently
-        self.averages = False  # so that the shards' gradient from above is P times as large
-        self.with_zeros: set[int] = set()  # the lengths that fail with zeros in the pad rows
-        self.alone: Part | None = None  # the output whose gradient is wrong where the others have none from above
-        self.scalars_get_one = False  # since a gradient is wrong only where that is theirs from above
+        self.variant = Variant()
         self._least_tolerances: dict[Part, float] = {}  # known once every length has run
 
     def run_all(self, seq_lens: Any) -> None:
@@ -188,11 +194,11 @@ class ModuleRuns:
         has_both = {part in self.structure.with_tokens for part in self.structure.differentiable} == {True, False}
         if not (has_both and bad and all(each and each.part.kind == "gradient" for each in bad)):
             return
-        self.averages, again = True, {}
+        self.variant, again = Variant(averages=True), {}
         for length in (length for length, found in self.results.items() if found.samples):
             found = self.run(length, {})
             if not found or found.status != "ok":
-                self.averages = False
+                self.variant = Variant()
                 return
             again[length] = found
         self.results |= again
@@ -203,12 +209,11 @@ class ModuleRuns:
         return find_layout(self.runner.order, length, self.ranks, self.mask)
 
     def setting(self, length: int) -> Setting:
-        structure = self.structure.at(self.seen[length])._replace(
-            alone=self.alone, scalars_get_one=self.scalars_get_one
-        )
-        setting = Setting(self.layout(length), self.runner.dtype, self.runner.seed, structure, self.settled)
-        pad_rows = "zeros" if length in self.with_zeros else "dirt"
-        return setting._replace(averages=self.averages, pad_rows=pad_rows, rounded_to=self.runner.dtype)
+        runner, variant = self.runner, self.variant
+        structure = self.structure.at(self.seen[length])
+        structure = structure._replace(alone=variant.alone, scalars_get_one=variant.scalars_get_one)
+        setting = Setting(self.layout(length), runner.dtype, runner.seed, structure, self.settled)
+        return setting._replace(averages=variant.averages, pad_rows=variant.pad_rows, rounded_to=runner.dtype)
 
     def run(self, length: int, settled: Settled) -> Attempt | None:
         self.leftovers.next_length = length

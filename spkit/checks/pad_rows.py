@@ -6,6 +6,8 @@ from torch import Tensor
 from spkit.layout.padding import Layout
 from spkit.oracle.runs import holds_whole_numbers
 
+_UNIT = 1  # Values within ±1 may be probabilities or cosines, so their pad rows stay within it too.
+
 
 def pad_rows_for(x: Tensor, other_draw: Tensor, layout: Layout, dim: int, fill: str) -> Tensor:
     """`fill` is "zeros", "tokens" of another draw, or "dirt". For ids, masks and targets, dirt is such tokens too."""
@@ -32,7 +34,7 @@ def gets_larger_pad_rows(x: Tensor) -> bool:
     """Than its real rows. One with a gradient does, unless it has reached the ±1 that it must stay within."""
     if not (x.requires_grad and x.is_floating_point() and x.numel()):
         return False
-    return not 1 - torch.finfo(x.dtype).eps <= x.detach().abs().max() <= 1
+    return not _UNIT - torch.finfo(x.dtype).eps <= x.detach().abs().max() <= _UNIT
 
 
 def _one_that_counts(tokens: Tensor, turn: int) -> int:
@@ -49,8 +51,8 @@ def _beyond(real: Tensor, shape: torch.Size, first_turn: int, chance: torch.Gene
     """
     largest = real.abs().where(real.abs() < torch.finfo(real.dtype).max / 2, 1).max()  # but for a mask's
     above = largest * (1 + torch.rand(shape, generator=chance))
-    if largest <= 1:  # as probabilities and cosines are, and must stay
-        above = above.minimum((largest + 1) / 2)
+    if largest <= _UNIT:
+        above = above.minimum((largest + _UNIT) / 2)
     below = -above if real.min() < 0 else real.min() / 2
     turns = torch.arange(shape.numel()).view(shape) + first_turn
     return above.where(turns % 2 == 0, below)

@@ -1,7 +1,10 @@
 """Lengths that `check_module` runs again in another way, for faults that the first runs would hide."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from itertools import takewhile
+from typing import Any
 
 from spkit.checks.module_runs import ModuleRuns
 from spkit.checks.settings import changed_since
@@ -34,33 +37,38 @@ class Reruns:
     def _try_zeros(self) -> None:
         """Which is how `layout.shard` pads. A division by them makes a NaN that no mask takes out of the gradients."""
         runs = self.runs
-        padded = [length for length in self._passed if runs.layout(length).pad_len]
         if runs.failing or not runs.under_test.takes_pad_rows:
             return
-        for length in padded:
-            runs.with_zeros.add(length)
-            if not self._fails_now(length, "With zeros in the pad rows"):
-                runs.with_zeros.remove(length)
+        padded = [length for length in self._passed if runs.layout(length).pad_len]
+        with self._trying(pad_rows="zeros"):
+            for length in padded:
+                self._fails_now(length, "With zeros in the pad rows")
 
     def _try_losses_alone(self) -> None:
         """Beside the hidden states' gradient, an auxiliary loss's is so slight that any error in it would pass."""
-        runs = self.runs
-        if runs.failing or len(runs.structure.differentiable) < 2:
+        if len(self.runs.structure.differentiable) < 2:
             return
         for part in self._losses[:_MOST_LOSSES_ALONE]:
-            runs.alone = part
-            if self._some_fail_now(f"With a gradient from above of 0 for every output but {part}"):
+            if self.runs.failing:
                 return
-        runs.alone = None
+            with self._trying(alone=part):
+                self._some_fail_now(f"With a gradient from above of 0 for every output but {part}")
 
     def _try_a_gradient_of_one(self) -> None:
         """Which is what `loss.backward()` gives. Fused losses have a path of their own for it."""
-        runs = self.runs
-        if runs.failing or not self._losses:
+        if self.runs.failing or not self._losses:
             return
-        runs.scalars_get_one = True
-        if not self._some_fail_now("With a gradient from above of 1 for each scalar"):
-            runs.scalars_get_one = False
+        with self._trying(scalars_get_one=True):
+            self._some_fail_now("With a gradient from above of 1 for each scalar")
+
+    @contextmanager
+    def _trying(self, **changes: Any) -> Iterator[None]:
+        """A variant. It stays if a length fails in it, so that the diagnosis runs in that way too."""
+        runs, before = self.runs, self.runs.variant
+        runs.variant = before._replace(**changes)
+        yield
+        if not runs.failing:
+            runs.variant = before
 
     def _repeat_the_first_failure(self) -> None:
         """On the same ranks. One that passes there would pass on new ones too, whatever its cause."""
@@ -130,8 +138,8 @@ class Reruns:
             self.replaced.append(runs.results[length])
             runs.results[length] = replace(found, reason=f"{how}: {found.reason}")
             return True
-        if runs.alone and (words := _left_open(runs.alone, found)):
-            self.not_judged[runs.alone] = words
+        if (alone := runs.variant.alone) and (words := _left_open(alone, found)):
+            self.not_judged[alone] = words
         return False
 
 
