@@ -1,4 +1,5 @@
 import ctypes
+import gc
 import os
 import signal
 import socket
@@ -6,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import psutil
@@ -15,6 +17,7 @@ import torch.distributed as dist
 from support import PATIENCE_S, SUBGROUP, eventually, has_ended, interrupted_once, peek, when_idle
 
 import spkit
+from spkit.meter.stacks import main_threads_stack
 from spkit.ranks.devices import subgroup
 from spkit.ranks.link import Link, WrongKey
 
@@ -260,3 +263,26 @@ def test_a_folder_of_tests_that_is_not_on_the_path_is_found(gloo2, tmp_path, mon
         patch.syspath_prepend(tmp_path)
         helpers = __import__("own_tests.helpers").helpers
     assert gloo2.run(helpers.answer) == [7, 7]
+
+
+def test_no_garbage_is_collected_while_the_main_threads_stack_is_read():
+    collected_in, threshold = set(), gc.get_threshold()
+
+    def note(phase, info):
+        collected_in.add(sys._getframe(1).f_code.co_name)
+
+    def read_below(depth):  # Python makes these frames into objects only when they are read
+        if depth:
+            return read_below(depth - 1)
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(main_threads_stack).result()
+
+    gc.callbacks.append(note)
+    gc.set_threshold(1)
+    try:
+        stack = read_below(20)
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.remove(note)
+    assert collected_in and "walk_stack" not in collected_in
+    assert gc.isenabled() and sys._getframe() in dict(stack)

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 import spkit
+from spkit.meter.stacks import main_threads_stack
 from spkit.ops.groups import op_name
 
 _INSTALLED = (
@@ -125,8 +126,8 @@ def find_origin(is_helper: Callable[[str, str], bool] | None = None) -> Origin:
     A device's backward thread and a backend's callbacks act for the main thread, so its stack continues theirs.
     """
     stack = list(walk_stack(sys._getframe(1)))  # with this frame in it, the list would be a cycle that holds tensors
-    if threading.current_thread() is not (main := threading.main_thread()):
-        stack += walk_stack(sys._current_frames()[main.ident or 0])
+    if threading.current_thread() is not threading.main_thread():
+        stack += main_threads_stack()
     phase = "backward" if any(frame.f_code is code for frame, _ in stack for code in _BACKWARD) else "forward"
     origin = Origin("", 0, phase, [])
     for frame, line in stack:

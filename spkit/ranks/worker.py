@@ -21,6 +21,7 @@ import spkit.compat  # noqa: F401  It registers torch.ops.spkit, which a cell's 
 from spkit.cpu_kernels.supply import supplied, supply
 from spkit.meter import wire
 from spkit.meter.internals import collectives_by_group
+from spkit.meter.stacks import main_threads_stack
 from spkit.ops.groups import load_dynamo
 from spkit.ranks import devices
 from spkit.ranks.blame import State
@@ -164,7 +165,7 @@ def _quit(reason: str) -> NoReturn:
 
 
 def _state(entered_before: dict[str, int]) -> State:
-    frames = traceback.extract_stack(sys._current_frames()[threading.main_thread().ident or 0])
+    frames = traceback.StackSummary.extract(reversed(main_threads_stack()))
     last_own = max(i for i, frame in enumerate(frames) if frame.filename == __file__)
     entered = {group: count - entered_before.get(group, 0) for group, count in collectives_by_group().items()}
     return State(entered, "".join(traceback.format_list(frames[last_own:])))
