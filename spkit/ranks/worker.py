@@ -166,7 +166,8 @@ def _quit(reason: str) -> NoReturn:
 
 def _state(entered_before: dict[str, int]) -> State:
     frames = traceback.StackSummary.extract(reversed(main_threads_stack()))
-    last_own = max(i for i, frame in enumerate(frames) if frame.filename == __file__)
+    # There is none where the main thread has just left a generator, whose frame then leads nowhere.
+    last_own = max((i for i, frame in enumerate(frames) if frame.filename == __file__), default=0)
     entered = {group: count - entered_before.get(group, 0) for group, count in collectives_by_group().items()}
     return State(entered, "".join(traceback.format_list(frames[last_own:])))
 
