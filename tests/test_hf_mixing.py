@@ -95,8 +95,16 @@ def test_experts_are_accepted(experts):
         assert model(**hf.shard_batch(tokens()).inputs).logits.isfinite().all()
 
 
-def test_a_dependence_on_the_length_is_refused():
-    refused(lambda: hf.parallelize(hooked(lambda x, ids: x * x.size(1), torch.float32)), "half a sequence")
+BY_PLACE = {
+    "the length": lambda x, ids: x * x.size(1),
+    "the first row": lambda x, ids: torch.cat([2 * x[:, :1], x[:, 1:]], 1),
+    "the last row": lambda x, ids: torch.cat([x[:, :-1], 2 * x[:, -1:]], 1),
+}
+
+
+@pytest.mark.parametrize("name", BY_PLACE)
+def test_a_step_that_goes_by_the_length_or_by_a_rows_place_is_refused(name):
+    refused(lambda: hf.parallelize(hooked(BY_PLACE[name], torch.float32)), "half a sequence")
 
 
 def test_mixing_in_training_alone_is_refused_there_and_the_probe_leaves_no_trace():

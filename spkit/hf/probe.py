@@ -89,7 +89,7 @@ def probe(model: Any) -> Traits:
     typed = plain | {"token_type_ids": torch.zeros_like(ids)}
     with _probing(model):
         has_window = any(window for _, window in _follow(model, plain).meant)
-        _compare_with_half(model, plain)
+        _compare_with_halves(model, plain)
         numbering = _numbering(model, ids, pad_id)
         token_types = mixed_types = None
         if _takes_token_types(model):
@@ -199,15 +199,18 @@ def _check_masks(model: Any, seen: _Seen) -> None:
             refuse(f"{type(model).__name__}'s attention mask, which is not the {kind} one that its attention asks for")
 
 
-def _compare_with_half(model: Any, inputs: dict[str, Tensor]) -> None:
-    """For what no operator shows: a dependence on the input's length, or a kernel that torch does not see."""
-    start = TOKENS // 2
-    whole = _run(model, inputs)[0][0][:, start:].float()
-    half = _run(model, {name: x[:, start:] for name, x in inputs.items()})[0][0].float()
-    limit = torch.finfo(model.dtype).eps ** 0.5 * whole.abs().max()
-    if half.shape != whole.shape or (half - whole).abs().max() > limit:
-        mixing = Mixing("", "half a sequence gives other results when it is run alone")
-        raise _mixes_tokens(model, mixing, is_placed=False)
+def _compare_with_halves(model: Any, inputs: dict[str, Tensor]) -> None:
+    """For what no operator shows: a step for the first or last rows, or one that goes by the input's length, or a
+    kernel that torch does not see.
+    """
+    whole = _run(model, inputs)[0][0].float()
+    for rows in (slice(TOKENS // 2), slice(TOKENS // 2, None)):
+        right = whole[:, rows]
+        alone = _run(model, {name: x[:, rows] for name, x in inputs.items()})[0][0].float()
+        limit = torch.finfo(model.dtype).eps ** 0.5 * right.abs().max()
+        if alone.shape != right.shape or (alone - right).abs().max() > limit:
+            mixing = Mixing("", "half a sequence gives other results when it is run alone")
+            raise _mixes_tokens(model, mixing, is_placed=False)
 
 
 def _numbering(model: Any, ids: Tensor, pad_id: int) -> Numbering | None:
