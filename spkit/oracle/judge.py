@@ -1,6 +1,6 @@
 """`spkit.judge`: the oracle, for a study of your own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from functools import partial
 from math import inf
@@ -84,9 +84,18 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
         if grads is not None and not outputs_of(grads):
             uncompared.append(f"the gradients, since no tensor was found in their {type(grads).__name__}")
         uncompared += other_dtypes(got, {part: x.dtype for part, x in outputs.items()})
+        uncompared += _judged_coarsely(outputs, dtypes, inputs)
         return Errors.of(found, uncompared).needing_sharp_outputs()
 
     return compare
+
+
+def _judged_coarsely(outputs: Results, dtypes: dict[Part, torch.dtype], inputs: tuple[Tensor, ...]) -> Iterator[str]:
+    """Where inputs differ in dtype, the narrowest may be only a mask, and round nothing."""
+    of_inputs = {x.dtype for x in inputs}
+    for part, x in outputs.items():
+        if x.is_floating_point() and x.dtype in of_inputs and x.dtype != dtypes[part]:
+            yield f"{part} to the precision of {x.dtype}, since an input is {dtypes[part]}"
 
 
 def _as_computed(result: Any, of_weights: set[torch.dtype]) -> Results:

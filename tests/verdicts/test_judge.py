@@ -123,3 +123,11 @@ def test_a_judged_function_may_differentiate_by_its_input(dtype):
     x = torch.linspace(-1, 2, 24, dtype=dtype).view(6, 4).requires_grad_()
     judge = spkit.judge(lambda x: torch.autograd.grad(x.sin().sum(), x)[0], x)
     assert judge(x.cos(), None).ok and not judge(x.sin(), None).ok
+
+
+def test_judge_says_when_a_narrower_input_widens_the_tolerance():
+    x, mask = states(64)[0].float(), torch.ones(64, 1)
+    coarse = spkit.judge(torch.mul, x, mask.bfloat16())(1.005 * x, None)
+    assert coarse.ok and "to the precision of torch.float32, since an input is torch.bfloat16" in str(coarse.not_judged)
+    assert not spkit.judge(torch.mul, x, mask)(1.005 * x, None).ok
+    assert not spkit.judge(torch.Tensor.float, x.bfloat16())(x.bfloat16().float(), None).not_judged
