@@ -15,7 +15,9 @@ OF_BACKWARD = (
     "forward under no_grad",
     "inputs that need no gradient",
     "a strided gradient from above",
-    "a second backward, or a gradient of a gradient",
+    "a gradient from above so small or large that a step in float16 would lose it",
+    "a second backward, as of another layer, which would overwrite a gradient that is left in a reused buffer",
+    "a gradient of a gradient",
 )
 OF_A_MODULE = (
     "a second call",
@@ -35,6 +37,8 @@ OF_DRAWN_INPUTS = ("another seed, so a count or a flag that inputs draws may be 
 OF_ATTENTION = (
     "some pairs of difficulties, such as long sequences with awkward heads, and most sets of three",
     "sizes and options that no case has, such as a window of 1",
+    "inputs so small or large that a step in float16 would lose them",
+    "an argument, such as a list of lengths, that is changed in place and passed again",
 )
 OF_PREFILL = ("a query whose scores are all far below 0",)
 OF_DECODE = ("requests with unequal numbers of new tokens",)
