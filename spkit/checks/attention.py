@@ -28,6 +28,7 @@ from spkit.oracle.attention_case import AttentionCase
 from spkit.oracle.conventions import Settled
 from spkit.oracle.harness import Attempt, Trial
 from spkit.oracle.inputs import DIRT
+from spkit.oracle.leaves import is_same
 from spkit.ranks.ranks import Ranks
 from spkit.text.display import count_text, some_text
 
@@ -237,7 +238,7 @@ def _prepare(own: OwnAttention, case: Prefill | Decode, setting: _Setting, group
         if not case.earlier:
             return trial
         step_before = case.earlier.data(dtype, seed + 1)
-        return replace(trial, setup=step_before.trial(own.bound_to(step_before, group), group).forward)
+        return _after(step_before.trial(own.bound_to(step_before, group), group).forward, trial, writes)
 
     data = _data(case, dtype, chip, seed)
     call = own.bound_to(data, group, writes=writes, is_packed=case.packed)
@@ -258,4 +259,21 @@ def _prepare(own: OwnAttention, case: Prefill | Decode, setting: _Setting, group
         other_call()
         return trial.backward(out)
 
-    return replace(trial, setup=other_call, backward=backward_after_the_next_layer if backward else None)
+    return _after(other_call, replace(trial, backward=backward_after_the_next_layer if backward else None), writes)
+
+
+def _after(earlier_call: Callable[[], Any], trial: Trial, writes: list[str]) -> Trial:
+    """The trial as a second call. If it overwrites the output of the first, it adds that to `writes`."""
+    kept: list[tuple[Tensor, Tensor]] = []
+
+    def setup() -> None:
+        if isinstance(out := earlier_call(), Tensor):
+            kept.append((out.detach(), out.detach().clone()))
+
+    def forward() -> Any:
+        out = trial.forward()
+        if not all(is_same(now, at_first) for now, at_first in kept):
+            writes.append("an output after the next call, which overwrites it")
+        return out
+
+    return replace(trial, setup=setup, forward=forward)

@@ -21,7 +21,7 @@ from spkit.layout.padding import Layout
 from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle.comparison import Part
 from spkit.oracle.conventions import WHOLE, Settled
-from spkit.oracle.harness import WRITES_ABOVE, backward_writes_to
+from spkit.oracle.harness import WRITES_ABOVE, later_writes_to
 from spkit.oracle.leaves import (
     as_dense,
     dtensors_of,
@@ -214,7 +214,7 @@ class Sharded:
         omitted = sorted(self.structure.nones - {path for path, _ in leaves(out)})
         uncompared += [f"{Part('output', path)}, which is None unsharded, and not on the ranks" for path in omitted]
         uncompared += self._unjudged_in_backward(replaced) if ran_backward else []
-        uncompared += [backward_writes_to(part) for part in self._overwritten(outputs_now)]
+        uncompared += [later_writes_to(part) for part in self._overwritten(outputs_now)]
         unsharded = state_of(self.unsharded)
         own_weights = {part.name: x for part, x in before.items() if not is_same(x, unsharded[part])}
         shards = {part: x for part, x in spread.items() if part in self.shards}

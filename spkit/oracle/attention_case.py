@@ -15,7 +15,7 @@ from spkit.layout.problem import Problem
 from spkit.ops.groups import Group, current_device, rank_and_size
 from spkit.oracle.comparison import OUTPUT, Expected, Part
 from spkit.oracle.errors import Errors
-from spkit.oracle.harness import WRITES_ABOVE, Trial, backward_writes_to
+from spkit.oracle.harness import WRITES_ABOVE, Trial, later_writes_to
 from spkit.oracle.inputs import DIRT, Inputs, tokens_of
 from spkit.oracle.leaves import is_same
 from spkit.oracle.long_attention import LongAnswers
@@ -118,7 +118,7 @@ class AttentionCase:
             writes = [] if is_same(upstream, upstream_at_first) else [WRITES_ABOVE]
             if from_forward and not is_same(out, kept := from_forward.pop()):
                 out = kept.to(out.device)
-                writes.append(backward_writes_to(OUTPUT))
+                writes.append(later_writes_to(OUTPUT))
             return judge(out, grads).with_not_compared(writes)
 
         upstream_at_first = upstream.to("cpu", copy=True)

@@ -42,8 +42,8 @@ _LEFT_OPEN = "The step ended all the same, but that would spoil or hang a later 
 WRITES_ABOVE = "what backward writes to the gradient from above, which a residual would share"
 
 
-def backward_writes_to(output: object) -> str:
-    return f"what backward writes to {output}, which is judged as forward returned it"
+def later_writes_to(output: object) -> str:
+    return f"what backward or a later call writes to {output}, which is judged as forward returned it"
 
 
 @dataclass(frozen=True)

@@ -290,7 +290,7 @@ def test_attention_may_reuse_the_memory_of_its_arguments_and_its_output(gloo2, s
         return spoiled_in_backward(out, spoil)
 
     verdict = spkit.check(attention, gloo2, where=lambda case: case.seq_len == 8)
-    assert verdict and "writes to q" in str(verdict) and "backward writes to the output" in str(verdict)
+    assert verdict and "writes to q" in str(verdict) and "later call writes to the output" in str(verdict)
 
 
 def test_attention_that_returns_float8_is_wrong(gloo2):
@@ -393,3 +393,25 @@ def test_an_error_that_only_a_small_row_shows_may_be_rounding(gloo2, only):
     only("long, padded and causal")
     assert "See whether it is rounding" in blurred(1e-6).failures[0].cause
     assert "rounding" not in blurred(1e-2).failures[0].cause
+
+
+@pytest.mark.parametrize("settings", [{}, {"backward": False}, {"phase": "decode"}])
+@pytest.mark.parametrize("is_reused", [True, False])
+def test_an_output_in_a_buffer_that_the_next_call_overwrites_is_named(gloo2, only, settings, is_reused):
+    buffers = {}
+
+    def landed(out):
+        if is_reused:
+            out = out.clone()
+            out.data = buffers.setdefault(out.shape, torch.zeros_like(out)).copy_(out.detach())
+        return out
+
+    def prefill(q, k, v, *, seq_len, group, causal):
+        return landed(spkit.attention(q, k, v, seq_len=seq_len, group=group, causal=causal))
+
+    def step(q, k, v, *, cache_lens, group, interleave):
+        return landed(spkit.decode_attention(q, k, v, cache_lens=cache_lens, group=group, interleave=interleave))
+
+    only("new values in a shape already seen")
+    verdict = spkit.check(step if "phase" in settings else prefill, gloo2, **settings)
+    assert verdict and ("an output after the next call, which overwrites it" in verdict.not_judged) == is_reused

@@ -370,7 +370,9 @@ def test_an_output_with_a_mask_of_its_own_is_named(gloo2, masked):
 def test_an_output_is_judged_as_forward_returned_it(gloo2, spoil, error):
     verdict = check(gloo2, torch.sin, lambda y, layout, rank: spoiled_in_backward(y.sin() + error, spoil))
     assert verdict.ok != bool(error)
-    assert verdict.not_judged == ["what backward writes to the output, which is judged as forward returned it"]
+    assert verdict.not_judged == [
+        "what backward or a later call writes to the output, which is judged as forward returned it"
+    ]
 
 
 def test_an_output_that_is_a_leaf_unsharded_too_is_not_called_detached(gloo2):
