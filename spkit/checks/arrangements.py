@@ -8,7 +8,7 @@ from torch import Tensor
 
 from spkit.layout.padding import Layout
 
-TOKENS, _FEATURES = "a shard of the tokens", "a slice of the features"
+TOKENS, _FLAT, _FEATURES = "a shard of the tokens", "a shard of the flattened tokens", "a slice of the features"
 REORDERED, ON_OTHER_RANKS, PARTIAL_SUMS = "in another order", "on other ranks", "partial sums"
 
 
@@ -71,3 +71,14 @@ def _along(dim: int, arrangement: Arrangement, right: Tensor, layout: Layout) ->
         must_be_tokens = may_be_tokens and right.shape.count(size) == 1  # or a contiguous shard would pass under zigzag
         if joined.size(dim) == size and not must_be_tokens:
             yield Arrangement((*words, _FEATURES), [joined])
+        batch = size // layout.seq_len
+        is_cut = layout.shard_len != layout.seq_len
+        if is_cut and batch > 1 and size == batch * layout.seq_len and sizes == {batch * layout.shard_len}:
+            yield from (Arrangement((*words, _FLAT), [x]) for x in _joined_flat(pieces, dim, batch, layout))
+
+
+def _joined_flat(pieces: list[Tensor], dim: int, batch: int, layout: Layout) -> Iterator[Tensor]:
+    """Where `dim` holds [batch, tokens] or [tokens, batch] as one, as a router's input does."""
+    for shape, of_tokens in (((batch, -1), dim + 1), ((-1, batch), dim)):
+        joined = torch.cat([piece.unflatten(dim, shape) for piece in pieces], of_tokens)
+        yield layout.from_rank_order(joined, of_tokens).flatten(dim, dim + 1)

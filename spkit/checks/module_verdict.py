@@ -69,6 +69,8 @@ class ModuleCheck(Verdict):
         is_lined_up = (self.table.status != "not lined up").groupby(self.table["name"], sort=False).any()
         if names := [name or "the module itself" for name in is_lined_up.index[~is_lined_up]]:
             yield f"{count_text(len(names), 'submodule')} could not be lined up: {some_text(names)}."
+            if self.first_divergence is not None:
+                yield "The fault may also be there."
 
     def _other_lengths(self) -> str:
         tried = self.cases.seq_len[self.cases.status != "unsupported"]

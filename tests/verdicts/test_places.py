@@ -579,3 +579,17 @@ def test_a_length_of_one_does_not_blame_a_neighbour(gloo2):
     module = nn.Sequential(OrderedDict(first=nn.Linear(4, 4), core=Core(), last=nn.Linear(4, 4)))
     verdict = spkit.check_module(module, with_core(next_ranks_shard), states, gloo2, seq_lens=[1, 6])
     assert [failure.first_divergence for failure in verdict.failures] == [None, "core"]
+
+
+@pytest.mark.parametrize("order", ["contiguous", "zigzag"])
+@pytest.mark.parametrize("is_batch_first", [True, False])
+def test_a_fault_is_found_among_layers_that_flatten_the_tokens(gloo2, order, is_batch_first):
+    class Flat(Stack):
+        def forward(self, x):
+            x = x if is_batch_first else x.transpose(0, 1)
+            y = self.last(self.core(self.first(x.flatten(0, 1)))).view(x.shape)
+            return y if is_batch_first else y.transpose(0, 1)
+
+    wrong = with_core(lambda x, layout: x.sigmoid())
+    verdict = spkit.check_module(Flat(), wrong, lambda n: torch.randn(3, n, 4), gloo2, seq_lens=[7, 8], order=order)
+    assert [failure.first_divergence for failure in verdict.failures] == ["core", "core"]
