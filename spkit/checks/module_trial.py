@@ -23,6 +23,7 @@ from spkit.oracle.runs import Convert, Results, kernels_for
 from spkit.oracle.tolerance import FEW_VALUES, MOST_DRAWS, expect
 from spkit.oracle.widening import widened
 from spkit.ranks.devices import on_first_rank
+from spkit.text.display import some_text
 
 SEEM_REDUCED = "whether the gradients that are the same on all ranks were averaged already, since spkit sums them"
 _NOT_REDUCED = "It differs among the ranks. Where any part is under DDP, spkit reduces nothing: the rest needs a sync."
@@ -103,8 +104,11 @@ class ModuleTrial:
         for returned in by_rank:
             extra = [part for part in returned.values if part.kind == "output" and part not in known]
             uncompared += [*returned.not_compared, *(f"{part}, which has no unsharded counterpart" for part in extra)]
-        lost = [part for part in self.structure.changed if part in self.expected and part not in by_rank[0].values]
-        uncompared += [f"{part}, which the sharded module lacks" for part in lost]
+        buffers = [part for part in self.structure.changed if part in self.expected]
+        lost = [part for part in buffers if part not in by_rank[0].values]
+        for part in buffers:  # as an expert's may be, where another rank owns it
+            if lacking := [str(rank) for rank, returned in enumerate(by_rank) if part not in returned.values]:
+                uncompared.append(f"{part}, which is None or missing on rank {some_text(lacking)}")
         if ran_backward and self.sharded.module.is_fsdp1:
             uncompared.append("the parameters' gradients, which FSDP1 flattens and fully_shard does not")
             lost += [Part("gradient", name) for name, _ in self.sharded.unsharded.named_parameters()]

@@ -358,3 +358,25 @@ def test_a_step_that_the_unsharded_run_rounds_away_is_no_fault(gloo2, dtype, ste
     module = Stepping(lambda module: module.state.lerp_(module.state, step))
     verdict = spkit.check_module(module, parallelize, states, gloo2, seq_lens=6, dtype=dtype)
     assert verdict.ok == (times == 1) == ("state, which only the ranks change" in str(verdict))
+
+
+@pytest.mark.parametrize(("setting", "lacking"), [({0, 1, 2}, ""), ({0}, "1, 2"), ({2}, "0, 1")])
+def test_a_buffer_that_only_some_ranks_come_to_hold_is_named(gloo3, setting, lacking):
+    class Lazy(nn.Linear):
+        keeps = True
+
+        def __init__(self):
+            super().__init__(4, 4)
+            self.register_buffer("top", None)
+
+        def forward(self, x):
+            if self.keeps:
+                self.top = self.weight.detach().amax(0)
+            return super().forward(x)
+
+    def parallelize(module, layout, group):
+        module.keeps = dist.get_rank(group) in setting
+        return module
+
+    verdict = spkit.check_module(Lazy(), parallelize, states, gloo3, seq_lens=6)
+    assert verdict.not_judged == ([f"the value of top, which is None or missing on rank {lacking}"] if lacking else [])
