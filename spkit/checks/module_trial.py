@@ -105,13 +105,13 @@ class ModuleTrial:
             extra = [part for part in returned.values if part.kind == "output" and part not in known]
             uncompared += [*returned.not_compared, *(f"{part}, which has no unsharded counterpart" for part in extra)]
         buffers = [part for part in self.structure.changed if part in self.expected]
-        lost = [part for part in buffers if part not in by_rank[0].values]
+        lost = [part for part in buffers if not any(part in returned.values for returned in by_rank)]
         for part in buffers:  # as an expert's may be, where another rank owns it
             if lacking := [str(rank) for rank, returned in enumerate(by_rank) if part not in returned.values]:
                 uncompared.append(f"{part}, which is None or missing on rank {some_text(lacking)}")
         if ran_backward and self.sharded.module.is_fsdp1:
             uncompared.append("the parameters' gradients, which FSDP1 flattens and fully_shard does not")
-            lost += [Part("gradient", name) for name, _ in self.sharded.unsharded.named_parameters()]
+            lost += self._weights
         for part, is_reordered in self._altered_weights(by_rank):
             if is_reordered:  # as where each rank takes a slice of both halves of a fused weight
                 uncompared.append(f"{part}, whose entries the ranks hold in another order")
@@ -151,10 +151,8 @@ class ModuleTrial:
     def _seem_reduced(self, by_rank: list[Returned]) -> bool:
         if self.sharded.may_average or self.under_test.cuts_itself:
             return False
-        weights = [part for part in self.sharded.parameters if part in self.expected]
-        summed = [
-            part for part in weights if part.name not in self.under_test.split and part not in by_rank[0].distributed
-        ]
+        weights = [part for part in self._weights if part in self.expected and part.name not in self.under_test.split]
+        summed = [part for part in weights if not any(part in returned.distributed for returned in by_rank)]
         pieces = [[returned.values[part] for returned in by_rank if part in returned.values] for part in summed]
         are_copies = [all(x.equal(its[0]) for x in its) for its in pieces if len(its) > 1 and any(map(torch.any, its))]
         if self.structure.differentiable <= self.shards:  # each rank has its own gradient from above
@@ -167,14 +165,15 @@ class ModuleTrial:
             if part.kind == "gradient" and not ran_backward:
                 yield right.flawed("no gradient", "The output has no gradient, on some rank at least.")
                 return
-            if placements := by_rank[0].misplaced.get(part):
-                note = f"spkit expects the rank's shard of the tokens, and {part} is a DTensor placed as {placements}."
+            if placed := [returned.misplaced[part] for returned in by_rank if part in returned.misplaced]:
+                note = f"spkit expects the rank's shard of the tokens, and {part} is a DTensor placed as {placed[0]}."
                 yield right.flawed("shape", note)
             elif part not in lost:
-                yield self._compare_part(part, pieces, part in by_rank[0].distributed)
+                yield self._compare_part(part, pieces, any(part in returned.distributed for returned in by_rank))
         unsharded = state_of(self.sharded.unsharded)
+        frozen = [part for part in self._weights if part not in self.expected] if ran_backward else []
         for rank, returned in enumerate(by_rank):
-            for part in self.sharded.parameters.keys() - self.expected.keys() if ran_backward else ():
+            for part in frozen:
                 if part in returned.values and returned.values[part].any():
                     note = f"{part.name} is frozen unsharded, and gets a gradient on rank {rank}."
                     yield Exact.of(part, returned.values[part]).flawed("changed", note, rank)
@@ -185,6 +184,7 @@ class ModuleTrial:
     def _compare_part(self, part: Part, by_rank: list[Tensor | None], is_distributed: bool = False) -> Comparison:
         right, has_tokens = self.expected[part], part in self.structure.with_tokens
         is_held = part.kind != "output" and part not in self.sharded.inputs  # by the module
+        holders = [rank for rank, piece in enumerate(by_rank) if piece is not None]
         pieces = [piece for piece in by_rank if piece is not None]
         if len(pieces) < len(by_rank) and not (is_held and pieces):  # a rank need not hold every parameter
             note = f"The sharded module has no parameter {part.name}, so its gradient cannot be judged. Keep the name."
@@ -202,7 +202,7 @@ class ModuleTrial:
                 shapes = [list(piece.shape) for piece in by_rank if piece is not None]
                 note = f"split cuts {part.name}, {whole}, along {dim}, but the ranks hold {shapes}."
                 return right.flawed("shape", note)
-        if flaw := self._shape_flaw(right, pieces, is_held):
+        if flaw := self._shape_flaw(right, dict(zip(holders, pieces)), is_held):
             return flaw
 
         rows = [self.under_test.by_row(piece, has_tokens) for piece in pieces]
@@ -211,6 +211,8 @@ class ModuleTrial:
         allowed = self._readings(right, is_held, dim is not None, is_distributed)
         settled = {**self.sharded.setting.settled, **self._demanded}
         found = conventions.compare(right, rows, allowed, self.layout.world_size, settled)
+        if found.rank is not None:  # which counts only the holders
+            found = replace(found, rank=holders[found.rank], right_on=tuple(holders[each] for each in found.right_on))
         is_left_to_ddp = self.sharded.module.under_ddp and not self.under_test.sync
         if is_left_to_ddp and is_held and part.kind == "gradient" and found.ranks_differ and not found.ok:
             found = replace(found, note=_NOT_REDUCED)
@@ -218,11 +220,11 @@ class ModuleTrial:
             return found.placed(self.layout)
         return found if has_tokens else replace(found, row=None)
 
-    def _shape_flaw(self, right: Expected, pieces: list[Tensor], is_held: bool) -> Comparison | None:
+    def _shape_flaw(self, right: Expected, by_rank: dict[int, Tensor], is_held: bool) -> Comparison | None:
         has_tokens, dim = right.part in self.structure.with_tokens, self.under_test.dim
         rows = self.layout.shard_len if right.part in self.shards else len(right.values)
         like = torch.empty(rows, *right.values.shape[1:], device="meta")
-        for rank, piece in enumerate(pieces):
+        for rank, piece in by_rank.items():
             can_be_read = not has_tokens or self.under_test.has_tokens(piece.shape, rows)
             if not can_be_read or self.under_test.by_row(piece, has_tokens).shape != like.shape:
                 shape = list((like.movedim(0, dim) if has_tokens else like[0]).shape)
@@ -270,6 +272,11 @@ class ModuleTrial:
 
     def _is_scalar(self, part: Part) -> bool:
         return part not in self.structure.with_tokens and self.expected[part].values.numel() == 1
+
+    @property
+    def _weights(self) -> list[Part]:
+        """The gradients of the unsharded module's parameters. A rank may hold only some of them."""
+        return [Part("gradient", name) for name, _ in self.sharded.unsharded.named_parameters()]
 
     @property
     def _demanded(self) -> dict[Part, str]:
