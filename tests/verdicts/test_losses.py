@@ -314,3 +314,12 @@ def test_a_loss_is_also_tried_with_the_gradient_that_backward_gives_it(gloo2, fo
 def test_a_scalar_that_fits_no_reading_is_told_which_there_are(gloo2):
     verdict = check(gloo2, lambda y: (y, y.detach().max()))
     assert "spkit reads the output [1] as whole on each rank, or as shares that add up" in verdict.failures[0].cause
+
+
+@pytest.mark.parametrize("times", [1, 2])
+def test_the_verdict_says_when_shards_get_p_times_the_gradient_from_above(gloo2, times):
+    def finish(y, times=1):
+        return {"states": y, "loss": times * y.square().sum()}
+
+    verdict = check(gloo2, finish, lambda y, layout, rank: finish(y, times))
+    assert verdict and ("It read the shards' gradient from above" in verdict.headline) == (times == 2)
