@@ -335,8 +335,8 @@ DIFFICULTIES = (
     ),
     Difficulty(
         Decode, "a rank without keys", _with_keys_on_every_rank,
-        "Only with an empty rank, which has no keys for some query. Its output must be 0, and its LSE must have no "
-        "weight in the merge: neither 0 nor NaN",
+        "It passes with more keys, so that no query has an empty rank. See whether such a rank gives 0, and an LSE "
+        "with no weight in the merge (neither 0 nor NaN), or whether the few scores are all far below 0",
         label="a rank without keys",
     ),
     Difficulty(
