@@ -111,7 +111,7 @@ class ModuleTrial:
                 uncompared.append(f"{part}, which is None or missing on rank {some_text(lacking)}")
         if ran_backward and self.sharded.module.is_fsdp1:
             uncompared.append("the parameters' gradients, which FSDP1 flattens and fully_shard does not")
-            lost += self._weights
+            lost += self.sharded.weights
         for part, is_reordered in self._altered_weights(by_rank):
             if is_reordered:  # as where each rank takes a slice of both halves of a fused weight
                 uncompared.append(f"{part}, whose entries the ranks hold in another order")
@@ -151,8 +151,10 @@ class ModuleTrial:
     def _seem_reduced(self, by_rank: list[Returned]) -> bool:
         if self.sharded.may_average or self.under_test.cuts_itself:
             return False
-        weights = [part for part in self._weights if part in self.expected and part.name not in self.under_test.split]
-        summed = [part for part in weights if not any(part in returned.distributed for returned in by_rank)]
+        weights = [part for part in self.sharded.weights if part in self.expected]
+        summed = [
+            part for part in weights if part.name not in self.under_test.split and not _is_dtensor_on_any(by_rank, part)
+        ]
         pieces = [[returned.values[part] for returned in by_rank if part in returned.values] for part in summed]
         are_copies = [all(x.equal(its[0]) for x in its) for its in pieces if len(its) > 1 and any(map(torch.any, its))]
         if self.structure.differentiable <= self.shards:  # each rank has its own gradient from above
@@ -169,9 +171,9 @@ class ModuleTrial:
                 note = f"spkit expects the rank's shard of the tokens, and {part} is a DTensor placed as {placed[0]}."
                 yield right.flawed("shape", note)
             elif part not in lost:
-                yield self._compare_part(part, pieces, any(part in returned.distributed for returned in by_rank))
+                yield self._compare_part(part, pieces, _is_dtensor_on_any(by_rank, part))
         unsharded = state_of(self.sharded.unsharded)
-        frozen = [part for part in self._weights if part not in self.expected] if ran_backward else []
+        frozen = [part for part in self.sharded.weights if part not in self.expected] if ran_backward else []
         for rank, returned in enumerate(by_rank):
             for part in frozen:
                 if part in returned.values and returned.values[part].any():
@@ -274,11 +276,6 @@ class ModuleTrial:
         return part not in self.structure.with_tokens and self.expected[part].values.numel() == 1
 
     @property
-    def _weights(self) -> list[Part]:
-        """The gradients of the unsharded module's parameters. A rank may hold only some of them."""
-        return [Part("gradient", name) for name, _ in self.sharded.unsharded.named_parameters()]
-
-    @property
     def _demanded(self) -> dict[Part, str]:
         """The readings that the user asked for."""
         loss = self.under_test.loss
@@ -286,3 +283,7 @@ class ModuleTrial:
         if isinstance(loss, Mapping):
             return {part: name for key, name in loss.items() for part in with_key(outputs, key)}
         return dict.fromkeys(list(filter(self._is_scalar, outputs)) or outputs, loss) if loss else {}
+
+
+def _is_dtensor_on_any(by_rank: list[Returned], part: Part) -> bool:
+    return any(part in returned.distributed for returned in by_rank)

@@ -78,6 +78,8 @@ class Sharded:
         self.dtype: torch.dtype = getattr(torch, setting.dtype)
         self._rounded_to: torch.dtype = getattr(torch, setting.rounded_to or setting.dtype)
         self.unsharded = under_test.in_dtype(self.dtype, self._rounded_to)
+        # The gradients of its parameters. A rank may hold only some of them.
+        self.weights = [Part("gradient", name) for name, _ in self.unsharded.named_parameters()]
         # Drawn once, since the user's function may not give every rank the same.
         self.arguments, others, self.structure = cloudpickle.loads(on_first_rank(lambda _: self._draw(), None, group))
         self.shards = frozenset() if under_test.cuts_itself else self.structure.with_tokens  # the parts that are cut
@@ -112,7 +114,7 @@ class Sharded:
         group = self.group or dist.group.WORLD
         self.module = Parallelized(copy, lambda copy: self.under_test.parallelize(copy, self.layout, group))
         root = self.module.root
-        self.parameters = self.module.held(Part("gradient", name) for name, _ in self.unsharded.named_parameters())
+        self.parameters = self.module.held(self.weights)
         known = {id(x) for x in self.parameters.values()}
         self._added = [
             name for name, x in root.named_parameters() if x.requires_grad and not (x.is_meta or id(x) in known)
