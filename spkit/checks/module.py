@@ -100,20 +100,12 @@ def verdict_on(runs: ModuleRuns, seq_lens: Any) -> ModuleCheck:
     runs.leftovers.clear()  # for whatever the ranks run next
     not_tried = [*dict.fromkeys(gaps_of(runs, reruns)), *unjudged]
     readings = conventions.readings_of(runs.results.values())
-    if runs.variant.averages or _has_shards_beside_a_loss_times_p(runs, readings):
+    if runs.shards_get_times_p:
         readings = {"the shards' gradient from above": conventions.SHARD_TIMES_P.name} | readings
     return ModuleCheck(
         table, failures, str(runs.runner), cases_table(cases), not_tried, unjudged, readings,
         cut_inputs=runs.cut_inputs, uncut_inputs=runs.uncut_inputs,
     )  # fmt: skip
-
-
-def _has_shards_beside_a_loss_times_p(runs: ModuleRuns, readings: Mapping[str, str]) -> bool:
-    """Their gradient from above is then P times as large too, so that one average puts both right."""
-    trained, with_tokens = runs.structure.differentiable, runs.structure.with_tokens
-    of_losses = [readings[str(part)] for part in trained - with_tokens if str(part) in readings]
-    has_shards = bool(trained & with_tokens) and not runs.under_test.cuts_itself
-    return has_shards and any(conventions.READINGS[name].times_p for name in of_losses)
 
 
 def _rows_beside_outputs(found: Attempt) -> Iterator[dict[str, Any]]:

@@ -88,6 +88,11 @@ class ModuleRuns:
         return [length for length, found in self.results.items() if self.runner.fails(found)]
 
     @property
+    def shards_get_times_p(self) -> bool:
+        """As their gradient from above, at some length, so that one average puts them and a loss right."""
+        return any(found.samples[0].extras["shards_get_times_p"] for found in self.results.values() if found.samples)
+
+    @property
     def padded_inputs(self) -> dict[str, torch.Tensor]:
         """Those whose pad rows spkit fills, by name, at the longest length."""
         if not self.under_test.takes_pad_rows:
@@ -295,4 +300,5 @@ def _errs_alike(found: Attempt, again: Attempt) -> bool:
 
 
 def _prepare(under_test: ModuleUnderTest, setting: Setting, group: Group) -> Trial:
-    return ModuleTrial(Sharded(under_test, setting, group)).trial()
+    sharded = Sharded(under_test, setting, group)
+    return replace(ModuleTrial(sharded).trial(), extras=lambda out: {"shards_get_times_p": sharded.shards_get_times_p})

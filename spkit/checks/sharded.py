@@ -138,6 +138,10 @@ class Sharded:
         """Its gradients, as DDP and FSDP2 do by default, and as the user's own reduction may."""
         return self.module.under_ddp or self.module.is_fsdp or bool(self.under_test.sync)
 
+    @property
+    def shards_get_times_p(self) -> bool:
+        return self.averages and bool(self.shards & self.structure.differentiable)
+
     def _precision(self) -> AbstractContextManager[Any]:
         return InFloat64() if self.setting.forces_float64 else nullcontext()
 
