@@ -119,6 +119,10 @@ class Sharded:
         self._added = [
             name for name, x in root.named_parameters() if x.requires_grad and not (x.is_meta or id(x) in known)
         ]
+        listed = {id(x) for x in root.parameters()}
+        self._unlisted = [
+            part.name for part, x in self._trained_weights().items() if x.requires_grad and id(x) not in listed
+        ]
         state = [part for part, x in state_of(self.unsharded).items() if not (x.requires_grad and self.module.is_fsdp)]
         self._state_before = self._snapshots(self.module.held(state))
         self._buffers_before = {name for name, _ in root.named_buffers(remove_duplicate=False)}
@@ -276,6 +280,8 @@ class Sharded:
             yield WRITES_ABOVE
         if self._added:
             yield f"the gradient of {some_text(self._added)}, which only the sharded module trains"
+        if self._unlisted:
+            yield f"how {some_text(self._unlisted)} trains, since parameters() leaves it out on the ranks"
         if names := [part.name for part in replaced if Part("buffer", part.name) not in self.structure.changed]:
             yield f"how {some_text(names)} trains, since a step on the ranks replaces the parameter"
         is_unused = self.parameters and all(x.grad is None for x in self.parameters.values())

@@ -50,6 +50,15 @@ def test_a_parameter_that_parallelize_adds_is_named(gloo2):
     assert verdict and verdict.not_judged == ["the gradient of shift, which only the sharded module trains"]
 
 
+def test_a_weight_that_no_optimizer_would_find_is_named(gloo2):
+    def as_an_attribute(module, layout, group):
+        module.weight = module._parameters.pop("weight").detach().requires_grad_()
+        return module
+
+    verdict = spkit.check_module(nn.Linear(4, 4), as_an_attribute, states, gloo2, seq_lens=6)
+    assert verdict and verdict.not_judged == ["how weight trains, since parameters() leaves it out on the ranks"]
+
+
 def test_copies_keep_a_parameters_attributes(gloo2):
     def sync(module, group):
         for x in module.parameters():
