@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from math import inf, isclose
+from math import inf, isclose, isfinite
 from typing import NamedTuple
 
 import torch
@@ -137,7 +137,8 @@ class Comparison:
         if self.flaw:
             return self.note
         if self.error == inf:
-            how = NOT_FINITE
+            starts_finite = self.got and isfinite(self.got[-1])
+            how = f"is wrong, and further on {NOT_FINITE}" if starts_finite else NOT_FINITE
         elif self.is_exact:
             how = f"is off by up to {self.error:.6g}, and must be exact"
         elif self.should_be_zeros and not self.tolerance:

@@ -75,8 +75,8 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
             raise Unsupported(f"Even unsharded, the shape of {part} changes with rounding. Use a wider dtype.")
 
     def compare(out: Any, grads: Any) -> Errors:
-        got = _by_row(out)
-        found = [each.compare(got[part]) if part in got else each.missing() for part, each in expected.items()]
+        got = outputs_of(out)
+        found = [_compared(each, got.get(part), outputs[part].shape) for part, each in expected.items()]
         if not all(map(_is_finite, outputs_of(grads).values())):
             note = "A gradient is not finite."
             found.append(Comparison(Part("gradient", ""), inf, 0.0, inf, 0.0, flaw="not finite", note=note))
@@ -84,10 +84,24 @@ def judge(unsharded: Callable[..., Any], *inputs: Tensor) -> Callable[[Any, Any]
         if grads is not None and not outputs_of(grads):
             uncompared.append(f"the gradients, since no tensor was found in their {type(grads).__name__}")
         uncompared += other_dtypes(got, {part: x.dtype for part, x in outputs.items()})
+        uncompared += [
+            f"the shape of {part}, which is {list(got[part].shape)}, and {list(x.shape)} unsharded"
+            for part, x in outputs.items()
+            if part in got and {got[part].shape, x.shape} == {(), (1,)}
+        ]
         uncompared += _judged_coarsely(outputs, dtypes, inputs)
         return Errors.of(found, uncompared).needing_sharp_outputs()
 
     return compare
+
+
+def _compared(expected: Expected, got: Tensor | None, shape: torch.Size) -> Comparison:
+    """A scalar is compared as one row."""
+    if got is None:
+        return expected.missing()
+    if got.shape != shape and {got.shape, shape} != {(), (1,)}:
+        return expected.flawed("shape", f"{expected.part} is {list(got.shape)}, and should be {list(shape)}.")
+    return expected.compare(torch.atleast_1d(got.detach()))
 
 
 def _judged_coarsely(outputs: Results, dtypes: dict[Part, torch.dtype], inputs: tuple[Tensor, ...]) -> Iterator[str]:

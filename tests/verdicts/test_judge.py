@@ -131,3 +131,20 @@ def test_judge_says_when_a_narrower_input_widens_the_tolerance():
     assert coarse.ok and "to the precision of torch.float32, since an input is torch.bfloat16" in str(coarse.not_judged)
     assert not spkit.judge(torch.mul, x, mask)(1.005 * x, None).ok
     assert not spkit.judge(torch.Tensor.float, x.bfloat16())(x.bfloat16().float(), None).not_judged
+
+
+def test_a_scalars_shape_is_given_as_it_is():
+    x = states(5)[0]
+    judge = spkit.judge(torch.sum, x)
+    assert judge(x.sum(0), None).faults == ["the output is [4], and should be []."]
+    in_a_row = judge(x.sum()[None], None)
+    assert in_a_row.ok and "the shape of the output, which is [1], and [] unsharded" in in_a_row.not_compared
+
+
+def test_a_finite_first_bad_row_is_not_called_not_finite():
+    x = states(5)[0]
+    judge, got = spkit.judge(torch.clone, x), x.clone()
+    got[3] = torch.nan
+    assert judge(got, None).faults == ["The output is not finite. The first bad row is 3."]
+    got[1] += 1
+    assert judge(got, None).faults == ["The output is wrong, and further on is not finite. The first bad row is 1."]
