@@ -281,9 +281,12 @@ class Expected:
         if self.tolerance is None or self.all_zeros:  # too many rows, or only noise to divide by
             return None
         factor = float((in_float64(got) * self.values).sum() / self.values.square().sum())
+        if not isfinite(factor):
+            return None
         if self.values.numel() == 1:  # one number has any factor, so only a whole one, or its inverse, tells anything
-            size = max(factor, 1 / factor) if 0 < factor < inf else 1
-            return factor if size > 1.5 and isclose(size, round(size), rel_tol=self.row_tolerances[1]) else None
+            size = max(factor, 1 / factor) if factor > 0 else 1
+            is_whole = 1.5 < size < inf and isclose(size, round(size), rel_tol=self.row_tolerances[1])
+            return factor if is_whole else None
         rest = row_gaps(got, factor * self.values).rms / self.sizes
         is_constant = rest.max() <= min(self.row_tolerances[1] * abs(factor), abs(factor - 1) / 4)
         return factor if is_constant and abs(factor - 1) > _LEAST_FACTOR else None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from spkit.oracle.comparison import Comparison, Expected, Part, in_float64
 from spkit.oracle.harness import Attempt
+from spkit.oracle.leaves import is_same
 from spkit.text.display import some_text
 
 Case = TypeVar("Case")
@@ -39,7 +40,7 @@ def compare(
     """By the first allowed reading that passes, or else the nearest. `pieces` are by rank, or their shards joined."""
     found = {reading: _read(right, pieces, reading, ranks) for reading in allowed}
     held_to = [reading for reading in allowed if reading.name == settled.get(right.part)] or allowed
-    are_copies = all(piece.equal(pieces[0]) for piece in pieces)
+    are_copies = all(is_same(piece, pieces[0]) for piece in pieces)
     nearest = held_to[0] if are_copies else min(held_to, key=lambda reading: found[reading].excess)
     fitting = [reading for reading in allowed if found[reading].ok]
     if not _are_alike(pieces):  # as wholes would be. In half precision the ranks' own means may all pass as the whole.

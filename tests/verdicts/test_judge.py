@@ -148,3 +148,8 @@ def test_a_finite_first_bad_row_is_not_called_not_finite():
     assert judge(got, None).faults == ["The output is not finite. The first bad row is 3."]
     got[1] += 1
     assert judge(got, None).faults == ["The output is wrong, and further on is not finite. The first bad row is 1."]
+
+
+def test_a_scalar_that_has_underflowed_has_no_factor():
+    one = torch.ones((), dtype=torch.float64)
+    assert spkit.judge(torch.clone, one)(one * 1e-310, None).first_bad.factor is None

@@ -475,3 +475,12 @@ def test_a_sweep_judges_what_it_cannot_count(gloo2, new_run):
     run = new_run(on=gloo2, world_size=2, seq_lens=4)
     table = run.sweep([studies.module.method(*arguments, sync=sync)])
     assert list(table.status) == ["ok"] and table.bytes_backward.isna().all()
+
+
+@pytest.mark.parametrize("fill", [-torch.inf, torch.inf, torch.nan])
+def test_values_that_are_not_finite_give_no_factor_and_no_word_on_readings(gloo2, fill):
+    def masked(y, channel=0, fill=-torch.inf, **_):
+        return y.masked_fill(torch.arange(4) == channel, fill)
+
+    (failure,) = check(gloo2, masked, partial(masked, channel=1, fill=fill)).failures
+    assert "is not finite" in failure.message and failure.factor is None and not failure.cause
