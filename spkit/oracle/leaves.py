@@ -200,6 +200,8 @@ def not_compared(result: Any, known: Collection[Part], placed: Collection[Part] 
             yield f"the attribute {name} of {Part('output', path)}, which is no key or field"
     for path, leaf in leaves(result):
         part = Part("output", path)
+        if part in known and isinstance(leaf, Tensor) and (leaf.is_quantized or not is_dense(leaf)):
+            yield f"how {part} is stored, a sparse or quantized tensor of which only the values are judged"
         if leaf is None or part in known:
             continue
         if part in comparable:

@@ -484,3 +484,10 @@ def test_values_that_are_not_finite_give_no_factor_and_no_word_on_readings(gloo2
 
     (failure,) = check(gloo2, masked, partial(masked, channel=1, fill=fill)).failures
     assert "is not finite" in failure.message and failure.factor is None and not failure.cause
+
+
+@pytest.mark.parametrize("is_sparse_unsharded", [True, False])
+def test_an_output_that_is_sparse_on_one_side_is_named(gloo2, is_sparse_unsharded):
+    ways = [lambda y, **_: y, lambda y, **_: y.to_sparse()]
+    verdict = check(gloo2, ways[is_sparse_unsharded], ways[not is_sparse_unsharded])
+    assert verdict and [words.split(",")[0] for words in verdict.not_judged] == ["how the output is stored"]
