@@ -17,7 +17,7 @@ from spkit.oracle.comparison import OUTPUT, Expected, Part
 from spkit.oracle.errors import Errors
 from spkit.oracle.harness import WRITES_ABOVE, Trial, later_writes_to
 from spkit.oracle.inputs import DIRT, Inputs, tokens_of
-from spkit.oracle.leaves import is_same
+from spkit.oracle.leaves import is_same, other_dtype_than
 from spkit.oracle.long_attention import LongAnswers
 from spkit.oracle.reference import (
     DK,
@@ -119,7 +119,7 @@ class AttentionCase:
             if from_forward and not is_same(out, kept := from_forward.pop()):
                 out = kept.to(out.device)
                 writes.append(later_writes_to(OUTPUT))
-            return judge(out, grads).with_not_compared(writes)
+            return judge(out, grads).with_not_compared([*writes, *other_dtype_than(inputs[0], out)])
 
         upstream_at_first = upstream.to("cpu", copy=True)
         from_forward: list[Tensor] = []
@@ -185,6 +185,4 @@ class AttentionCase:
                 not_compared += expected[part].left_in_pad_rows(shards, padding)
         if backward and len(results[0]) == 1:
             found.append(expected[DQ].flawed("no gradient", "The output has no gradient."))
-        if (dtype := results[0][0].dtype) != getattr(torch, self.problem.dtype):
-            not_compared.append(f"the dtype of the output, which is {dtype} and not the inputs'")
         return Errors.of(found, not_compared)

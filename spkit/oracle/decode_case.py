@@ -17,6 +17,7 @@ from spkit.oracle.comparison import OUTPUT, Expected
 from spkit.oracle.errors import Errors
 from spkit.oracle.harness import Trial
 from spkit.oracle.inputs import DIRT, large_gain, normal_rows
+from spkit.oracle.leaves import other_dtype_than
 from spkit.oracle.reference import masked_scores, matmul, softmax
 from spkit.oracle.runs import Convert, Results
 from spkit.oracle.together import solved_once, stacked
@@ -93,7 +94,8 @@ class DecodeCase:
             mine = out.detach().cpu() if isinstance(out, Tensor) else None
             errors = on_first_rank(partial(self._compare, expected), mine, group)
             has_written = largest(count_writes() > writes_before, group)
-            return errors.with_not_compared(["what it writes to the cache"] if has_written else [])
+            writes = ["what it writes to the cache"] if has_written else []
+            return errors.with_not_compared([*writes, *other_dtype_than(q, out)])
 
         writes_before = count_writes()
         return Trial(lambda: call(*inputs), judge)

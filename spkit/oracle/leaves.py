@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten_with_path
 
-from spkit.oracle.comparison import Part, as_real
+from spkit.oracle.comparison import OUTPUT, Part, as_real
 
 _WITH_A_MASK = (np.ma.MaskedArray, torch.masked.MaskedTensor)  # whose values alone say too little
 
@@ -168,6 +168,11 @@ def other_dtypes(outputs: Mapping[Part, Tensor], unsharded: Mapping[Part, torch.
     for part, x in outputs.items():
         if x.dtype != unsharded.get(part, x.dtype):
             yield f"the dtype of {part}, which is {x.dtype} on the ranks and {unsharded[part]} unsharded"
+
+
+def other_dtype_than(q: Tensor, out: object) -> Iterator[str]:
+    """Attention returns the dtype of its queries, even where it merges in a wider one."""
+    return other_dtypes({OUTPUT: out} if isinstance(out, Tensor) else {}, {OUTPUT: q.dtype})
 
 
 def other_orders(result: Any, unsharded: Iterable[Part]) -> Iterator[str]:

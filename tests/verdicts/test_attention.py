@@ -415,3 +415,24 @@ def test_an_output_in_a_buffer_that_the_next_call_overwrites_is_named(gloo2, onl
     only("new values in a shape already seen")
     verdict = spkit.check(step if "phase" in settings else prefill, gloo2, **settings)
     assert verdict and ("an output after the next call, which overwrites it" in verdict.not_judged) == is_reused
+
+
+def test_an_output_that_one_rank_does_not_cast_back_is_named_in_every_phase(gloo2, only):
+    def widened(out):
+        return out.double() if dist.get_rank() else out
+
+    def prefill(q, k, v, **rest):
+        return widened(spkit.attention(q, k, v, **rest))
+
+    def whole(q, k, v, *, seq_len, group, causal):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return widened(F.scaled_dot_product_attention(q, k, v, is_causal=causal, enable_gqa=True).transpose(1, 2))
+
+    def step(q, k, v, **rest):
+        return widened(spkit.decode_attention(q, k, v, **rest))
+
+    only("plain")
+    named = ["the dtype of the output, which is torch.float64 on the ranks and torch.float32 unsharded"]
+    for fn, settings in [(prefill, {}), (whole, {"order": "whole"}), (step, {"phase": "decode"})]:
+        verdict = spkit.check(fn, gloo2, **settings)
+        assert verdict and verdict.not_judged == named
