@@ -211,6 +211,17 @@ def test_a_maximum_meets_ties_only_among_equal_entries(pool):
         assert ties.were_met == has_ties
 
 
+def test_integers_meet_ties_only_where_an_index_is_picked():
+    def meets_ties(pick, scores):
+        with Ties() as ties:
+            pick(torch.tensor(scores))
+        return ties.were_met
+
+    for pick in (partial(torch.topk, k=2), torch.argsort, torch.argmax):
+        assert meets_ties(pick, [1, 0, 1, 1]) and not meets_ties(pick, [3, 0, 2, 1])
+    assert not meets_ties(torch.max, [1, 0, 1]) and not meets_ties(partial(torch.argsort, stable=True), [1, 0, 1])
+
+
 def test_a_mask_that_overflows_only_in_the_float64_copy_is_judged(gloo2):
     def attend(y):
         scores = y.masked_fill(y[..., :1] > 0, torch.finfo(y.dtype).min)
