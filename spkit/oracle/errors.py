@@ -52,7 +52,8 @@ class Errors(NamedTuple):
         if self.first_bad or not blunt:
             return self
         words = f"Even unsharded, {blunt[0]} is too noisy in this dtype to judge anything by. Use a wider dtype."
-        return self._replace(too_noisy=f"{words} Inputs on the edge of a step, as of floor, are noisy in any.")
+        in_any = "Inputs on the edge of a step, as of floor, are noisy in any, and so is a generator without a seed."
+        return self._replace(too_noisy=f"{words} {in_any}")
 
     @property
     def not_judged(self) -> list[str]:
