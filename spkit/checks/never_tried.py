@@ -36,7 +36,7 @@ OF_A_MODULE = (
 OF_DRAWN_INPUTS = ("another seed, so a count or a flag that inputs draws may be the same at every length",)
 OF_ATTENTION = (
     "some pairs of difficulties, such as long sequences with awkward heads, and most sets of three",
-    "sizes and options that no case has, such as a window of 1",
+    "sizes and options that no case has, such as a window of 1, or of another size beside shards, documents and runs",
     "inputs so small or large that a step in float16 would lose them",
     "an argument, such as a list of lengths, that is changed in place and passed again",
 )

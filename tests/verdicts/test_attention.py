@@ -436,3 +436,22 @@ def test_an_output_that_one_rank_does_not_cast_back_is_named_in_every_phase(gloo
     for fn, settings in [(prefill, {}), (whole, {"order": "whole"}), (step, {"phase": "decode"})]:
         verdict = spkit.check(fn, gloo2, **settings)
         assert verdict and verdict.not_judged == named
+
+
+def test_a_window_within_documents_reaches_past_the_next_rank(gloo3, only):
+    def fn(q, k, v, *, cu_seqlens=None, window=None, **rest):
+        window = min(window, q.size(1) + 1) if window and cu_seqlens else window
+        return spkit.attention(q, k, v, cu_seqlens=cu_seqlens, window=window, **rest)
+
+    wide = "a wide window in a document over all ranks"
+    only("a window within documents", wide, f"{wide}, causal")
+    assert [failure.case.name for failure in spkit.check(fn, gloo3).failures] == [wide, f"{wide}, causal"]
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+def test_one_rank_may_hold_far_more_than_its_share_of_a_decode_window(ranks):
+    def most_on_a_rank(case):
+        return np.bincount(np.arange(case.seq_len)[-case.window :] // case.interleave % ranks).max()
+
+    cases = [case for case in decode_cases(ranks) if case.window and case.interleave >= 16]
+    assert len(cases) == 2 and all(most_on_a_rank(case) > 0.8 * case.window for case in cases)
