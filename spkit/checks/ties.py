@@ -39,13 +39,13 @@ def _is_a_pick(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
 
 def _depends_on_the_order(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Ties are broken by a hair, first one way and then the other. Masked scores are too large to notice that."""
-    ranks_integers = getattr(func, "__name__", "") in _PICKS and bool(args) and not args[0].is_floating_point()
+    has_integer_scores = getattr(func, "__name__", "") in _PICKS and bool(args) and not args[0].is_floating_point()
 
     def results(way: int) -> list[Tensor]:
         def moved(x: Any) -> Any:
             if not isinstance(x, Tensor):
                 return x
-            if not (x.is_floating_point() or (ranks_integers and x is args[0])):
+            if not (x.is_floating_point() or (has_integer_scores and x is args[0])):
                 return x.clone()  # since func may write to it
             hair = 1e-9 * torch.linspace(0, 1, x.numel(), dtype=torch.float64).view(x.shape)
             return x.detach().double() + way * hair
@@ -54,7 +54,7 @@ def _depends_on_the_order(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
     for up, down, unmoved in zip(results(1), results(-1), results(0)):
         if up.is_floating_point():  # one entry would move as far down as up. Among integers only indices matter.
-            is_steady = ranks_integers or (up + down).allclose(2 * unmoved, rtol=1e-15, atol=1e-14)
+            is_steady = has_integer_scores or (up + down).allclose(2 * unmoved, rtol=1e-15, atol=1e-14)
         else:
             is_steady = up.equal(down)
         if not is_steady:
