@@ -189,7 +189,10 @@ class ModuleTrial:
         holders = [rank for rank, piece in enumerate(by_rank) if piece is not None]
         pieces = [piece for piece in by_rank if piece is not None]
         if len(pieces) < len(by_rank) and not (is_held and pieces):  # a rank need not hold every parameter
-            note = f"The sharded module has no parameter {part.name}, so its gradient cannot be judged. Keep the name."
+            note = (
+                f"The sharded module has no parameter {part.name}, or has it only on the meta device, so its gradient "
+                "cannot be judged. Keep its name and its values, or freeze it unsharded."
+            )
             rank = next(rank for rank, piece in enumerate(by_rank) if piece is None)
             return right.flawed("missing", note) if is_held else right.missing(rank)
 

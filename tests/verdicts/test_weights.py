@@ -395,3 +395,16 @@ def test_a_sparse_gradient_that_may_have_been_made_dense_is_named(gloo2):
         nn.Embedding(9, 4, sparse=True), parallelize, lambda n: torch.randint(9, (2, n)), gloo2, seq_lens=4
     )
     assert verdict and verdict.not_judged == ["whether the gradient of weight stays sparse (its values are judged)"]
+
+
+def test_a_parameter_on_the_meta_device_is_not_said_to_have_lost_its_name(gloo2):
+    def without_the_tower(module, layout, group):
+        module.tower.to("meta")
+        return module
+
+    module = Then(torch.clone)
+    module.tower = nn.Linear(4, 4)
+    verdict = spkit.check_module(module, without_the_tower, states, gloo2, seq_lens=6)
+    assert "only on the meta device" in verdict.failures[0].message
+    module.tower.requires_grad_(False)
+    assert spkit.check_module(module, without_the_tower, states, gloo2, seq_lens=6)
