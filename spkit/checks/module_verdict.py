@@ -92,7 +92,8 @@ class ModuleCheck(Verdict):
                 if first.part == "gradient":
                     where += "It may also be in a later layer that uses this one's tensors, as through a cache. "
             elif place == "" and self.table["name"][self.table.kind == "submodule"].any():
-                where += "The fault may still be inside one, if it is within tolerance there, or in pad rows. "
+                where += "The fault may still be inside one, if it is within tolerance there, in pad rows, "
+                where += "or in a result that it does not return as a tensor, as one that works in place. "
             elif place and first.part == "gradient":
                 where += "The fault may be in a later layer, as in one that lets pad rows into backward. "
             elif place and first.part == "buffer":
